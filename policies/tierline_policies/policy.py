@@ -5,11 +5,12 @@ import json
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from tierline_policies.conditions import Names, Strict, When
+from tierline_policies.quality import Floor, Gate, Pattern
 
 OutOfMoney = Literal["fail", "local", "wait"]
 Location = tuple[str | int, ...]
@@ -38,14 +39,24 @@ class Rule(Strict):
     judge: Judge | None = None
     repairs: int | None = Field(default=None, ge=0, le=5)
     out_of_money: OutOfMoney | None = None
+    floor: Floor | None = None
+    gate: Gate | None = None
+    compare: Pattern | None = None
+    """Finds the part of a free-text answer that is compared with a label or another answer."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _has_no_floor(cls, fields: Any) -> Any:
-        # Ignoring a floor would let a user believe that quality is guarded.
-        if isinstance(fields, dict) and "floor" in fields:
-            raise ValueError("this version has no quality floors; use `min_confidence` or `judge`")
-        return fields
+    @model_validator(mode="after")
+    def _guards_one_tier(self) -> Self:
+        for key in ("floor", "gate"):
+            if getattr(self, key) and (len(self.route) != 2 or self.route[0] == self.route[1]):
+                raise ValueError(
+                    f"a {key} stands between two tiers; write `route: [cheap, strong]`"
+                )
+        for key in ("min_confidence", "judge"):
+            if self.floor and getattr(self, key):
+                raise ValueError(f"the floor decides which answers will do; remove `{key}`")
+        if self.compare and not (self.floor or self.gate):
+            raise ValueError("`compare` is for a `floor` or a `gate`; add one, or remove it")
+        return self
 
 
 class Policy(Strict):
@@ -82,6 +93,8 @@ class Policy(Strict):
                     yield ("rules", index, "when", fact, about), about
             if rule.judge:
                 yield ("rules", index, "judge", "tier"), rule.judge.tier
+            if rule.gate:
+                yield ("rules", index, "gate", "tier"), rule.gate.tier
         for path, holder in holders:
             for tier, stand_ins in holder.fallback.items():
                 for name in (tier, *stand_ins):

@@ -18,6 +18,9 @@ from tierline_policies.conditions import Names
 from tierline_policies.policy import Identifier
 
 _SCOPE = ("tenant", "feature", "workflow")
+WebhookEvent = Literal[
+    "completed", "failed", "cancelled", "question", "budget_alert", "quality_alert"
+]
 
 
 class Budget(Strict):
@@ -52,9 +55,7 @@ class Redaction(Strict):
 class Webhook(Strict):
     url: HttpAddress
     secret_env: VariableName
-    events: list[Literal["completed", "failed", "cancelled", "question", "budget_alert"]] | None = (
-        None
-    )
+    events: list[WebhookEvent] | None = None
     region: Name | None = None
 
 

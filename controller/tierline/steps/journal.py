@@ -78,6 +78,7 @@ class Task:
     input: Any
     priority: int = 0
     has_latency_budget: bool = False
+    purpose: Literal["serve", "eval"] = "serve"
 
 
 @dataclass(frozen=True)
@@ -207,6 +208,7 @@ class Attempt:
     machine: str | None = None
     is_remote: bool = False
     role: Role = "answer"
+    is_audit: bool = False
     is_overflow: bool = False
     estimated_tokens: int | None = None
     admission: Admission | None = None

@@ -82,14 +82,15 @@ BEGIN
     INSERT INTO tierline.attempts (
         id, task_id, step_id, runner_id, reason, tier, provider, model, region, hold_usd,
         held_account_ids, charge_if_lost, span_id, span_name, on_critical_path, role, is_overflow,
-        machine, from_region, estimated_tokens, admitted_tokens, deadline_at)
+        machine, from_region, estimated_tokens, admitted_tokens, deadline_at, purpose)
     VALUES (
         given.id, task.id, (p_step ->> 'id')::uuid, task.runner_id, given.reason, given.tier,
         given.provider, given.model, given.region, given.hold_usd,
         ARRAY(SELECT jsonb_array_elements_text(answer -> 'account_ids')::bigint),
         given.charge_if_lost, given.span_id, given.span_name, given.on_critical_path,
         given.role, given.is_overflow, given.machine, given.from_region, given.estimated_tokens,
-        (p_attempt #>> '{admission,tokens}')::bigint, now() + p_lifetime);
+        (p_attempt #>> '{admission,tokens}')::bigint, now() + p_lifetime,
+        CASE WHEN (p_attempt -> 'is_audit')::boolean THEN 'audit' ELSE task.purpose END);
     PERFORM tierline.add_event(task.id, 'attempt_started', jsonb_build_object(
         'step', p_step ->> 'path', 'tier', given.tier, 'reason', given.reason));
     RETURN answer;
@@ -165,7 +166,7 @@ BEGIN
     THEN
         PERFORM tierline.note_health(attempt.tier, given.state = 'failed');
     END IF;
-    IF task.fence = p_fence AND given.state = 'rejected' THEN
+    IF task.fence = p_fence AND given.state = 'rejected' AND attempt.purpose <> 'audit' THEN
         UPDATE tierline.steps SET escalated = true WHERE id = attempt.step_id;
     END IF;
     PERFORM tierline.close_attempt(task, attempt, p_charge, p_span,

@@ -26,7 +26,7 @@ DECLARE
         AND decode_ms >= 1 AND NEW.output_tokens > 1;
     -- A step is marked as escalated only after the attempt that it was marked for.
     is_first_answer boolean := NEW.state IN ('accepted', 'rejected') AND NEW.role <> 'judge'
-        AND NOT (SELECT escalated FROM tierline.steps WHERE id = NEW.step_id);
+        AND NEW.purpose <> 'audit' AND NOT (SELECT escalated FROM tierline.steps WHERE id = NEW.step_id);
 BEGIN
     INSERT INTO tierline.observations VALUES (
         (SELECT workflow FROM tierline.tasks WHERE id = NEW.task_id),

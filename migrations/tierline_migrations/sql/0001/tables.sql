@@ -61,6 +61,7 @@ CREATE TABLE tierline.tasks (
     is_version_pinned boolean NOT NULL DEFAULT false,
     policy_version text NOT NULL REFERENCES tierline.policies,
     data_class text,
+    purpose text NOT NULL DEFAULT 'serve' CHECK (purpose IN ('serve', 'eval')),
     request_fingerprint text NOT NULL,
     input json,
     output json,
@@ -398,6 +399,23 @@ RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO tierline.events (task_id, type, details)
     VALUES (p_task_id, p_type, jsonb_strip_nulls(p_details));
+END $$;
+
+-- News of quality that belongs to no task: drift, a canary rolled back, a failed eval.
+CREATE TABLE tierline.quality_alerts (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    cause text NOT NULL CHECK (cause IN ('drift', 'canary', 'eval')),
+    message text NOT NULL,
+    at timestamptz NOT NULL DEFAULT now()
+);
+
+CREATE FUNCTION tierline.raise_quality_alert(p_cause text, p_message text, p_details jsonb)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO tierline.quality_alerts (cause, message) VALUES (p_cause, p_message);
+    INSERT INTO tierline.deliveries (webhook, type, details)
+    SELECT name, 'quality_alert', p_details || jsonb_build_object('cause', p_cause, 'message', p_message)
+    FROM tierline.webhooks WHERE events = 'null' OR events ? 'quality_alert';
 END $$;
 
 -- An event that webhooks get too, queued in the same transaction. p_content is the task's own

@@ -6,7 +6,7 @@ BEGIN
     RETURN (
         SELECT ARRAY[s.name, (
             SELECT tier FROM tierline.attempts
-            WHERE task_id = s.task_id AND step_id = s.id AND role <> 'judge'
+            WHERE task_id = s.task_id AND step_id = s.id AND role <> 'judge' AND purpose <> 'audit'
               AND state IN ('accepted', 'rejected')
             ORDER BY started_at DESC LIMIT 1)]
         FROM tierline.steps s
@@ -50,11 +50,11 @@ CREATE FUNCTION tierline.explained_charges(p_task_id uuid, p_is_reworked boolean
                     SELECT step FROM tierline.outcome_records
                     WHERE task_id = t.id AND record_id = (charge).outcome_record_id))
                 -- A judge is part of what it costs to use the tier that it judges.
-                WHEN c.role = 'judge' THEN ARRAY[(charge).step, (
+                WHEN c.role = 'judge' THEN ARRAY[(charge).step, coalesce((
                     SELECT tier FROM tierline.attempts
                     WHERE task_id = t.id AND step_id = (charge).step_id AND role <> 'judge'
                       AND started_at <= c.started_at
-                    ORDER BY started_at DESC LIMIT 1)]
+                    ORDER BY started_at DESC LIMIT 1), (charge).tier)]
                 WHEN (charge).tier IS NOT NULL OR (charge).model IS NOT NULL
                     THEN ARRAY[(charge).step, (charge).tier] END
     FROM tierline.with_redos(p_task_id) t,
