@@ -1,0 +1,1 @@
+"""The models behind the learned tier and the gate: arrays in, arrays out."""
