@@ -17,7 +17,7 @@ def find_obstacles(config: Config, database: Database, broker: Broker) -> list[s
     try:
         broker.ping()
         for name, tier in config.tiers.items():
-            if tier.engine == "llama.cpp" and not broker.pool(name):
+            if tier.has_workers and not broker.pool(name):
                 obstacles.append(
                     f"tier '{name}' has no model worker; "
                     f"start one with `tierline worker --tier {name}`"

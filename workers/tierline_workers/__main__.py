@@ -50,7 +50,7 @@ def _fetch_models(project: Project) -> None:
     from tierline_workers.models.files import resolve_model
 
     for name, tier in project.config.tiers.items():
-        if tier.engine == "llama.cpp":
+        if tier.has_workers:
             try:
                 resolve_model(tier.model, base_dir=project.folder, progress=print)
             except ConfigError as error:

@@ -16,7 +16,7 @@ _TIMEOUT_S = 5
 def print_findings(project: Project) -> None:
     """A JSON line for each tier: [name, whether it is fine, what was found]."""
     for name, tier in project.config.tiers.items():
-        check = _check_local if tier.engine == "llama.cpp" else _check_remote
+        check = _check_local if tier.has_workers else _check_remote
         try:
             print(json.dumps([name, True, check(project, name)]))
         except ConfigError as error:

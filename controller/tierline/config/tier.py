@@ -4,7 +4,7 @@ from datetime import UTC, datetime, tzinfo
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, JsonValue, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, PositiveInt, model_validator
 
 from tierline.config.prices import PRICE_FORMS, Price, Prices, by_the_hour, in_force
 from tierline.durations import Seconds
@@ -39,6 +39,8 @@ _ENGINE_KEYS = {
     ),
     "llama.cpp": ("threads",),
 }
+# An embedding model samples nothing, writes nothing, and reads a text of any length.
+_NOT_FOR_LEARNED = ("params", "context_tokens", "max_output_tokens")
 _DIALECTS_BY_DOMAIN: dict[str, DialectName] = {
     "api.openai.com": "openai",
     "openai.azure.com": "azure",
@@ -82,7 +84,7 @@ VariableName = Annotated[str, AfterValidator(_is_variable_name)]
 
 
 class Tier(Strict):
-    engine: Literal["llama.cpp", "openai"]
+    engine: Literal["llama.cpp", "openai", "learned"]
     model: Name
     region: Name | None = None
     price: Prices | None = None
@@ -112,23 +114,20 @@ class Tier(Strict):
     _zone: tzinfo = UTC
     _machines_price: list[Price] | None = None
 
-    @field_validator("engine", mode="before")
-    @classmethod
-    def _is_in_this_version(cls, engine: Any) -> Any:
-        if engine == "learned":
-            raise ValueError("this version has no learned engine; use llama.cpp or openai")
-        return engine
-
     @model_validator(mode="after")
     def _fits_its_engine(self) -> Self:
+        runs_on = "llama.cpp" if self.has_workers else self.engine
         for engine, keys in _ENGINE_KEYS.items():
             for key in keys:
-                if engine != self.engine and key in self.model_fields_set:
+                if engine != runs_on and key in self.model_fields_set:
                     raise ValueError(f"`{key}` is for the {engine} engine only; remove it")
+        for key in _NOT_FOR_LEARNED:
+            if self.engine == "learned" and getattr(self, key):
+                raise ValueError(f"the learned engine takes no `{key}`; remove it")
         if self.engine == "openai" and self.base_url is None:
             raise ValueError("add `base_url`, such as https://api.openai.com/v1")
-        if self.engine == "llama.cpp" and self.images:
-            raise ValueError("the llama.cpp engine takes no images; remove `images`")
+        if self.has_workers and self.images:
+            raise ValueError(f"the {self.engine} engine takes no images; remove `images`")
         if reserved := sorted(RESERVED_PARAMS.intersection(self.params)):
             raise ValueError(f"Tierline sets `{reserved[0]}` itself; remove it from `params`")
         return self
@@ -178,6 +177,11 @@ class Tier(Strict):
         return find_listing(self.price_model or self.model, self.price_provider, base_url)
 
     @property
+    def has_workers(self) -> bool:
+        """Served by a pool of Tierline's own model workers, and not by someone's server."""
+        return self.engine != "openai"
+
+    @property
     def is_hardware(self) -> bool:
         return bool(self.machine or (self.price and self.price[0].is_hardware))
 
@@ -185,7 +189,7 @@ class Tier(Strict):
     def is_billed_by_worker(self) -> bool:
         """Rented for as long as each model worker lives. Other hardware costs around the clock."""
         is_rented = all(price.usd_per_hour is not None for price in self.price or [])
-        return self.engine == "llama.cpp" and self.price is not None and is_rented
+        return self.has_workers and self.price is not None and is_rented
 
     def price_at(self, at: datetime) -> Price | None:
         """By the hour or by the token; None where the catalogue has it."""
@@ -200,7 +204,7 @@ class Tier(Strict):
 
     @property
     def provider(self) -> str:
-        return urlsplit(self.base_url or "").hostname or self.engine
+        return urlsplit(self.base_url or "").hostname or "llama.cpp"
 
     def identity(self, weights: str | None) -> dict[str, Any]:
         """What decides this tier's answers; prices and limits do not."""

@@ -82,7 +82,7 @@ def running_stack(
         running.enter_context(supervisor)
         with listen("127.0.0.1", port) as trial:
             port = trial.getsockname()[1]
-        if any(tier.engine == "llama.cpp" for tier in project.config.tiers.values()):
+        if any(tier.has_workers for tier in project.config.tiers.values()):
             fetch_models(project.file.path)
 
         database_url = os.environ.get(environment.DATABASE_URL)
@@ -116,7 +116,7 @@ def _start_processes(
     stack: Stack, broker: Broker, port: int, before_runner: Callable[[Stack], None] | None
 ) -> None:
     config_path = stack.project.path
-    local = {n: t for n, t in stack.project.config.tiers.items() if t.engine == "llama.cpp"}
+    local = {n: t for n, t in stack.project.config.tiers.items() if t.has_workers}
     # Workers of a run that was killed stay in their pool for a few seconds.
     earlier = {name: broker.pool(name) for name in local}
     started_at = stack.database.value("SELECT now()")

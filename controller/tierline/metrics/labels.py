@@ -14,7 +14,7 @@ class Labels:
         self.tiers = _with(project.config.tiers, OTHER)
         self.payees = _with(self.tiers, NONE)
         """Tiers, and one for the charges of tools and people."""
-        self.pools = [n for n, tier in project.config.tiers.items() if tier.engine == "llama.cpp"]
+        self.pools = [n for n, tier in project.config.tiers.items() if tier.has_workers]
 
 
 def _with(names: Iterable[str], extra: str) -> list[str]:

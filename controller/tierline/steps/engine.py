@@ -82,6 +82,8 @@ class ModelAnswer(_Frozen):
     """The stream ended early, so any usage is only a running count."""
     spans: list[dict[str, Any]] = []
     """A model worker's own, as columns of `tierline.spans`."""
+    embeddings: list[str] = []
+    """From a learned tier, a unit vector for each message: base64 of little-endian float16."""
 
     def as_message(self) -> Message:
         if not self.tool_calls:
