@@ -1,0 +1,159 @@
+"""What the gate sees of a prompt and of an answer. Nothing here knows the task.
+
+Stored gates depend on every detail, so a change here needs a new `gate.FORMAT`.
+"""
+
+import math
+import re
+import zlib
+from collections import Counter
+from collections.abc import Set
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Row = NDArray[np.float32]
+Hashes = NDArray[np.uint64]
+
+END_CHARACTERS = 1500
+"""A long text is read only this far from each end, which bounds time and memory."""
+EDGE_TOKENS = 6
+WORD_BUCKETS = 1024
+SHAPE_BUCKETS = 512
+
+# Thai, kana and Chinese put no space between words, so each of their characters is a token.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u9fff"
+_TOKEN = re.compile(rf"\d+|[^\W\d{_UNSPACED}]+|\S|\n")
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The cheap tier's answer."""
+
+    text: str
+    confidence: float | None = None
+    is_cut_off: bool = False
+
+
+class Reading:
+    """A text as tokens, and as their shapes: a word, a name, a number or the mark itself."""
+
+    def __init__(self, text: str) -> None:
+        self.characters = len(text)
+        if len(text) > 2 * END_CHARACTERS:
+            text = f"{text[:END_CHARACTERS]}\n{text[-END_CHARACTERS:]}"
+        self.text = text.strip()
+        written = _TOKEN.findall(self.text)
+        self.tokens = [token.lower() for token in written]
+        self.shapes = [_shape(token) for token in written]
+        self.token_hashes = _hashes(self.tokens)
+        self.shape_hashes = _hashes(self.shapes)
+
+    def tokens_shaped(self, shape: str) -> set[str]:
+        return {token for token, its in zip(self.tokens, self.shapes, strict=True) if its == shape}
+
+    def phrases(self, length: int) -> set[int]:
+        return set(_grams(self.token_hashes, length)[-1].tolist())
+
+
+def prompt_features(prompt: Reading) -> dict[str, Row]:
+    return {
+        "prompt_measures": np.array(_measures(prompt), np.float32),
+        "prompt_words": _bag(_grams(prompt.token_hashes, 2), WORD_BUCKETS),
+    }
+
+
+def answer_features(prompt: Reading, draft: Draft) -> dict[str, Row]:
+    answer = Reading(draft.text)
+    # The prompt's measures come again, since an answer is long or short for its prompt.
+    measures = [*_measures(prompt), *_measures(answer), *_overlap(prompt, answer), *_signals(draft)]
+    return {
+        "answer_measures": np.array(measures, np.float32),
+        "answer_words": _bag(_grams(answer.token_hashes, 2), WORD_BUCKETS),
+        "answer_shapes": _bag(_grams(answer.shape_hashes, 4), SHAPE_BUCKETS),
+        "answer_edges": _bag([_edges(answer)], SHAPE_BUCKETS),
+    }
+
+
+def _shape(token: str) -> str:
+    if token[0].isdigit():
+        return "0"
+    if token[0].isalpha():
+        return "A" if token[0].isupper() else "a"
+    return token
+
+
+def _measures(text: Reading) -> list[float]:
+    count = max(len(text.tokens), 1)
+    shapes = Counter(text.shapes)
+    marks = len(text.tokens) - sum(shapes[shape] for shape in "aA0\n")
+    kinds = (shapes["a"], shapes["A"], shapes["0"], shapes["\n"], marks)
+    encoded = text.text.encode(errors="replace")
+    return [
+        math.log1p(text.characters),
+        math.log1p(len(set(text.tokens))),
+        math.log1p(len(text.text) / count),
+        *(math.log1p(kind) for kind in kinds),
+        *(kind / count for kind in kinds),
+        len(encoded) / max(len(text.text), 1),
+        # Three scales of repetition.
+        len(text.phrases(1)) / count,
+        len(text.phrases(4)) / count,
+        math.log(len(zlib.compress(encoded, 1)) / (len(encoded) + 8)),
+    ]
+
+
+def _overlap(prompt: Reading, answer: Reading) -> list[float]:
+    """How much of the prompt the answer leaves out, and how much it adds."""
+    pairs: list[tuple[Set[object], Set[object]]] = [
+        *((prompt.tokens_shaped(shape), answer.tokens_shaped(shape)) for shape in "aA0"),
+        (prompt.phrases(3), answer.phrases(3)),
+    ]
+    measures = [math.log1p(answer.characters) - math.log1p(prompt.characters)]
+    for asked, answered in pairs:
+        measures.append(len(asked - answered) / max(len(asked), 1))
+        measures.append(len(answered - asked) / max(len(answered), 1))
+    return measures
+
+
+def _signals(draft: Draft) -> list[float]:
+    if draft.confidence is None or not math.isfinite(draft.confidence):
+        return [draft.is_cut_off, 0, 0.5, 0]
+    # Confidences crowd near 1, where the log odds spread them out.
+    chance = min(max(draft.confidence, 1e-4), 1 - 1e-4)
+    return [draft.is_cut_off, 1, chance, math.log(chance / (1 - chance))]
+
+
+def _hashes(tokens: list[str]) -> Hashes:
+    # Python's own hash differs from one process to the next.
+    return np.array([zlib.crc32(token.encode(errors="replace")) for token in tokens], np.uint64)
+
+
+def _grams(hashes: Hashes, longest: int) -> list[Hashes]:
+    """The hashes of all runs of one token, of two, and so on."""
+    grams = [hashes]
+    for length in range(1, longest):
+        grams.append(grams[-1][:-1] * _MIXER + hashes[length:])
+    return grams
+
+
+def _edges(text: Reading) -> Hashes:
+    """How the text opens and closes, where refusals and unfinished answers show."""
+    runs = []
+    for kind, tokens, longest in (("t", text.tokens, 3), ("s", text.shapes, EDGE_TOKENS)):
+        for length in range(1, longest + 1):
+            runs.append(" ".join(["opens", kind, *tokens[:length]]))
+            runs.append(" ".join(["closes", kind, *tokens[-length:]]))
+    return _hashes(runs)
+
+
+def _bag(grams: list[Hashes], buckets: int) -> Row:
+    """Damped counts of unit length. Random signs make collisions cancel on average."""
+    hashes, counts = np.unique(np.concatenate(grams), return_counts=True)
+    mixed = (hashes ^ (hashes >> np.uint64(32))) * _MIXER
+    signs = np.where(mixed >> np.uint64(63), 1.0, -1.0)
+    places = (mixed >> np.uint64(32)).astype(np.int64) % buckets
+    bag = np.bincount(places, signs * (1 + np.log(counts)), buckets)
+    return np.asarray(bag / (np.linalg.norm(bag) or 1), np.float32)
