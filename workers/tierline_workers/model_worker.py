@@ -1,8 +1,9 @@
-"""A Celery worker that serves one llama.cpp tier. It needs no workflow code and no database."""
+"""A Celery worker that serves one local tier. It needs no workflow code and no database."""
 
 import hashlib
 import logging
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
@@ -13,12 +14,14 @@ from opentelemetry.trace import SpanKind, StatusCode
 from tierline.broker import BROKER_ERRORS, GENERATE, Broker, tier_queue
 from tierline.config.model import Config
 from tierline.config.project import Project
+from tierline.config.tier import Tier
 from tierline.errors import ConfigError, one_line, suggest
-from tierline.steps.engine import EngineError, ModelRequest
+from tierline.steps.engine import EngineError, ModelAnswer, ModelRequest
 from tierline.traces.context import context_from
 from tierline.traces.tracer import columns_of, tracer
 from tierline_workers.celery_worker import repeat, run_worker, worker_name
 from tierline_workers.mailbox import Mailbox, Reply
+from tierline_workers.models.embedder import Embedder
 from tierline_workers.models.files import resolve_model
 from tierline_workers.models.llama import LlamaModel
 from tierline_workers.models.params import SamplingParams, parse_params
@@ -31,20 +34,17 @@ _SAMPLE_BYTES = 2**20
 
 
 def run_model_worker(project: Project, broker: Broker, tier_name: str) -> None:
-    local = [name for name, tier in project.config.tiers.items() if tier.engine == "llama.cpp"]
+    local = [name for name, tier in project.config.tiers.items() if tier.has_workers]
     if tier_name not in local:
-        raise ConfigError(f"'{tier_name}' is not a llama.cpp tier; {suggest(tier_name, local)}")
+        raise ConfigError(
+            f"'{tier_name}' is not a llama.cpp or learned tier; {suggest(tier_name, local)}"
+        )
     tier = project.config.tiers[tier_name]
     # Before the model loads, which is where a worker most often dies.
     broker.note_start(tier_name)
     try:
         path = resolve_model(tier.model, base_dir=project.folder, progress=log.info)
-        model = LlamaModel(
-            path,
-            context_tokens=tier.context_tokens,
-            threads=tier.threads or _share_of_cores(project.config),
-            params=tier.params,
-        )
+        serve = _load(path, tier, project.config)
     except ConfigError as error:
         raise project.file.error(["tiers", tier_name], str(error)) from None
     weights = _identify(path)
@@ -64,10 +64,7 @@ def run_model_worker(project: Project, broker: Broker, tier_name: str) -> None:
             {"tierline.tier": tier_name, "tierline.worker": name},
         )
         try:
-            wanted = ModelRequest.model_validate_json(request)
-            known = {k: v for k, v in wanted.params.items() if k in SamplingParams.model_fields}
-            sampling = parse_params(known | tier.params)
-            answer = model.generate(wanted, timeout_s=left_s, sampling=sampling)
+            answer = serve(ModelRequest.model_validate_json(request), left_s)
             reply = Reply(answer=answer.model_copy(update={"weights": weights}))
         except EngineError as error:
             reply = Reply.failure(error)
@@ -104,6 +101,25 @@ def run_model_worker(project: Project, broker: Broker, tier_name: str) -> None:
         exited.set()
         with suppress(*BROKER_ERRORS):
             broker.leave_pool(tier_name, worker_id)
+
+
+def _load(path: Path, tier: Tier, config: Config) -> Callable[[ModelRequest, float], ModelAnswer]:
+    if tier.engine == "learned":
+        # An embedding is brief, so this pool takes no share of the cores from the chat models.
+        embedder = Embedder(path, threads=tier.threads or 1)
+        return lambda request, left_s: embedder.answer(request, timeout_s=left_s)
+    model = LlamaModel(
+        path,
+        context_tokens=tier.context_tokens,
+        threads=tier.threads or _share_of_cores(config),
+        params=tier.params,
+    )
+
+    def generate(request: ModelRequest, left_s: float) -> ModelAnswer:
+        known = {k: v for k, v in request.params.items() if k in SamplingParams.model_fields}
+        return model.generate(request, timeout_s=left_s, sampling=parse_params(known | tier.params))
+
+    return generate
 
 
 def _share_of_cores(config: Config) -> int:

@@ -50,10 +50,12 @@ def refusal(name: str, reason: str) -> ConfigError:
 
 
 def read_config(folder: Path, name: str) -> dict[str, Any]:
-    config = _read_json(folder / "config.json", name)
+    config = read_json(folder / "config.json", name)
     architectures = config.get("architectures") or [config.get("model_type")]
     if architectures != ["LlamaForCausalLM"]:
-        raise refusal(name, f"its architecture is {architectures[0]}, not LlamaForCausalLM")
+        raise refusal(
+            name, f"its architecture is {architectures[0]}, not LlamaForCausalLM or BertModel"
+        )
     for key, plain in _PLAIN_LLAMA.items():
         if config.get(key) not in (None, plain):
             raise refusal(name, f"its config.json sets {key}, which is not supported")
@@ -74,15 +76,15 @@ class Checkpoint:
         self.folder = folder
         self.name = name
         self.config = read_config(folder, name)
-        self.tokenizer = _read_json(folder / "tokenizer.json", name)
-        self.tokenizer_config = _read_json(folder / "tokenizer_config.json", name)
+        self.tokenizer = read_json(folder / "tokenizer.json", name)
+        self.tokenizer_config = read_json(folder / "tokenizer_config.json", name)
         self.pre_tokenizer = self._pre_tokenizer()
         self.chat_template = self._chat_template()
 
     def weight_files(self) -> list[Path]:
         names = ["model.safetensors"]
         if (index := self.folder / "model.safetensors.index.json").exists():
-            names = sorted(set(_read_json(index, self.name).get("weight_map", {}).values()))
+            names = sorted(set(read_json(index, self.name).get("weight_map", {}).values()))
         for name in names:
             if not (self.folder / name).is_file():
                 raise refusal(self.name, f"it has no {name}")
@@ -124,7 +126,7 @@ class Checkpoint:
         return template
 
 
-def _read_json(path: Path, name: str) -> dict[str, Any]:
+def read_json(path: Path, name: str) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:

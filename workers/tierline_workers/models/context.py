@@ -1,7 +1,6 @@
 """A loaded model's attention cache, and the reuse of prompts that it has already read."""
 
 import ctypes
-import os
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -33,20 +32,17 @@ class Context:
     """Not thread-safe."""
 
     def __init__(self, path: Path, *, context_tokens: int | None, threads: int) -> None:
-        native.start()
-        model = llama_cpp.llama_model_load_from_file(
-            os.fsencode(path), llama_cpp.llama_model_default_params()
-        )
-        if not model:
-            raise ConfigError(
-                f"llama.cpp cannot load {path} ({native.take_error()}); "
-                "fetch the file again, or upgrade llama-cpp-python"
-            )
+        model = native.load_model(path)
         self.model = model
         resources = ExitStack()
         resources.callback(llama_cpp.llama_model_free, model)
         # Not at exit: another thread may still be generating then.
         weakref.finalize(self, resources.close).atexit = False
+        if native.is_embedding_model(model):
+            raise ConfigError(
+                f"{path.name} is an embedding model, and cannot write answers; "
+                "set `engine: learned`, or set model to a chat model"
+            )
 
         trained_tokens = llama_cpp.llama_model_n_ctx_train(model)
         if context_tokens is None:

@@ -2,11 +2,9 @@
 
 import ctypes
 import errno
-import json
 import os
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,35 +16,29 @@ from numpy.typing import NDArray
 from tierline.errors import ConfigError, one_line
 from tierline_workers.models import native
 from tierline_workers.models.checkpoint import Checkpoint, refusal
+from tierline_workers.models.convert_encoder import write_encoder
+from tierline_workers.models.encoder_checkpoint import EncoderCheckpoint
+from tierline_workers.models.tensors import as_float32, map_tensors, write_header
 
-# numpy has no bfloat16, so those weights travel as their bits.
-_DTYPES = {
-    "BF16": ("<u2", gguf.GGMLQuantizationType.BF16),
-    "F16": ("<f2", gguf.GGMLQuantizationType.F16),
-    "F32": ("<f4", gguf.GGMLQuantizationType.F32),
-}
 # The unquantised copy, plus a Q8_0 file of a little over half its size.
 _SCRATCH_BYTES_PER_WEIGHT_BYTE = 1.6
 
 
-@dataclass(frozen=True)
-class _Tensor:
-    data: NDArray[Any]
-    kind: gguf.GGMLQuantizationType
-
-
-def convert(checkpoint: Checkpoint, scratch: Path) -> Path:
+def convert(checkpoint: Checkpoint | EncoderCheckpoint, scratch: Path) -> Path:
     """The converted file, inside `scratch`. Raises ConfigError or OSError."""
     weight_bytes = sum(file.stat().st_size for file in checkpoint.weight_files())
     needed_bytes = weight_bytes * _SCRATCH_BYTES_PER_WEIGHT_BYTE
     if shutil.disk_usage(scratch).free < needed_bytes:
         raise OSError(errno.ENOSPC, f"converting needs {needed_bytes / 1e6:,.0f} MB in {scratch}")
     exact, quantised = scratch / "exact.gguf", scratch / "q8_0.gguf"
-    writer = gguf.GGUFWriter(exact, "llama")
+    writer = gguf.GGUFWriter(exact, "llama" if isinstance(checkpoint, Checkpoint) else "bert")
     try:
-        _add_settings(writer, checkpoint)
-        _add_vocabulary(writer, checkpoint)
-        _write_tensors(writer, checkpoint)
+        if isinstance(checkpoint, Checkpoint):
+            _add_settings(writer, checkpoint)
+            _add_vocabulary(writer, checkpoint)
+            _write_tensors(writer, checkpoint)
+        else:
+            write_encoder(writer, checkpoint)
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ConfigError(
             f"the files of {checkpoint.name} are damaged ({one_line(error)}); fetch them again"
@@ -148,54 +140,24 @@ def _layout(config: dict[str, Any]) -> Iterator[tuple[str, str, tuple[int, ...]]
             yield f"model.layers.{layer}.{source}", f"blk.{layer}.{target}", shape
 
 
-def _map_tensors(checkpoint: Checkpoint) -> dict[str, _Tensor]:
-    """Memory-mapped, so that a model larger than memory converts."""
-    tensors = {}
-    for file in checkpoint.weight_files():
-        content = np.memmap(file, dtype=np.uint8, mode="r")
-        data_start = 8 + int.from_bytes(content[:8].tobytes(), "little")
-        if data_start > len(content):
-            raise ValueError(f"{file.name} is not a safetensors file")
-        for name, entry in json.loads(content[8:data_start].tobytes()).items():
-            # Older checkpoints store the rotary frequencies, which llama.cpp computes.
-            if name == "__metadata__" or name.endswith("rotary_emb.inv_freq"):
-                continue
-            if entry["dtype"] not in _DTYPES:
-                raise refusal(checkpoint.name, f"its tensor {name} is of type {entry['dtype']}")
-            dtype, kind = _DTYPES[entry["dtype"]]
-            start, end = (data_start + offset for offset in entry["data_offsets"])
-            tensors[name] = _Tensor(content[start:end].view(dtype).reshape(entry["shape"]), kind)
-    return tensors
-
-
 def _write_tensors(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
-    found = _map_tensors(checkpoint)
+    # Older checkpoints store the rotary frequencies, which llama.cpp computes.
+    found = map_tensors(checkpoint.weight_files(), checkpoint.name, skip=("rotary_emb.inv_freq",))
     tensors = {}
     for source, target, shape in _layout(checkpoint.config):
         tensor = found.pop(f"{source}.weight", None)
         if tensor is None or tensor.data.shape != shape:
             raise refusal(checkpoint.name, f"it has no tensor {source}.weight of shape {shape}")
-        tensors[f"{target}.weight"] = _as_float32(tensor) if len(shape) == 1 else tensor
+        tensors[f"{target}.weight"] = as_float32(tensor) if len(shape) == 1 else tensor
     found.pop("lm_head.weight", None)  # a stored copy of tied embeddings
     if found:
         raise refusal(checkpoint.name, f"its tensor {min(found)} is not part of a plain Llama")
 
-    for name, tensor in tensors.items():
-        data = tensor.data
-        writer.add_tensor_info(name, data.shape, data.dtype, data.nbytes, raw_dtype=tensor.kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
+    write_header(writer, tensors)
     *_, head_width = _heads(checkpoint.config)
     for name, tensor in tensors.items():
         rotary = name.endswith(("attn_q.weight", "attn_k.weight"))
         writer.write_tensor_data(_interleave(tensor.data, head_width) if rotary else tensor.data)
-
-
-def _as_float32(tensor: _Tensor) -> _Tensor:
-    """llama.cpp multiplies by norm weights only in float32."""
-    data = gguf.dequantize(tensor.data.view(np.uint8), tensor.kind)
-    return _Tensor(data, gguf.GGMLQuantizationType.F32)
 
 
 def _interleave(weights: NDArray[Any], head_width: int) -> NDArray[Any]:

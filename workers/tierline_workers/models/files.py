@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from tierline.errors import ConfigError, one_line
 from tierline_workers.models import hub
-from tierline_workers.models.checkpoint import Checkpoint
+from tierline_workers.models.encoder_checkpoint import open_checkpoint
 
 Progress = Callable[[str], None]
 
@@ -62,7 +62,7 @@ def check_model(model: str, *, base_dir: Path) -> str:
         if (target := _converted_path(source)).exists():
             return f"cached at {_require_gguf(target)}"
         if isinstance(source, Path):
-            Checkpoint(source, model).weight_files()
+            open_checkpoint(source, model).weight_files()
             return "will be converted on first start"
         return "will be downloaded and converted on first start"
 
@@ -114,7 +114,7 @@ def _convert_once(source: Path | hub.HubRepo, target: Path, report: Progress) ->
         if target.exists():
             return
         if isinstance(source, Path):
-            checkpoint = Checkpoint(source, str(source))
+            checkpoint = open_checkpoint(source, str(source))
         else:
             report(f"Downloading {source.repo_id}")
             checkpoint = source.download()

@@ -14,7 +14,13 @@ from huggingface_hub.utils import logging as hub_logging
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tierline.errors import ConfigError, one_line
-from tierline_workers.models.checkpoint import DESCRIPTION_FILES, Checkpoint, read_config
+from tierline_workers.models import checkpoint, encoder_checkpoint
+from tierline_workers.models.checkpoint import Checkpoint
+from tierline_workers.models.encoder_checkpoint import (
+    EncoderCheckpoint,
+    is_encoder,
+    open_checkpoint,
+)
 
 _FIRST_PART = re.compile(r"(.+)-00001-of-(\d{5})\.gguf")
 
@@ -59,15 +65,16 @@ class HubRepo:
 
     repo_id: str
 
-    def download(self) -> Checkpoint:
+    def download(self) -> Checkpoint | EncoderCheckpoint:
         """Small files come first, so that a model is refused before its weights are fetched."""
         with _hub_call(self.repo_id, "config.json"):
             folder = Path(huggingface_hub.hf_hub_download(self.repo_id, "config.json")).parent
-        read_config(folder, self.repo_id)
-        self._fetch(DESCRIPTION_FILES, commit=folder.name)
-        checkpoint = Checkpoint(folder, self.repo_id)
+        family = encoder_checkpoint if is_encoder(folder, self.repo_id) else checkpoint
+        family.read_config(folder, self.repo_id)
+        self._fetch(family.DESCRIPTION_FILES, commit=folder.name)
+        opened = open_checkpoint(folder, self.repo_id)
         self._fetch(["model*.safetensors"], commit=folder.name)
-        return checkpoint
+        return opened
 
     def _fetch(self, patterns: list[str], *, commit: str) -> None:
         with _hub_call(self.repo_id, ", ".join(patterns)):

@@ -1,8 +1,13 @@
-"""Starts the llama.cpp library with its log kept off the terminal."""
+"""Starts the llama.cpp library with its log kept off the terminal, and loads models."""
 
+import ctypes
+import os
 from collections import deque
+from pathlib import Path
 
 import llama_cpp
+
+from tierline.errors import ConfigError
 
 _LEVEL_ERROR = 4
 _errors: deque[str] = deque(maxlen=8)
@@ -29,3 +34,29 @@ def take_error() -> str:
     cause = _errors[0] if _errors else "llama.cpp gave no reason"
     _errors.clear()
     return cause
+
+
+def load_model(path: Path) -> llama_cpp.llama_model_p:
+    """The caller frees it. Raises ConfigError."""
+    start()
+    model = llama_cpp.llama_model_load_from_file(
+        os.fsencode(path), llama_cpp.llama_model_default_params()
+    )
+    if not model:
+        raise ConfigError(
+            f"llama.cpp cannot load {path} ({take_error()}); "
+            "fetch the file again, or upgrade llama-cpp-python"
+        )
+    return model
+
+
+def metadata(model: llama_cpp.llama_model_p, key: str) -> str | None:
+    """A short value from the file's header."""
+    value = ctypes.create_string_buffer(128)
+    size = llama_cpp.llama_model_meta_val_str(model, key.encode(), value, len(value))
+    return None if size < 0 else value.value.decode(errors="replace")
+
+
+def is_embedding_model(model: llama_cpp.llama_model_p) -> bool:
+    architecture = metadata(model, "general.architecture")
+    return metadata(model, f"{architecture}.pooling_type") not in (None, "0")
