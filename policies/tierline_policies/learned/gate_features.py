@@ -6,7 +6,7 @@ Stored gates depend on every detail, so a change here needs a new `gate.FORMAT`.
 import math
 import re
 import zlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Set
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 Row = NDArray[np.float32]
 Hashes = NDArray[np.uint64]
 
-END_CHARACTERS = 1500
+END_CHARACTERS = 1000
 """A long text is read only this far from each end, which bounds time and memory."""
 EDGE_TOKENS = 6
 WORD_BUCKETS = 1024
@@ -44,15 +44,19 @@ class Reading:
         self.characters = len(text)
         if len(text) > 2 * END_CHARACTERS:
             text = f"{text[:END_CHARACTERS]}\n{text[-END_CHARACTERS:]}"
-        self.text = text.strip()
+        # A lone surrogate, which JSON allows, becomes a question mark.
+        self.encoded = text.strip().encode(errors="replace")
+        self.text = self.encoded.decode()
         written = _TOKEN.findall(self.text)
-        self.tokens = [token.lower() for token in written]
-        self.shapes = [_shape(token) for token in written]
+        self.tokens = list(map(str.lower, written))
+        initials = "".join([token[0] for token in written])
+        self.shapes = initials.translate({ord(first): _shape(first) for first in set(initials)})
         self.token_hashes = _hashes(self.tokens)
-        self.shape_hashes = _hashes(self.shapes)
-
-    def tokens_shaped(self, shape: str) -> set[str]:
-        return {token for token, its in zip(self.tokens, self.shapes, strict=True) if its == shape}
+        self.shape_hashes = np.frombuffer(self.shapes.encode("utf-32-le"), "<u4").astype(np.uint64)
+        self.tokens_by_shape: defaultdict[str, set[str]] = defaultdict(set)
+        for token, shape in zip(self.tokens, self.shapes, strict=True):
+            self.tokens_by_shape[shape].add(token)
+        self.measures = _measures(self)
 
     def phrases(self, length: int) -> set[int]:
         return set(_grams(self.token_hashes, length)[-1].tolist())
@@ -60,7 +64,7 @@ class Reading:
 
 def prompt_features(prompt: Reading) -> dict[str, Row]:
     return {
-        "prompt_measures": np.array(_measures(prompt), np.float32),
+        "prompt_measures": np.array(prompt.measures, np.float32),
         "prompt_words": _bag(_grams(prompt.token_hashes, 2), WORD_BUCKETS),
     }
 
@@ -68,7 +72,7 @@ def prompt_features(prompt: Reading) -> dict[str, Row]:
 def answer_features(prompt: Reading, draft: Draft) -> dict[str, Row]:
     answer = Reading(draft.text)
     # The prompt's measures come again, since an answer is long or short for its prompt.
-    measures = [*_measures(prompt), *_measures(answer), *_overlap(prompt, answer), *_signals(draft)]
+    measures = [*prompt.measures, *answer.measures, *_overlap(prompt, answer), *_signals(draft)]
     return {
         "answer_measures": np.array(measures, np.float32),
         "answer_words": _bag(_grams(answer.token_hashes, 2), WORD_BUCKETS),
@@ -77,29 +81,28 @@ def answer_features(prompt: Reading, draft: Draft) -> dict[str, Row]:
     }
 
 
-def _shape(token: str) -> str:
-    if token[0].isdigit():
+def _shape(first: str) -> str:
+    if first.isdigit():
         return "0"
-    if token[0].isalpha():
-        return "A" if token[0].isupper() else "a"
-    return token
+    if first.isalpha():
+        return "A" if first.isupper() else "a"
+    return first
 
 
 def _measures(text: Reading) -> list[float]:
-    count = max(len(text.tokens), 1)
-    shapes = Counter(text.shapes)
-    marks = len(text.tokens) - sum(shapes[shape] for shape in "aA0\n")
-    kinds = (shapes["a"], shapes["A"], shapes["0"], shapes["\n"], marks)
-    encoded = text.text.encode(errors="replace")
+    count, distinct = max(len(text.tokens), 1), len(set(text.tokens))
+    kinds = [text.shapes.count(shape) for shape in "aA0\n"]
+    kinds.append(len(text.tokens) - sum(kinds))
+    encoded = text.encoded
     return [
         math.log1p(text.characters),
-        math.log1p(len(set(text.tokens))),
+        math.log1p(distinct),
         math.log1p(len(text.text) / count),
         *(math.log1p(kind) for kind in kinds),
         *(kind / count for kind in kinds),
         len(encoded) / max(len(text.text), 1),
         # Three scales of repetition.
-        len(text.phrases(1)) / count,
+        distinct / count,
         len(text.phrases(4)) / count,
         math.log(len(zlib.compress(encoded, 1)) / (len(encoded) + 8)),
     ]
@@ -108,7 +111,7 @@ def _measures(text: Reading) -> list[float]:
 def _overlap(prompt: Reading, answer: Reading) -> list[float]:
     """How much of the prompt the answer leaves out, and how much it adds."""
     pairs: list[tuple[Set[object], Set[object]]] = [
-        *((prompt.tokens_shaped(shape), answer.tokens_shaped(shape)) for shape in "aA0"),
+        *((prompt.tokens_by_shape[shape], answer.tokens_by_shape[shape]) for shape in "aA0"),
         (prompt.phrases(3), answer.phrases(3)),
     ]
     measures = [math.log1p(answer.characters) - math.log1p(prompt.characters)]
@@ -128,7 +131,7 @@ def _signals(draft: Draft) -> list[float]:
 
 def _hashes(tokens: list[str]) -> Hashes:
     # Python's own hash differs from one process to the next.
-    return np.array([zlib.crc32(token.encode(errors="replace")) for token in tokens], np.uint64)
+    return np.fromiter(map(zlib.crc32, map(str.encode, tokens)), np.uint64, len(tokens))
 
 
 def _grams(hashes: Hashes, longest: int) -> list[Hashes]:
