@@ -106,7 +106,7 @@ def test_a_batch_matches_a_forward_pass_of_the_original_weights(embedder, snapsh
     assert (vectors.shape, vectors.dtype) == ((4, 384), np.float32)
     assert np.linalg.norm(vectors, axis=1) == pytest.approx(1, abs=1e-5)
     for vector, expected in zip(vectors, pieces.values(), strict=True):
-        assert cosine(vector, forward(snapshot, expected).mean(0)) > 0.998
+        assert cosine(vector, forward(snapshot, expected).mean(0)) > 0.9999
 
 
 def test_a_folder_is_pooled_as_its_settings_say(folder):
@@ -115,7 +115,7 @@ def test_a_folder_is_pooled_as_its_settings_say(folder):
     assert check_model("encoder", base_dir=folder.parent) == "will be converted on first start"
     converted = resolve_model("encoder", base_dir=folder.parent)
     [vector] = Embedder(resolve_model(str(converted), base_dir=folder)).embed(["a lost card"])
-    assert cosine(vector, forward(folder, "a lost card")[0]) > 0.998
+    assert cosine(vector, forward(folder, "a lost card")[0]) > 0.9999
 
 
 @pytest.mark.parametrize(

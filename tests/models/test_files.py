@@ -34,7 +34,7 @@ HUB_FILES = {
     "/acme/tiny/resolve/main/big-00001-of-00002.gguf": b"GGUF one",
     "/acme/tiny/resolve/main/big-00002-of-00002.gguf": b"GGUF two",
     "/acme/tiny/resolve/main/page.gguf": b"<html>",
-    "/acme/bert/resolve/main/config.json": b'{"architectures": ["BertModel"]}',
+    "/acme/mpnet/resolve/main/config.json": b'{"architectures": ["MPNetModel"]}',
 }
 HUB_REFUSALS = {
     "tiny": (404, "EntryNotFound"),
@@ -181,7 +181,7 @@ def test_each_hub_failure_is_one_line(hub, cache, tmp_path):
         "acme/tiny/gone.gguf": "has no file gone.gguf",
         "acme/tiny": "acme/tiny/FILE.gguf",
         "acme/tiny/page.gguf": "is not a GGUF file",
-        "acme/bert": "its architecture is BertModel",
+        "acme/mpnet": "its architecture is MPNetModel",
         "acme/a--b": "not a valid hub name",
     }
     lines = lines_of(start(causes, tmp_path, hub))

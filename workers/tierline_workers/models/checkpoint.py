@@ -72,6 +72,8 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
 class Checkpoint:
     """A Llama model with a byte-level BPE tokenizer and a chat template."""
 
+    precision = "Q8_0"
+
     def __init__(self, folder: Path, name: str) -> None:
         self.folder = folder
         self.name = name

@@ -1,4 +1,4 @@
-"""Writes a safetensors checkpoint as a Q8_0 GGUF file."""
+"""Writes a safetensors checkpoint as a GGUF file."""
 
 import ctypes
 import errno
@@ -20,7 +20,7 @@ from tierline_workers.models.convert_encoder import write_encoder
 from tierline_workers.models.encoder_checkpoint import EncoderCheckpoint
 from tierline_workers.models.tensors import as_float32, map_tensors, write_header
 
-# The unquantised copy, plus a Q8_0 file of a little over half its size.
+# The unquantised copy, plus a file of a little over half its size.
 _SCRATCH_BYTES_PER_WEIGHT_BYTE = 1.6
 
 
@@ -30,7 +30,7 @@ def convert(checkpoint: Checkpoint | EncoderCheckpoint, scratch: Path) -> Path:
     needed_bytes = weight_bytes * _SCRATCH_BYTES_PER_WEIGHT_BYTE
     if shutil.disk_usage(scratch).free < needed_bytes:
         raise OSError(errno.ENOSPC, f"converting needs {needed_bytes / 1e6:,.0f} MB in {scratch}")
-    exact, quantised = scratch / "exact.gguf", scratch / "q8_0.gguf"
+    exact, quantised = scratch / "exact.gguf", scratch / "quantised.gguf"
     writer = gguf.GGUFWriter(exact, "llama" if isinstance(checkpoint, Checkpoint) else "bert")
     try:
         if isinstance(checkpoint, Checkpoint):
@@ -47,7 +47,7 @@ def convert(checkpoint: Checkpoint | EncoderCheckpoint, scratch: Path) -> Path:
         writer.close()
 
     params = llama_cpp.llama_model_quantize_default_params()
-    params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{checkpoint.precision}")
     native.start()
     if llama_cpp.llama_model_quantize(
         os.fsencode(exact), os.fsencode(quantised), ctypes.pointer(params)

@@ -61,7 +61,6 @@ class Embedder:
         params.n_ctx = params.n_batch = params.n_ubatch = capacity_tokens
         params.n_seq_max = _BATCH_TEXTS
         params.n_threads = params.n_threads_batch = threads
-        params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
         handle = llama_cpp.llama_init_from_model(model, params)
         if not handle:
             raise ConfigError(

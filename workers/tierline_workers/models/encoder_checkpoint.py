@@ -53,6 +53,9 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
 class EncoderCheckpoint:
     """A BERT model with an uncased WordPiece tokenizer, and mean or first-token pooling."""
 
+    # These models are small, and reading a whole text at once is faster in F16 than in Q8_0.
+    precision = "F16"
+
     def __init__(self, folder: Path, name: str) -> None:
         self.folder = folder
         self.name = name

@@ -13,7 +13,8 @@ from filelock import FileLock
 
 from tierline.errors import ConfigError, one_line
 from tierline_workers.models import hub
-from tierline_workers.models.encoder_checkpoint import open_checkpoint
+from tierline_workers.models.checkpoint import Checkpoint
+from tierline_workers.models.encoder_checkpoint import EncoderCheckpoint, open_checkpoint
 
 Progress = Callable[[str], None]
 
@@ -42,10 +43,8 @@ def resolve_model(model: str, *, base_dir: Path, progress: Progress | None = Non
             return _require_gguf(path)
         if isinstance(source, Path) and not source.is_dir():
             return _require_gguf(source)
-        target = _converted_path(source)
-        if not target.exists():
-            _convert_once(source, target, report)
-        return _require_gguf(target)
+        stem = _converted_stem(source)
+        return _require_gguf(_find_converted(stem) or _convert_once(source, stem, report))
 
 
 def check_model(model: str, *, base_dir: Path) -> str:
@@ -59,7 +58,7 @@ def check_model(model: str, *, base_dir: Path) -> str:
             return f"cached at {_require_gguf(path)}"
         if isinstance(source, Path) and not source.is_dir():
             return f"found at {_require_gguf(source)}"
-        if (target := _converted_path(source)).exists():
+        if target := _find_converted(_converted_stem(source)):
             return f"cached at {_require_gguf(target)}"
         if isinstance(source, Path):
             open_checkpoint(source, model).weight_files()
@@ -93,7 +92,7 @@ def _require_gguf(path: Path) -> Path:
     return path
 
 
-def _converted_path(source: Path | hub.HubRepo) -> Path:
+def _converted_stem(source: Path | hub.HubRepo) -> str:
     if isinstance(source, hub.HubRepo):
         stem = source.repo_id.replace("/", "--")
     else:
@@ -105,20 +104,27 @@ def _converted_path(source: Path | hub.HubRepo) -> Path:
             if file.suffix in (".json", ".jinja", ".safetensors")
         )
         stem = f"{folder.name}-{hashlib.sha256(repr((folder, files)).encode()).hexdigest()[:12]}"
-    return models_dir() / f"{stem}.v{_CONVERTER_VERSION}.Q8_0.gguf"
+    return f"{stem}.v{_CONVERTER_VERSION}"
 
 
-def _convert_once(source: Path | hub.HubRepo, target: Path, report: Progress) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(target.with_suffix(".lock")):
-        if target.exists():
-            return
+def _find_converted(stem: str) -> Path | None:
+    families = (Checkpoint, EncoderCheckpoint)
+    paths = (models_dir() / f"{stem}.{family.precision}.gguf" for family in families)
+    return next((path for path in paths if path.exists()), None)
+
+
+def _convert_once(source: Path | hub.HubRepo, stem: str, report: Progress) -> Path:
+    models_dir().mkdir(parents=True, exist_ok=True)
+    with FileLock(models_dir() / f"{stem}.lock"):
+        if target := _find_converted(stem):
+            return target
         if isinstance(source, Path):
             checkpoint = open_checkpoint(source, str(source))
         else:
             report(f"Downloading {source.repo_id}")
             checkpoint = source.download()
-        report(f"Converting {checkpoint.name} to GGUF (Q8_0)")
+        report(f"Converting {checkpoint.name} to GGUF ({checkpoint.precision})")
+        target = models_dir() / f"{stem}.{checkpoint.precision}.gguf"
         # Imported late because it loads llama.cpp, which most callers of this module never need.
         from tierline_workers.models.convert import convert
 
@@ -130,7 +136,7 @@ def _convert_once(source: Path | hub.HubRepo, target: Path, report: Progress) ->
             converted = convert(checkpoint, scratch)
             with converted.open("rb") as file:
                 os.fsync(file.fileno())
-            converted.replace(target)
+            return converted.replace(target)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
