@@ -1,6 +1,10 @@
 """Policy versions, and the settings that SQL needs from the config."""
 
-from tierline.config.policy_history import Activation, Source
+import logging
+from dataclasses import asdict
+from typing import Any
+
+from tierline.config.policy_history import Activation, Source, changes, version_before
 from tierline.config.project import Project
 from tierline.store.bookkeeping import adopt_prices
 from tierline.store.budgets import adopt_caps
@@ -10,6 +14,15 @@ from tierline.store.migrate import open_database
 from tierline.store.retention import adopt_retention
 from tierline.store.span_outbox import subscribe_exporters
 from tierline_policies.policy import Policy
+
+log = logging.getLogger(__name__)
+
+_CANARIES_AS_CHANGES = """
+    SELECT version, 'canary' AS source, started_at AS activated_at, false AS in_force,
+           concat_ws(': ', format('Canary %s on %s%% of tasks, %s', id,
+               trim_scale(round(share::numeric * 100, 2)), replace(state, '_', ' ')), note) AS note
+    FROM tierline.canaries
+"""
 
 
 def open_and_publish(project: Project, *, check_connections: bool = True) -> Database:
@@ -48,33 +61,65 @@ def is_deployed(database: Database, project: Project) -> bool:
 
 def adopt_file(database: Database, policy: Policy) -> None:
     """Only a changed file is put into force, so that a restart undoes no apply or rollback."""
-    if policy.version != _file_version(activations(database)):
+    if policy.version == _file_version(activations(database)):
+        return
+    if _went_to_a_canary(database, policy):
+        log.warning(
+            "the config's policy, %s, was given to a canary, so a restart does not put it into "
+            "force; to do that, run `tierline policy apply`",
+            policy.version,
+        )
+    else:
         activate_policy(database, policy)
 
 
 def activate_policy(database: Database, policy: Policy) -> None:
     """Put a policy into force as though the config's file had changed to it."""
-    _store(database, policy)
+    store_policy(database, policy)
     _record(database, policy.version, "start")
 
 
 def apply_policy(database: Database, policy: Policy, file: Policy | None, note: str | None) -> None:
     """`file` is the policy that the deployed config names, if it can be read."""
+    canary_id = running_canary(database)
     if file and _file_version(activations(database)) is None:
         # Or else the first start would take the file for a change.
         activate_policy(database, file)
-    _notice_file(database, file)
+    notice_file(database, file)
     if policy.version != current_version(database):
-        _store(database, policy)
+        store_policy(database, policy)
         _record(database, policy.version, "apply", note)
-        _notice_file(database, file)
+        notice_file(database, file)
+    _end_canary(database, canary_id, note or "by `tierline policy apply`")
 
 
 def roll_back(database: Database, version: str, file: Policy | None, note: str | None) -> None:
-    _notice_file(database, file)
+    canary_id = running_canary(database)
+    notice_file(database, file)
     if version != current_version(database):
         _record(database, version, "rollback", note)
-        _notice_file(database, file)
+        notice_file(database, file)
+    _end_canary(database, canary_id, note or "by `tierline policy rollback`")
+
+
+def rollback_target(database: Database) -> str | None:
+    """A running canary is the latest change, and so the one that a rollback undoes."""
+    version: str | None = database.value(
+        "SELECT baseline_version FROM tierline.canaries WHERE state = 'running'"
+    )
+    return version or version_before(activations(database))
+
+
+def history(database: Database) -> list[dict[str, Any]]:
+    """Each change of the policy in force, and each canary, newest first."""
+    tasks = tasks_by_version(database)
+    rows: list[dict[str, Any]] = [
+        asdict(change) | {"in_force": age == 0}
+        for age, change in enumerate(reversed(changes(activations(database))))
+    ]
+    rows += map(dict, database.rows(_CANARIES_AS_CHANGES))
+    rows.sort(key=lambda row: row["activated_at"], reverse=True)
+    return [row | {"tasks": tasks.get(row["version"], 0)} for row in rows]
 
 
 def current_version(database: Database) -> str | None:
@@ -83,6 +128,13 @@ def current_version(database: Database) -> str | None:
         "SELECT version FROM tierline.policy_activations ORDER BY id DESC LIMIT 1"
     )
     return version
+
+
+def running_canary(database: Database) -> int | None:
+    canary_id: int | None = database.value(
+        "SELECT id FROM tierline.canaries WHERE state = 'running'"
+    )
+    return canary_id
 
 
 def activations(database: Database) -> list[Activation]:
@@ -108,18 +160,38 @@ def load_policy(database: Database, version: str) -> Policy:
     return Policy.model_validate(body)
 
 
-def _file_version(log: list[Activation]) -> str | None:
+def _file_version(entries: list[Activation]) -> str | None:
     """What the config's file last was."""
-    return next((entry.version for entry in reversed(log) if entry.source == "start"), None)
+    return next((entry.version for entry in reversed(entries) if entry.source == "start"), None)
 
 
-def _notice_file(database: Database, file: Policy | None) -> None:
+def notice_file(database: Database, file: Policy | None) -> None:
     """A file that has been in force is no longer a change for the next start to act on."""
     if file and file.version == current_version(database):
         adopt_file(database, file)
 
 
-def _store(database: Database, policy: Policy) -> None:
+def _went_to_a_canary(database: Database, file: Policy) -> bool:
+    """Whether the file, since it last changed, was tried as a canary and is not in force."""
+    return file.version != current_version(database) and database.value(
+        """
+        SELECT EXISTS (
+            SELECT FROM tierline.canaries WHERE version = :version AND was_in_file
+            AND started_at > ALL (
+                SELECT activated_at FROM tierline.policy_activations WHERE source = 'start'))
+        """,
+        version=file.version,
+    )
+
+
+def _end_canary(database: Database, canary_id: int | None, because: str) -> None:
+    """For when the version in force stays. A change of it has ended the canary already."""
+    if canary_id is not None:
+        database.call("end_canary", canary_id=canary_id, state="stopped", because=storable(because))
+        log.warning("canary %s has ended; see `tierline policy canary status`", canary_id)
+
+
+def store_policy(database: Database, policy: Policy) -> None:
     database.rows(
         "INSERT INTO tierline.policies (version, body) VALUES (:v, :body) ON CONFLICT DO NOTHING",
         v=policy.version,

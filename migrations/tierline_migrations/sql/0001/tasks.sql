@@ -16,7 +16,13 @@ CREATE FUNCTION tierline.submit_task(p_task jsonb, p_input json)
 RETURNS SETOF tierline.tasks LANGUAGE plpgsql AS $$
 DECLARE
     given tierline.tasks := jsonb_populate_record(NULL::tierline.tasks, p_task);
+    canary record;
 BEGIN
+    -- A redo stays on its original's side of a canary, and is in neither arm itself.
+    SELECT id, version, share, deadline,
+           tierline.canary_place(id, given.tenant, coalesce(given.key, given.id::text)) < share AS takes_it
+    INTO canary FROM tierline.canaries
+    WHERE state = 'running' AND given.redo_of IS NULL AND given.purpose IS DISTINCT FROM 'eval';
     INSERT INTO tierline.tasks (
         id, key, tenant, feature, workflow, workflow_version, data_class, request_fingerprint,
         input, budget_usd, total_budget_ms, network_budget_ms, hop_budget, trace_id, span_id,
@@ -29,10 +35,16 @@ BEGIN
         given.span_id, given.parent_span_id, given.trace_state, given.first_token_budget_ms,
         given.single_hop_budget_ms, given.latency_target, given.resolved_after, given.priority,
         tierline.next_queue_rank(given.tenant),
-        (SELECT version FROM tierline.policy_activations ORDER BY id DESC LIMIT 1))
+        CASE WHEN given.redo_of IS NOT NULL THEN tierline.version_for_another_try(given.redo_of)
+             WHEN canary.takes_it THEN canary.version
+             ELSE (SELECT version FROM tierline.policy_activations ORDER BY id DESC LIMIT 1) END)
     ON CONFLICT DO NOTHING;
     IF FOUND THEN
         PERFORM tierline.add_event(given.id, 'submitted');
+        IF canary.id IS NOT NULL THEN
+            INSERT INTO tierline.canary_tasks (task_id, canary_id, is_canary, share, read_at)
+            VALUES (given.id, canary.id, canary.takes_it, canary.share, now() + canary.deadline);
+        END IF;
         IF given.redo_of IS NOT NULL THEN
             PERFORM tierline.mark_redo(given.id, given.redo_of);
         END IF;
@@ -246,8 +258,8 @@ BEGIN
         budget_usd = coalesce(p_budget_usd, budget_usd),
         workflow_version = coalesce(p_fresh_version, workflow_version),
         is_version_pinned = is_version_pinned AND p_fresh_version IS NULL,
-        policy_version = CASE WHEN p_fresh_version IS NULL THEN policy_version ELSE
-            (SELECT version FROM tierline.policy_activations ORDER BY id DESC LIMIT 1) END
+        policy_version = CASE WHEN p_fresh_version IS NULL OR purpose = 'eval' THEN policy_version
+                              ELSE tierline.version_for_another_try(task.id) END
     WHERE id = task.id;
     PERFORM tierline.refresh_outcome(task.id);
     PERFORM tierline.add_event(task.id, 'retried');
