@@ -79,6 +79,17 @@ groups:
           summary: A much smaller share of {{ $labels.workflow }} is resolved than usual.
           runbook_url: docs/monitoring.md#tierlinequalityfell
 
+      - alert: TierlineQualityAlertRaised
+        # Tierline has tested the evidence already, so there is no `for`. Replicas are merged first:
+        # one that starts after the alert never sees the counter rise.
+        expr: |
+          max by (job, cause) (tierline_quality_alerts_total)
+          > min by (job, cause) (min_over_time(tierline_quality_alerts_total[1h]))
+        labels: {severity: warning}
+        annotations:
+          summary: Tierline raised a quality alert, with the cause {{ $labels.cause }}.
+          runbook_url: docs/monitoring.md#tierlinequalityalertraised
+
       - alert: TierlineReworkRose
         # By the day, since a help desk's news often comes in one daily batch.
         expr: |

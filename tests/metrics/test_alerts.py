@@ -111,6 +111,10 @@ def failing(fires, failures):
     return case("TierFailing", fires, series, TIER)
 
 
+def raised(fires, values, cause="canary"):
+    return case("QualityAlertRaised", fires, {"quality_alerts_total": values}, {"cause": cause})
+
+
 def cases():
     yield first_token(True, 10, 0.4, 0.85)
     yield first_token(False, 10, 0.4, 0.7)
@@ -138,6 +142,15 @@ def cases():
     yield quality(False, (90, 7), (10, 3))
     yield quality(False, (90, 0), (10, 3))
     yield quality(False, (90, 0), (10, 0))
+    for cause in ("drift", "canary", "eval"):
+        yield raised(True, "0x89 1", cause)
+    yield raised(True, "3x40 4x49")
+    yield raised(False, "3x20 4x69")
+    yield raised(False, "3x90")
+    # Raised while the API was being replaced, so that no one series shows the rise.
+    replaced = raised(True, "0x70 stale")
+    replaced["input_series"][1]["values"] = "_x80 1x10"
+    yield replaced
     yield rework(True, (20, 20), (1, 3))
     yield rework(False, (20, 20), (3, 3))
     yield rework(False, (20, 1.5), (1, 1))

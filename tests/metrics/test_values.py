@@ -105,6 +105,14 @@ def run_flow(books, name, asks=1):
     books.run_queued()
 
 
+def test_quality_alerts_are_counted_by_cause_from_zero(books, scrape):
+    for cause in ("canary", "drift", "canary"):
+        books.sql("SELECT tierline.raise_quality_alert(%s, 'Worse.', '{}')", cause)
+    now = scrape()
+    counts = [now("quality_alerts_total", cause=cause) for cause in ("drift", "canary", "eval")]
+    assert counts == [1, 2, 0]
+
+
 def test_calls_money_and_outcomes_are_counted(books, broker, scrape):
     assert set(scrape().counters().values()) == {0}
     books.run(ask("a"), ask("b", rejected_by=["cheap"]), {"tool": 1})

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from sqlalchemy import RowMapping
 
 from tierline.broker import Broker
@@ -20,6 +20,8 @@ _IN_FLIGHT = """
 _FAILING = "SELECT tier, 1 AS count FROM tierline.tier_health WHERE probe_at IS NOT NULL"
 _UNSENT_SPANS = "SELECT exporter, count(*) FROM tierline.span_outbox GROUP BY 1"
 _UNDELIVERED = "SELECT webhook, count(*) FROM tierline.deliveries GROUP BY 1"
+_QUALITY_ALERTS = "SELECT cause, count(*) FROM tierline.quality_alerts GROUP BY 1"
+_ALERT_CAUSES = ("drift", "canary", "eval")
 _CAP_SCOPE = ["tenant", "feature", "workflow", "per", "overflow"]
 
 
@@ -60,6 +62,17 @@ def read_pools(broker: Broker, labels: Labels) -> Metric:
     family = GaugeMetricFamily("tierline_model_workers", "Live model workers.", labels=["tier"])
     for tier in labels.pools:
         family.add_metric([tier], len(broker.pool(tier)))
+    return family
+
+
+def read_quality_alerts(database: Database) -> Metric:
+    """Every cause starts at 0, or Prometheus would see no rise in its first alert."""
+    counts = {row["cause"]: row["count"] for row in database.rows(_QUALITY_ALERTS)}
+    family = CounterMetricFamily(
+        "tierline_quality_alerts", "Drift, canaries rolled back and failed evals.", labels=["cause"]
+    )
+    for cause in _ALERT_CAUSES:
+        family.add_metric([cause], counts.get(cause, 0))
     return family
 
 

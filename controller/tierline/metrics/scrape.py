@@ -11,7 +11,7 @@ from tierline.config.project import Project
 from tierline.errors import Unavailable
 from tierline.metrics.counters import read_counters
 from tierline.metrics.counting import count_observations, keep_starts
-from tierline.metrics.gauges import read_gauges, read_pools
+from tierline.metrics.gauges import read_gauges, read_pools, read_quality_alerts
 from tierline.metrics.labels import Labels
 from tierline.store.database import Database
 
@@ -46,6 +46,7 @@ class Scraper(Collector):
             from_postgres = [
                 *read_gauges(self._database, self._project.config, labels),
                 *read_counters(self._database, labels),
+                read_quality_alerts(self._database),
             ]
         readable = GaugeMetricFamily(
             "tierline_source_up", "1 if this scrape could read it.", labels=["source"]
