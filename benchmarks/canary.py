@@ -88,26 +88,30 @@ def measure_database(tasks):
             began = time.perf_counter()
             work()
             spent.append((time.perf_counter() - began) * 1000)
-        return f"{statistics.median(spent):.2f} ms"
+        return statistics.median(spent)
 
     with (
         tempfile.TemporaryDirectory() as folder,
         throwaway_servers(Path(folder) / "state") as servers,
         Books(servers, Path(folder)) as books,
     ):
-        print("A look, no canary:", median_ms(lambda: watch_canary(books.database), 300))
-        for _ in range(2):
-            print("A submission, no canary:", median_ms(lambda: books.submit(ask("a")), 300))
+        print(f"A look, no canary: {median_ms(lambda: watch_canary(books.database), 300):.2f} ms")
+        without, within = [], []
+        # In turns, since a growing queue slows both.
+        for _ in range(20):
+            without.append(median_ms(lambda: books.submit(ask("a")), 30))
             books.cli("policy", "canary", "start", "all-frontier")
-            print("A submission, in a canary:", median_ms(lambda: books.submit(ask("a")), 300))
+            within.append(median_ms(lambda: books.submit(ask("a")), 30))
             books.cli("policy", "canary", "stop")
+        print(f"A submission, no canary: {statistics.median(without):.2f} ms")
+        print(f"A submission, in a canary: {statistics.median(within):.2f} ms")
         books.cli("policy", "canary", "start", "all-frontier")
         books.sql("SET session_replication_role = replica")
         books.sql(_LOAD, tasks)
         books.sql("ANALYZE")
         look_ms = median_ms(lambda: watch_canary(books.database), 9)
-        print(f"A look at {TASKS_PER_LOOK:,} of {tasks:,} tasks due:", look_ms)
-        print("Status:", median_ms(lambda: read_canary(books.database), 3))
+        print(f"A look at {TASKS_PER_LOOK:,} of {tasks:,} tasks due: {look_ms:.0f} ms")
+        print(f"Status: {median_ms(lambda: read_canary(books.database), 3):.0f} ms")
 
 
 _LOAD = """
