@@ -83,17 +83,29 @@ def test_it_abstains_on_strangers_however_alike_all_vectors_are(lean):
 
 
 def test_inputs_without_answers_teach_too():
-    topics = Topics(10, noise=1.4)
-    picks = [*range(10)] * 2
+    topics = Topics(20, noise=1.4)
+    picks = [*range(20)] * 2
     examples, answers = topics.around(picks), [f"c{pick}" for pick in picks]
     seen, seen_truth = topics.draw(500)
     vectors, truth = topics.draw(1000)
-    before, _ = fit(examples, answers, ["example"] * 20)
+    before, _ = fit(examples, answers, ["example"] * 40)
     after, left_out = fit(
-        np.vstack([seen, examples]), [None] * 500 + answers, ["seen"] * 500 + ["example"] * 20
+        np.vstack([seen, examples]), [None] * 500 + answers, ["seen"] * 500 + ["example"] * 40
     )
     assert accuracy(after.guess(vectors), truth) > accuracy(before.guess(vectors), truth) + 0.04
     assert np.mean(np.array(left_out.answers[:500]) == seen_truth) > 0.8
+
+
+def test_inputs_without_answers_do_not_erode_a_common_choice():
+    topics = Topics(2, noise=3)
+    examples, answers = topics.draw(100, [0.9, 0.1])
+    seen, _ = topics.draw(500, [0.9, 0.1])
+    vectors, truth = topics.draw(1000, [0.9, 0.1])
+    before, _ = fit_labels(examples, answers)
+    after, _ = fit(
+        np.vstack([examples, seen]), answers + [None] * 500, ["label"] * 100 + ["seen"] * 500
+    )
+    assert accuracy(after.guess(vectors), truth) > accuracy(before.guess(vectors), truth) - 0.01
 
 
 def test_a_label_outranks_any_number_of_teacher_answers_for_the_same_input():

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tierline_policies.learned.calibration import chance, fit_curve
-from tierline_policies.learned.ridge import Floats, kernel, solve
+from tierline_policies.learned.ridge import Floats, kernel, leads, solve
 
 Origin = Literal["name", "example", "teacher", "label", "seen"]
 """A choice's own name; a user's example; the strong tier's answer; a true label; an input that
@@ -25,7 +25,7 @@ _RIDGES = {"name": 0.1, "example": 0.15, "label": 0.15, "teacher": 0.6, "seen": 
 _OVERRULED_RIDGE = 1e4
 # The strong tier is asked the hard cases and misses many, so agreeing with it says little.
 _CALIBRATION_WEIGHTS = {"name": 0, "example": 1, "label": 1, "teacher": 0.1}
-_ABSTAINING_SHARE = 0.003
+_ABSTAINING_SHARE = 0.002
 # Between unit vectors. Embedding one text twice gives rounding errors below this.
 _SAME_DISTANCE = 0.01
 
@@ -59,7 +59,7 @@ class Head:
             return Guesses([""] * len(rows), np.zeros(len(rows)))
         directions, lengths = _polar(rows - self.centre)
         cosines = directions @ self.directions.T
-        best, margins = _leads((kernel(cosines) @ self.weights)[:, columns])
+        best, margins = leads((kernel(cosines) @ self.weights)[:, columns])
         is_near = _distances(cosines, lengths, self.lengths).min(1) <= self.reach
         answers = [self.choices[columns[column]] for column in best]
         return Guesses(answers, chance(self.curve, margins) * is_near)
@@ -114,7 +114,7 @@ def fit(
     targets = (truth[:, None] == np.arange(len(choices))).astype(np.float32)
     weights, votes = solve(kernel(cosines), ridges.astype(np.float32), targets)
 
-    best, margins = _leads(votes)
+    best, margins = leads(votes)
     known = len(given)
     trust = [_CALIBRATION_WEIGHTS[kind] for kind in kinds[:known]] * ~is_overruled[:known]
     curve = fit_curve(margins[:known], best[:known] == truth, trust)
@@ -163,11 +163,3 @@ def _distances(cosines: Floats, lengths: Floats, other_lengths: Floats) -> Float
     squares += other_lengths**2
     np.sqrt(squares.clip(0, out=squares), out=squares)
     return squares
-
-
-def _leads(votes: Floats) -> tuple[NDArray[np.intp], Floats]:
-    """Each row's best column, and its lead over the next, or over no vote at all."""
-    if votes.shape[1] == 1:
-        return np.zeros(len(votes), dtype=np.intp), votes[:, 0]
-    second, first = np.partition(votes, -2, axis=1)[:, -2:].T
-    return votes.argmax(1), first - second

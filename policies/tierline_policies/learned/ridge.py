@@ -8,9 +8,11 @@ Floats = NDArray[np.float32]
 _KERNEL_SHARPNESS = 2
 _VOTE_SHARPNESS = 15
 _SELF_TRAINING_ROUNDS = 2
+# A few broad choices do not form tight clusters, and presuming answers only makes it too sure.
+_LEAST_CHOICES_TO_SELF_TRAIN = 20
 _EVENING_ROUNDS = 20
-# In log odds. It settles near ties, and is too weak to even out traffic that is really uneven.
-_MOST_EVENING = 1.5
+_MOST_UNEVENNESS = 0.7
+_MOST_TILT = 4.5
 
 
 def kernel(cosines: Floats) -> Floats:
@@ -18,6 +20,14 @@ def kernel(cosines: Floats) -> Floats:
     values *= _KERNEL_SHARPNESS
     np.exp(values, out=values)
     return values
+
+
+def leads(votes: Floats) -> tuple[NDArray[np.intp], Floats]:
+    """Each row's best column, and its lead over the next, or over no vote at all."""
+    if votes.shape[1] == 1:
+        return np.zeros(len(votes), dtype=np.intp), votes[:, 0]
+    second, first = np.partition(votes, -2, axis=1)[:, -2:].T
+    return votes.argmax(1), first - second
 
 
 def solve(gram: Floats, ridges: Floats, targets: Floats) -> tuple[Floats, Floats]:
@@ -33,11 +43,17 @@ def solve(gram: Floats, ridges: Floats, targets: Floats) -> tuple[Floats, Floats
     if known == len(gram):
         return weights, known_votes
     votes = gram[known:, :known] @ weights
+    if targets.shape[1] < _LEAST_CHOICES_TO_SELF_TRAIN:
+        return np.vstack([weights, np.zeros_like(votes)]), np.vstack([known_votes, votes])
+    lead_before = leads(votes)[1].mean()
     for _ in range(_SELF_TRAINING_ROUNDS):
         weights, votes = _regress(root, np.vstack([targets, _presume(votes, targets.sum(0))]))
         votes = votes[known:]
+    # Believing its own guesses widens the leads, which is no reason to be surer.
+    lead_after = leads(votes)[1].mean()
+    scale = lead_before / lead_after if 0 < lead_before < lead_after else np.float32(1)
     # Presumed answers echo the given ones, so the latter's votes come from before them.
-    return weights, np.vstack([known_votes, votes])
+    return weights * scale, np.vstack([known_votes, votes * scale])
 
 
 def _regress(root: Floats, targets: Floats) -> tuple[Floats, Floats]:
@@ -46,15 +62,28 @@ def _regress(root: Floats, targets: Floats) -> tuple[Floats, Floats]:
 
 
 def _presume(votes: Floats, known_counts: Floats) -> Floats:
-    """Soft answers, tilted toward choices that get few: a broad one swallows its neighbours."""
+    """Soft answers for the rows that have none."""
     odds = np.exp(_VOTE_SHARPNESS * (votes - votes.max(1, keepdims=True)))
+    odds *= _evening(odds, known_counts)
+    presumed: Floats = odds / odds.sum(1, keepdims=True)
+    return presumed
+
+
+def _evening(odds: Floats, known_counts: Floats) -> Floats:
+    """A factor for each choice, larger for those that win few rows.
+
+    Among many choices that are about equally common, one that wins many rows has mostly taken
+    them from its neighbours. Where traffic is plainly uneven, the counts are left alone.
+    """
     tilt = np.ones_like(known_counts)
+    counts = (1 / odds.sum(1)) @ odds
+    if counts.std() > _MOST_UNEVENNESS * counts.mean():
+        return tilt
     for _ in range(_EVENING_ROUNDS):
         counts = known_counts + tilt * ((1 / (odds @ tilt)) @ odds)
         tilt *= np.sqrt(counts.mean() / counts)
-        tilt.clip(np.exp(-_MOST_EVENING), np.exp(_MOST_EVENING), out=tilt)
-    presumed: Floats = odds * tilt / (odds @ tilt)[:, None]
-    return presumed
+        tilt.clip(1 / _MOST_TILT, _MOST_TILT, out=tilt)
+    return tilt
 
 
 def _invert_lower(lower: Floats) -> Floats:
