@@ -24,7 +24,7 @@ def embed(texts: Sequence[str], model: str = DEFAULT_MODEL) -> NDArray[np.float3
     keys = [hashlib.sha256(text.encode(errors="replace")).digest() for text in texts]
     with closing(sqlite3.connect(store, timeout=60)) as database:
         database.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)")
-        known = {}
+        known: dict[bytes, bytes] = {}
         for key in set(keys):
             known.update(database.execute("SELECT key, vector FROM vectors WHERE key = ?", [key]))
         missing = {key: text for key, text in zip(keys, texts, strict=True) if key not in known}

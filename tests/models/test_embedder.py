@@ -8,6 +8,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 
+from tierline.config.tier import Tier
 from tierline.errors import ConfigError
 from tierline.steps.engine import EngineError, ModelRequest
 from tierline_workers.models.embedder import MAX_WINDOWS, Embedder
@@ -171,3 +172,12 @@ def test_a_model_on_the_wrong_engine_is_named(path, model_path):
         Embedder(model_path)
     with pytest.raises(ConfigError, match=re.escape("set `engine: learned`")):
         LlamaModel(path, context_tokens=None, threads=1, params={})
+
+
+def test_a_learned_tier_is_a_pool_of_workers_that_takes_no_sampling_keys():
+    keys = {"engine": "learned", "model": NAME, "threads": 2, "price": {"usd_per_hour": 0.01}}
+    tier = Tier.model_validate(keys)
+    assert (tier.has_workers, tier.is_billed_by_worker, tier.provider) == (True, True, "llama.cpp")
+    for key, value in {"params": {"seed": 1}, "images": True, "context_tokens": 99}.items():
+        with pytest.raises(ValueError, match=f"the learned engine takes no .?{key}"):
+            Tier.model_validate(keys | {key: value})
