@@ -1,0 +1,1 @@
+"""The statistics of quality floors: evidence, trials, certificates and drift."""
