@@ -4,6 +4,7 @@ from pydantic import BaseModel, ConfigDict
 
 from tierline_policies.facts import Facts, Path
 from tierline_policies.policy import Judge, OutOfMoney, Policy, Rule
+from tierline_policies.quality import LEARNED_MIN_CONFIDENCE
 
 _LOAD_FACTS = ("queue_depth", "server_queue_depth", "kv_cache_use")
 
@@ -24,6 +25,8 @@ class Decision(BaseModel):
     """For every eligible tier, the chance that it is called whatever the others answer."""
     min_confidence: dict[str, float] = {}
     """For each tier that must reach one."""
+    certificate: int | None = None
+    """Of the rule's floor, where it set the first tier's `min_confidence`."""
     judge: Judge | None = None
     repairs: int = 0
     out_of_money: OutOfMoney = "fail"
@@ -68,7 +71,8 @@ def _follow(policy: Policy, rule: Rule, number: int, reason: str, facts: Facts) 
     fallback = {
         tier: allowed(stand_ins)
         for tier, stand_ins in (policy.fallback | rule.fallback).items()
-        if tier in route
+        # A gate or a floor knows only the tier that it has watched.
+        if tier in route and not ((rule.floor or rule.gate) and tier == rule.route[0])
     }
     late = {tier: why for tier in route if (why := _breach(_path(rule, facts, tier), facts.left))}
     if len(late) < len(route):
@@ -77,7 +81,12 @@ def _follow(policy: Policy, rule: Rule, number: int, reason: str, facts: Facts) 
         passed_over |= late
     eligible = [tier for tier in facts.tiers if not _bar(rule, facts, tier)]
     out_of_money = rule.out_of_money or policy.out_of_money
-    hardware = [tier for tier in eligible if facts.tiers[tier].is_hardware]
+    learned = [tier for tier in eligible if facts.tiers[tier].is_learned]
+    hardware = [
+        t for t in eligible if facts.tiers[t].is_hardware and (t in route or t not in learned)
+    ]
+    if rule.floor:
+        hardware = []
     if rule.judge and rule.judge.tier not in hardware:
         # With no money for the judge, none of their answers could be accepted.
         hardware = []
@@ -94,6 +103,9 @@ def _follow(policy: Policy, rule: Rule, number: int, reason: str, facts: Facts) 
         passed_over=passed_over,
         call_probability={tier: float(tier in route[:1]) for tier in eligible},
         min_confidence={
+            tier: LEARNED_MIN_CONFIDENCE for tier in learned if tier in earlier and not rule.floor
+        }
+        | {
             tier: rule.min_confidence
             for tier in eligible
             if rule.min_confidence and (tier not in trusted_tiers or tier in earlier)
@@ -106,14 +118,20 @@ def _follow(policy: Policy, rule: Rule, number: int, reason: str, facts: Facts) 
 
 
 def _bar(rule: Rule, facts: Facts, tier: str) -> str | None:
-    # A task keeps its policy version, which may outlive a tier.
-    if tier not in facts.tiers:
-        return "it is not in the config"
-    if bar := facts.tiers[tier].bar:
+    if bar := _config_bar(facts, tier):
         return bar
+    if facts.tiers[tier].is_learned and not facts.has_choices:
+        return "it answers only steps whose output is a fixed set of choices"
+    if rule.gate and tier == rule.route[0] and (bar := _config_bar(facts, rule.gate.tier)):
+        return f"it needs {rule.gate.tier} for its gate, and {bar}"
     if rule.judge and rule.judge.tier != tier and (bar := _bar(rule, facts, rule.judge.tier)):
         return f"its answer needs {rule.judge.tier} as judge, and {bar}"
     return None
+
+
+def _config_bar(facts: Facts, tier: str) -> str | None:
+    # A task keeps its policy version, which may outlive a tier.
+    return facts.tiers[tier].bar if tier in facts.tiers else "it is not in the config"
 
 
 def _path(rule: Rule, facts: Facts, tier: str) -> Path:

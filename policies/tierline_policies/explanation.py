@@ -31,6 +31,13 @@ def explain(policy: Policy, facts: Facts, decision: Decision) -> Explanation:
     ]
     tiers = dict.fromkeys([*decision.route, *decision.passed_over, *facts.tiers])
     parts = {tier: _part(tier, facts, decision) for tier in tiers}
+    rule = policy.rules[decision.rule - 1] if decision.rule else None
+    if rule and rule.route[0] in decision.route:
+        if rule.gate:
+            parts[rule.route[0]] += f"; skipped if its gate gives under {rule.gate.skip_below:g}"
+            parts[rule.gate.tier] = f"embeds the prompt for the gate of {rule.route[0]}"
+        if rule.floor:
+            parts[rule.route[0]] += f"; serves only while certified for {rule.floor}"
     return Explanation(decision.rule, decision.reason, misses, decision.route, parts)
 
 

@@ -22,6 +22,7 @@ class TierFacts(_Frozen):
     """Why the config keeps this step from the tier: residency, tenant access, images or size."""
     is_hardware: bool = False
     """Priced by the hour, so that no cap stops it."""
+    is_learned: bool = False
     queue_depth: float = 0
     """Tierline's calls in flight, for each instance."""
     server_queue_depth: float | None = None
@@ -49,6 +50,8 @@ class Facts(_Frozen):
     max_output_tokens: int
     tools: bool = False
     images: bool = False
+    has_choices: bool = False
+    """Whether the answer is one of a fixed set, as a learned tier needs."""
     checked: bool = False
     """Whether the workflow gave the step a `check`."""
     turn: int | None = None

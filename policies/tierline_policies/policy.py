@@ -99,3 +99,25 @@ class Policy(Strict):
             for tier, stand_ins in holder.fallback.items():
                 for name in (tier, *stand_ins):
                     yield (*path, "fallback", tier), name
+
+    def misuses_of(self, learned: set[str]) -> Iterator[tuple[Location, str]]:
+        """What these learned tiers are asked to do and cannot, and the other way round."""
+        holders: list[tuple[Location, Rule | Policy]] = [((), self)]
+        for index, rule in enumerate(self.rules):
+            at = ("rules", index)
+            holders.append((at, rule))
+            if len(learned.intersection(rule.route)) > 1:
+                yield (*at, "route"), "a route takes one learned tier; remove the others"
+            if rule.judge and rule.judge.tier in learned:
+                yield (*at, "judge"), "a learned tier cannot judge; name another, or use `gate`"
+            if rule.gate and rule.gate.tier not in learned:
+                yield (*at, "gate"), "a gate needs a tier with `engine: learned`; name one"
+            if rule.gate and learned.intersection(rule.route):
+                yield (*at, "gate"), "a learned tier scores its own answers; remove `gate`"
+            if rule.floor and rule.route[-1] in learned:
+                yield (*at, "route"), "the learned tier is the cheap one; put it first"
+        for path, holder in holders:
+            for tier, stand_ins in holder.fallback.items():
+                if learned.intersection(stand_ins):
+                    problem = "a learned tier cannot stand in; put it on the `route`"
+                    yield (*path, "fallback", tier), problem

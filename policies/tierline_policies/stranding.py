@@ -95,7 +95,8 @@ class _Routes:
         self._decisions: dict[object, Decision] = {}
 
     def follow(self, rule: Rule, limits: _Limits) -> Decision:
-        key = (tuple(rule.route), repr(rule.fallback), rule.judge and rule.judge.tier, limits)
+        helpers = (rule.judge and rule.judge.tier, rule.gate and rule.gate.tier)
+        key = (tuple(rule.route), repr(rule.fallback), helpers, limits)
         if key not in self._decisions:
             bars = limits.bars(self._around)
             tiers = {tier: TierFacts(bar=bars.get(tier)) for tier in self._around.tier_instances}

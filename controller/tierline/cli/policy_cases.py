@@ -76,10 +76,14 @@ def _given_facts(project: Project, pairs: Sequence[str]) -> Facts:
             bar=config.tier_bar(name, facts.tenant, classes)
             or misfit(tier, facts.input_tokens, facts.images),
             is_hardware=tier.is_hardware,
+            is_learned=tier.engine == "learned",
         )
         for name, tier in config.tiers.items()
     }
-    as_submitted: dict[str, Value] = {"feature": facts.workflow}
+    as_submitted: dict[str, Value] = {
+        "feature": facts.workflow,
+        "has_choices": given.get("kind", "classify") == "classify",
+    }
     return facts_from(as_submitted | given | {"data_class": next(iter(classes), None)}, tiers)
 
 

@@ -45,7 +45,12 @@ def erase(
     if found["unfinished"] and scope.task_id and not cancel:
         raise store.still_needs_journal(scope.task_id)
     cancelled = found["unfinished"] if cancel else 0
-    amount = (found["tasks"] + cancelled, cancelled, found["refused_messages"])
+    amount = (
+        found["tasks"] + cancelled,
+        cancelled,
+        found["refused_messages"],
+        found["imported_examples"],
+    )
     if (any(amount) or found["unfinished"]) and not yes:
         what = harmless(f"{_amount(*amount)} of tenant {scope.tenant}")
         click.confirm(f"Erase the content of {what}? It cannot be undone.", abort=True, err=True)
@@ -53,7 +58,12 @@ def erase(
     if as_json:
         click.echo(to_json(vars(erasure), indent=2))
     else:
-        amount = (erasure.tasks, erasure.cancelled, erasure.refused_messages)
+        amount = (
+            erasure.tasks,
+            erasure.cancelled,
+            erasure.refused_messages,
+            erasure.imported_examples,
+        )
         click.echo(
             f"Erased the content of {_amount(*amount)}." if any(amount) else "Nothing erased."
         )
@@ -121,11 +131,10 @@ def _kept(length: timedelta | None) -> str:
     return f"kept for {seconds / _UNITS_S.get(unit, 1):.10g}{unit}"
 
 
-def _amount(tasks: int, cancelled: int, refused_messages: int) -> str:
+def _amount(tasks: int, cancelled: int, refused_messages: int, imported_examples: int) -> str:
     words = _count(tasks, "task") + (f" (cancelling {cancelled:,})" if cancelled else "")
-    return words + (
-        f" and {_count(refused_messages, 'refused message')}" if refused_messages else ""
-    )
+    others = {"refused message": refused_messages, "imported example": imported_examples}
+    return words + "".join(f" and {_count(n, noun)}" for noun, n in others.items() if n)
 
 
 def _count(number: int, noun: str) -> str:

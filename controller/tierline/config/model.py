@@ -8,6 +8,8 @@ from zoneinfo import ZoneInfo
 
 from pydantic import Field, field_validator, model_validator
 
+from tierline.config.evals import EvalSet
+from tierline.config.learning import Learning
 from tierline.config.prices import HumanRates, Machine, in_force
 from tierline.config.retention import Retention
 from tierline.config.tier import HttpAddress, Tier, VariableName
@@ -84,6 +86,8 @@ class Config(Strict):
     budgets: list[Budget] = []
     webhooks: dict[Identifier, Webhook] = {}
     human_usd_per_hour: HumanRates | None = None
+    learning: Learning = Learning()
+    evals: dict[Identifier, EvalSet] = {}
     retention: Retention = Retention()
     traces: Traces = Traces()
     runner: RunnerSettings = RunnerSettings()

@@ -76,6 +76,7 @@ class Project:
         """Load the rest now. Raises ConfigError."""
         _ = self.has_policy and self.policy, self.catalog
         self.check_budgets()
+        self.check_examples()
 
     @property
     def has_policy(self) -> bool:
@@ -88,6 +89,16 @@ class Project:
             if budget.workflow and budget.workflow not in (known := self.catalog.versions()):
                 message = f"unknown workflow '{budget.workflow}'; {suggest(budget.workflow, known)}"
                 raise self.file.error(["budgets", index, "workflow"], message)
+
+    def check_examples(self) -> None:
+        from tierline.learning.seeds import read_examples
+
+        for key in self.config.learning.examples:
+            workflow = key.rpartition("/")[0]
+            if workflow and workflow not in (known := self.catalog.versions()):
+                message = f"unknown workflow '{workflow}'; {suggest(workflow, known)}"
+                raise self.file.error(["learning", "examples", key], message)
+            read_examples(self, key)
 
     @property
     def policy(self) -> Policy:
@@ -114,6 +125,9 @@ class Project:
             if tier not in self.config.tiers:
                 fix = suggest(tier, self.config.tiers)
                 raise file.error(location, f"tier '{tier}' is not in {self.path.name}; {fix}")
+        learned = {name for name, tier in self.config.tiers.items() if tier.engine == "learned"}
+        for location, problem in policy.misuses_of(learned):
+            raise file.error(location, problem)
         return PolicyFile(policy, file)
 
     def shipped_policy(self, name: str) -> PolicyFile:

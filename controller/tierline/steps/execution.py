@@ -25,6 +25,7 @@ from tierline.steps.journal import (
 )
 from tierline.steps.monitor import Monitor
 from tierline.steps.sources import Sources
+from tierline.steps.tutor import Tutor
 from tierline_policies.policy import Policy
 
 _CHANGED_FIX = (
@@ -46,6 +47,7 @@ class Execution:
     stand_ins: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """Functions that run in place of the tools with these names."""
     monitor: Monitor = field(default_factory=Monitor)
+    tutor: Tutor = field(default_factory=Tutor)
     replay_patience_s: float = 10
     """How long a new step with no fixed order waits for the journalled ones to be asked for."""
 

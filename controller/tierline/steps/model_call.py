@@ -1,13 +1,15 @@
 """What a workflow asks of a model step."""
 
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from tierline.steps.engine import ModelAnswer, ModelRequest, ToolCall
 from tierline.steps.payloads import fingerprint
+from tierline_policies.answers import Choice, choices_in
 
 # How a problem begins when an answer or a tool call has the wrong shape.
 _SCHEMA_PROBLEM = re.compile(
@@ -49,5 +51,22 @@ class ModelCall:
         return self.request.model_dump(mode="json", exclude_defaults=True)
 
     @cached_property
+    def prompt_fingerprint(self) -> str:
+        """Of the instructions, the schema and the tools, which stay the same from task to task."""
+        instructions = [m for m in self.request.messages if m["role"] in ("system", "developer")]
+        return fingerprint(self.described | {"messages": instructions})
+
+    @cached_property
+    def choices(self) -> dict[str, Choice]:
+        """Empty unless the answer is one of a fixed set."""
+        schema = None if self.request.tools else self.request.output_schema
+        return _choices_in(json.dumps(schema))
+
+    @cached_property
     def fingerprint(self) -> str:
         return fingerprint(self.described)
+
+
+@lru_cache(maxsize=256)
+def _choices_in(schema: str) -> dict[str, Choice]:
+    return choices_in(json.loads(schema))

@@ -29,6 +29,7 @@ def gather_facts(
             bar=config.tier_bar(name, task.tenant, classes)
             or misfit(tier, size.likely_tokens, size.images > 0),
             is_hardware=tier.is_hardware,
+            is_learned=tier.engine == "learned",
             queue_depth=depth,
             server_queue_depth=load.server_queue_depth,
             kv_cache_use=load.kv_cache_use,
@@ -49,6 +50,7 @@ def gather_facts(
         max_output_tokens=request.max_output_tokens,
         tools=bool(request.tools),
         images=size.images > 0,
+        has_choices=bool(call.choices),
         checked=call.is_checked,
         turn=call.turn,
         budget_left_usd=allowance.usd,

@@ -4,9 +4,9 @@ from tierline.errors import TierUnavailable
 from tierline.steps.engine import ModelAnswer
 from tierline.steps.execution import Execution
 from tierline.steps.journal import Place, Recorded, Step, StepEnd
+from tierline.steps.lesson import begin_lesson
 from tierline.steps.model_call import ModelCall
 from tierline.steps.model_facts import gather_facts
-from tierline.steps.payloads import fingerprint
 from tierline.steps.pricing import InputSize
 from tierline.steps.route import Route
 from tierline_policies.decision import decide
@@ -29,18 +29,20 @@ def _run(execution: Execution, place: Place, call: ModelCall, recorded: Recorded
         classes = [call.redacted_as]
     facts = gather_facts(execution, place, call, size, classes)
     decision = decide(execution.policy, facts)
-    instructions = [m for m in call.request.messages if m["role"] in ("system", "developer")]
+    lesson = None if refusal else begin_lesson(execution, recorded.id, place.name, call, decision)
+    if lesson:
+        decision = lesson.decision
     step = Step(
         recorded.id,
         place,
         "model",
         recorded.fingerprint,
         call.described,
-        prompt_fingerprint=fingerprint(call.described | {"messages": instructions}),
+        prompt_fingerprint=call.prompt_fingerprint,
         facts=facts,
         decision=decision,
     )
-    route = Route(execution, step, call, size, decision, recorded.answers)
+    route = Route(execution, step, call, size, decision, recorded.answers, lesson)
     return route.fail(TierUnavailable, refusal) if refusal else route.follow()
 
 

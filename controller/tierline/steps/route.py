@@ -1,6 +1,7 @@
 """Follows a decision: tries each tier until an answer is accepted, then repairs, then fails."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from uuid import UUID
 
@@ -9,9 +10,10 @@ from tierline.steps import follow_ups
 from tierline.steps.engine import EngineError, ModelAnswer, ModelRequest
 from tierline.steps.execution import Execution
 from tierline.steps.journal import NotAdmitted, OutOfMoney, PastAnswer, Role, Step, StepEnd
+from tierline.steps.lesson import Lesson
 from tierline.steps.model_call import ModelCall, Verdict
 from tierline.steps.pricing import InputSize
-from tierline.steps.tier_call import TierCall, content_of
+from tierline.steps.tier_call import Answered, TierCall, content_of
 from tierline_policies.decision import Decision
 
 _CUT_SHORT = {
@@ -37,12 +39,14 @@ class Route:
         size: InputSize,
         decision: Decision,
         past_answers: Sequence[PastAnswer],
+        lesson: Lesson | None,
     ) -> None:
         self._execution = execution
         self._step = step
         self._call = call
         self._size = size
         self._decision = decision
+        self._lesson = lesson
         # What was paid for before a crash or a wait is not bought again.
         self._past_answers = list(past_answers)
         self._remaining = list(decision.route)
@@ -61,7 +65,11 @@ class Route:
             if tier in self._tried:
                 continue
             try:
-                outcome = self._serve(tier, reason)
+                outcome = self._skip_by_gate(tier) or self._serve(tier, reason)
+                if isinstance(outcome, str):
+                    self._tried[tier] = f"was not asked: {outcome}"
+                    reason = f"{tier} {self._tried[tier]}"
+                    continue
                 if isinstance(outcome, StepEnd):
                     return outcome
                 failure, self._tried[tier] = AnswerRejected, f"was rejected: {outcome.problem}"
@@ -114,9 +122,29 @@ class Route:
         self._execution.journal.end_step(self._step, end)
         return end
 
+    def _skip_by_gate(self, tier: str) -> str | None:
+        lesson = self._lesson_for(tier)
+        if not (lesson and lesson.learner.kind == "gate" and lesson.learner.embedding_tier):
+            return None
+        if any(past.tier == tier for past in self._past_answers):
+            return None
+        asking = self._tier_call(lesson.learner.embedding_tier, lesson.embedding_request, "judge")
+        # The strong tier can do without the gate, so a gate that is down is not waited for.
+        asking.is_last = self._is_last(tier)
+        asked = asking.ask(f"gate of {tier}")
+        chance = lesson.chance_before(asked.answer)
+        ruling = replace(asked, answer=asked.answer.model_copy(update={"confidence": chance}))
+        asking.settle(ruling, Verdict(), "accepted", None)
+        if self._is_last(tier) or not lesson.skips(chance):
+            return None
+        lesson.note_cheap_part(passed=None, is_served=False)
+        return f"its gate gives it a chance of {chance:.2f}"
+
     def _serve(self, tier: str, reason: str) -> StepEnd | _Rejection:
         outcome = self._answer(tier, self._call.request, "answer", reason)
-        repairs = self._decision.repairs if self._is_last(tier) else 0
+        # A certificate covers first answers only.
+        is_certified = self._lesson_for(tier) and self._lesson and self._lesson.setup.floor
+        repairs = self._decision.repairs if self._is_last(tier) and not is_certified else 0
         for number in range(1, repairs + 1):
             if isinstance(outcome, StepEnd) or not outcome.can_be_repaired:
                 break
@@ -140,31 +168,91 @@ class Route:
                 )
             return self._have_judged(tier, past.id, answer, self._call.judge(answer))
 
-        threshold = self._decision.min_confidence.get(tier)
-        if threshold:
-            request = request.model_copy(update={"wants_confidence": True})
-        asking = self._tier_call(tier, request, role)
-        answered = asking.ask(reason)
+        lesson = self._lesson_for(tier)
+        asking, answered, verdict = self._ask(tier, request, role, reason)
         answer = answered.answer
-        verdict = _CUT_SHORT.get(answer.finish_reason) or self._call.judge(answer)
-        if threshold and not verdict.problem and (doubt := _doubt(answer.confidence, threshold)):
+        passed = False if verdict.problem else verdict.check_passed
+        threshold = self._decision.min_confidence.get(tier)
+        doubt = (lesson and lesson.lack_of_certificate()) or _doubt(answer.confidence, threshold)
+        if doubt and not verdict.problem:
             verdict = replace(verdict, problem=doubt, can_be_repaired=False)
         judge = self._decision.judge
         needs_judge = judge is not None and judge.tier != tier
+        outcome: StepEnd | _Rejection
         if needs_judge and not verdict.problem:
             # Settled first, so that the answer and its cost are safe while the judge thinks.
             asking.settle(answered, verdict, "judging", None)
-            return self._have_judged(tier, answered.attempt.id, answer, verdict)
-        # A caller that mends answers itself still must not get one that the policy doubts.
-        is_its_to_mend = self._call.keeps_last_answer and self._is_last(tier)
-        is_doubted = needs_judge or bool(threshold and _doubt(answer.confidence, threshold))
-        end = (
-            _end(answer, verdict)
-            if not verdict.problem or (is_its_to_mend and not is_doubted)
-            else None
+            outcome = self._have_judged(tier, answered.attempt.id, answer, verdict)
+            # A judge that could not serve has said nothing of the answer.
+            passed = isinstance(outcome, StepEnd) or (False if outcome.can_be_repaired else None)
+        else:
+            # A caller that mends answers itself still must not get one that the policy doubts.
+            is_its_to_mend = self._call.keeps_last_answer and self._is_last(tier)
+            is_kept = not verdict.problem or (is_its_to_mend and not (needs_judge or doubt))
+            end = _end(answer, verdict) if is_kept else None
+            asking.settle(answered, verdict, "rejected" if verdict.problem else "accepted", end)
+            outcome = end or _Rejection(answer, verdict.problem or "", verdict.can_be_repaired)
+        self._learn(tier, answer, passed, is_served=isinstance(outcome, StepEnd))
+        return outcome
+
+    def _ask(
+        self, tier: str, request: ModelRequest, role: Role, reason: str
+    ) -> tuple[TierCall, Answered, Verdict]:
+        lesson = self._lesson_for(tier)
+        is_learned = self._execution.config.tiers[tier].engine == "learned"
+        if is_learned and not lesson:
+            raise EngineError("unsupported", "a learned tier answers only from a rule's `route`")
+        if lesson and is_learned:
+            request = lesson.embedding_request
+        elif self._needs_token_probabilities(tier):
+            request = request.model_copy(update={"wants_confidence": True})
+        asking = self._tier_call(tier, request, role)
+        answered = asking.ask(reason)
+        answer, abstention = answered.answer, None
+        if lesson and is_learned:
+            answer, abstention = lesson.guess(answer)
+        if lesson:
+            answer = lesson.scored(answer)
+        verdict = Verdict(abstention) if abstention else self._verdict(answer)
+        if is_learned:
+            verdict = replace(verdict, can_be_repaired=False)
+        return asking, replace(answered, answer=answer), verdict
+
+    def _needs_token_probabilities(self, tier: str) -> bool:
+        if lesson := self._lesson_for(tier):
+            # A gate uses them where they cost nothing; many hosted models refuse to give them.
+            is_local = self._execution.config.tiers[tier].engine == "llama.cpp"
+            return is_local or lesson.learner.kind == "confidence"
+        return tier in self._decision.min_confidence
+
+    def _verdict(self, answer: ModelAnswer) -> Verdict:
+        return _CUT_SHORT.get(answer.finish_reason) or self._call.judge(answer)
+
+    def _learn(
+        self, tier: str, answer: ModelAnswer, passed: bool | None, *, is_served: bool
+    ) -> None:
+        if lesson := self._lesson_for(tier):
+            lesson.note_cheap_part(passed=passed, is_served=is_served)
+            if is_served and lesson.is_audited and lesson.setup.strong_tier:
+                self._audit(lesson, lesson.setup.strong_tier)
+        elif self._lesson and is_served and tier == self._lesson.setup.strong_tier:
+            self._lesson.note_strong_answer(answer)
+
+    def _audit(self, lesson: Lesson, tier: str) -> None:
+        """The step has ended, and nothing here changes or fails it."""
+        request = self._call.request
+        asking = TierCall(
+            self._execution, self._step, tier, request, self._size, is_last=False, is_audit=True
         )
-        asking.settle(answered, verdict, "rejected" if verdict.problem else "accepted", end)
-        return end or _Rejection(answer, verdict.problem or "", verdict.can_be_repaired)
+        with suppress(EngineError, NotAdmitted, OutOfMoney):
+            answered = asking.ask("audit")
+            verdict = self._verdict(answered.answer)
+            asking.settle(answered, verdict, "rejected" if verdict.problem else "accepted", None)
+            if not verdict.problem:
+                lesson.note_strong_answer(answered.answer)
+
+    def _lesson_for(self, tier: str) -> Lesson | None:
+        return self._lesson if self._lesson and self._lesson.learner.cheap_tier == tier else None
 
     def _have_judged(
         self, tier: str, attempt_id: UUID, answer: ModelAnswer, verdict: Verdict
@@ -195,7 +283,9 @@ class Route:
             self._step,
             tier,
             request,
-            self._size if role == "answer" else InputSize.of(request),
+            self._size
+            if request.messages == self._call.request.messages
+            else InputSize.of(request),
             role=role,
             is_last=role != "answer" or (self._is_last(tier) and not has_stand_in),
             has_stand_in=has_stand_in,
@@ -214,11 +304,13 @@ class Route:
         return None
 
 
-def _doubt(confidence: float | None, threshold: float) -> str | None:
+def _doubt(confidence: float | None, threshold: float | None) -> str | None:
+    if not threshold:
+        return None
     if confidence is None:
         return "the tier gave no token probabilities, which min_confidence needs"
     return (
-        f"its confidence, {confidence:.2f}, is below {threshold:g}"
+        f"its confidence, {confidence:.2f}, is below {threshold:.3g}"
         if confidence < threshold
         else None
     )

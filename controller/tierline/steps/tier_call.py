@@ -20,6 +20,7 @@ from tierline.steps.journal import (
     StepEnd,
 )
 from tierline.steps.model_call import Verdict
+from tierline.steps.payloads import fingerprint
 
 _FIRST_BACKOFF_S = 0.5
 _LONGEST_BACKOFF_S = 60
@@ -55,6 +56,7 @@ class TierCall:
     is_overflow: bool = False
     may_queue: bool = False
     """Past `max_queue_depth`."""
+    is_audit: bool = False
 
     def __post_init__(self) -> None:
         self._tier: Tier = self.execution.config.tiers[self.tier_name]
@@ -63,7 +65,7 @@ class TierCall:
 
     def ask(self, reason: str) -> Answered:
         """Raises EngineError, NotAdmitted or OutOfMoney."""
-        for retry in range(self._tier.retries):
+        for retry in range(0 if self.is_audit else self._tier.retries):
             try:
                 return self._attempt(reason)
             except EngineError as error:
@@ -115,6 +117,7 @@ class TierCall:
             machine=self.execution.config.machine_of(self.tier_name),
             is_remote=tier.engine == "openai",
             role=self.role,
+            is_audit=self.is_audit,
             is_overflow=self.is_overflow,
             estimated_tokens=self.size.likely_tokens,
             admission=self._admission(),
@@ -158,7 +161,8 @@ class TierCall:
                 self.execution.open(self.step, attempt)
                 return waited_s * 1000
             except NotAdmitted as refusal:
-                if refusal.why != "limited" or self.has_stand_in or waited_s > attempt.timeout_s:
+                will_wait = not (self.has_stand_in or self.is_audit)
+                if refusal.why != "limited" or not will_wait or waited_s > attempt.timeout_s:
                     raise
             self.execution.journal.pause(min(0.02 + waited_s / 4, 0.25) * random.uniform(0.5, 1.5))
             waited_s = time.perf_counter() - started_s
@@ -179,6 +183,10 @@ class TierCall:
             inner_spans=partial.spans if partial else (),
         )
         self.execution.journal.settle(self.step, attempt, failed, None)
+
+
+def tier_fingerprint(identity: dict[str, Any]) -> str:
+    return fingerprint(identity)[:16]
 
 
 def content_of(answer: ModelAnswer) -> dict[str, Any]:

@@ -35,7 +35,7 @@ from tierline.steps.journal import (
     WorkflowFault,
     steps_at_fault,
 )
-from tierline.steps.payloads import fingerprint
+from tierline.steps.tier_call import tier_fingerprint
 from tierline.store.database import Database, outlast_outage, payload, record, storable
 from tierline.store.leases import Lease
 from tierline.traces.attempt_span import AttemptSpan
@@ -154,7 +154,7 @@ class PostgresJournal:
             "score": settlement.score,
             "check_passed": settlement.check_passed,
             "is_schema_error": settlement.is_schema_error,
-            "tier_fingerprint": identity and fingerprint(identity)[:16],
+            "tier_fingerprint": identity and tier_fingerprint(identity),
             **vars(settlement.timing),
             **(charge or {}),
         }

@@ -29,10 +29,13 @@ TABLES = (
     "span_outbox",
     "deliveries",
     "refused_messages",
+    "examples",
+    "learned_versions",
 )
 _TASKS_AT_ONCE = 100
 # Every query on a table queues behind a compaction that is waiting for it.
 _LOCK_PATIENCE = "5s"
+_IMPORTED = "tierline.examples WHERE task_id IS NULL AND tenant = :tenant"
 _IN_SCOPE = "tenant = :tenant AND (CAST(:key AS text) IS NULL OR key = :key)"
 
 
@@ -54,6 +57,7 @@ class Erasure:
     tasks: int = 0
     cancelled: int = 0
     refused_messages: int = 0
+    imported_examples: int = 0
     unfinished: list[UUID] = field(default_factory=list)
     """Left as they were."""
 
@@ -120,7 +124,8 @@ def tenant_scope(database: Database, tenant: str) -> Scope:
     """A mistyped name is an error, so that nobody takes it for an erasure."""
     if "\x00" in tenant or not database.value(
         "SELECT EXISTS (SELECT FROM tierline.tasks WHERE tenant = :tenant) "
-        "OR EXISTS (SELECT FROM tierline.refused_messages WHERE tenant = :tenant)",
+        "OR EXISTS (SELECT FROM tierline.refused_messages WHERE tenant = :tenant) "
+        f"OR EXISTS (SELECT FROM {_IMPORTED})",
         tenant=tenant,
     ):
         raise NotFound(f"tenant {tenant!r:.80} has no task; `tierline list` shows the tenants")
@@ -133,10 +138,12 @@ def measure(database: Database, scope: Scope) -> RowMapping:
         f"""
         SELECT count(finished_at) AS tasks, count(*) - count(finished_at) AS unfinished,
                (SELECT count(*) FROM tierline.refused_messages
-                WHERE :has_messages AND message <> '' AND {_IN_SCOPE}) AS refused_messages
+                WHERE :has_messages AND message <> '' AND {_IN_SCOPE}) AS refused_messages,
+               (SELECT count(*) FROM {_IMPORTED} AND :is_tenant) AS imported_examples
         FROM tierline.tasks WHERE {_tasks_in(scope)}
         """,
         has_messages=_has_messages(scope),
+        is_tenant=scope.is_tenant,
         **vars(scope),
     )
     return counts
@@ -168,6 +175,9 @@ def erase(database: Database, scope: Scope, *, cancel: bool) -> Erasure:
         erasure.refused_messages = database.call(
             "erase_refused_messages", tenant=scope.tenant, key=scope.key
         )
+    if scope.is_tenant:
+        gone = database.rows(f"DELETE FROM {_IMPORTED} RETURNING id", tenant=scope.tenant)
+        erasure.imported_examples = len(gone)
     return erasure
 
 

@@ -48,7 +48,7 @@ END $$;
 -- An attempt's reason may quote the problem with the one before. Only known wording is kept.
 CREATE FUNCTION tierline.bare_reason(reason text) RETURNS text LANGUAGE sql IMMUTABLE AS $$
     SELECT coalesce(substring(reason FROM
-        '^(rule \d+: .*|tool call|ran outside|retry \d+ of \d+|retry after \w+|judge of \S+ answer'
+        '^(rule \d+: .*|tool call|audit|gate of \S+|ran outside|retry \d+ of \d+|retry after \w+|judge of \S+ answer'
         '|repair \d+ of \d+|\S+ was rejected|\S+ could not serve|\S+ was not asked)'), '(gone)')
 $$;
 
@@ -86,6 +86,7 @@ BEGIN
     SET value = 'null', rejection = CASE WHEN rejection IS NOT NULL THEN '(gone)' END
     WHERE task_id = p_task_id AND (value::text <> 'null' OR rejection <> '(gone)');
     UPDATE tierline.outcome_records SET label = NULL WHERE task_id = p_task_id AND label IS NOT NULL;
+    DELETE FROM tierline.examples WHERE task_id = p_task_id;
     UPDATE tierline.spans SET content = NULL WHERE task_id = p_task_id AND content IS NOT NULL;
     UPDATE tierline.span_outbox SET content = NULL WHERE task_id = p_task_id AND content IS NOT NULL;
 END $$;
@@ -206,6 +207,10 @@ BEGIN
         UPDATE tierline.refused_messages SET message = '', reason = '(gone)' WHERE id = ANY (ARRAY(
             SELECT id FROM tierline.refused_messages WHERE message <> '' AND refused_at <= content_by
             ORDER BY refused_at LIMIT p_most FOR UPDATE SKIP LOCKED)) RETURNING 1),
+    imported AS (
+        DELETE FROM tierline.examples WHERE id = ANY (ARRAY(
+            SELECT id FROM tierline.examples WHERE task_id IS NULL AND created_at <= content_by
+            ORDER BY created_at LIMIT p_most FOR UPDATE SKIP LOCKED)) RETURNING 1),
     -- A webhook that has left the config will never be delivered to.
     deliveries AS (
         DELETE FROM tierline.deliveries WHERE id = ANY (ARRAY(
@@ -214,7 +219,8 @@ BEGIN
               AND (SELECT coalesce(content_gone_at, output_gone_at) IS NOT NULL
                    FROM tierline.tasks t WHERE t.id = task_id)
             LIMIT p_most FOR UPDATE SKIP LOCKED)) RETURNING 1)
-    SELECT count(*) INTO taken FROM (TABLE spans UNION ALL TABLE messages UNION ALL TABLE deliveries) rows;
+    SELECT count(*) INTO taken FROM (
+        TABLE spans UNION ALL TABLE messages UNION ALL TABLE imported UNION ALL TABLE deliveries) rows;
     RETURN deleted + taken;
 END $$;
 

@@ -1,0 +1,172 @@
+"""What a step asks of whatever keeps the learned models, and what it leaves for them to learn."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+from uuid import UUID
+
+from pydantic import BaseModel, ConfigDict
+
+from tierline.config.model import Config
+from tierline.steps.engine import Message, ModelAnswer
+from tierline.steps.payloads import fingerprint
+from tierline_policies.answers import Choice, comparable
+from tierline_policies.policy import Rule
+from tierline_policies.quality import Floor
+
+if TYPE_CHECKING:
+    from tierline_policies.learned.gate import GateModel
+    from tierline_policies.learned.head import Head
+
+_HEAD_CHARS, _TAIL_CHARS = 6000, 2000
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Learner(_Frozen):
+    """One step of one group of tenants, and what scores its cheap answers."""
+
+    workflow: str
+    step: str
+    tenants: tuple[str, ...]
+    """Empty for all."""
+    kind: Literal["head", "gate", "confidence"]
+    cheap_tier: str
+    embedding_tier: str | None
+
+    @classmethod
+    def under(
+        cls, rule: Rule, config: Config, workflow: str, step: str, tenant: str
+    ) -> "Learner | None":
+        """None for a rule that learns nothing."""
+        tiers = config.tiers
+        learned = [name for name in rule.route if name in tiers and tiers[name].engine == "learned"]
+        if not (learned or rule.gate or rule.floor):
+            return None
+        return cls(
+            workflow=workflow,
+            step=step,
+            tenants=config.learning.tenants_with(tenant),
+            kind="head" if learned else "gate" if rule.gate else "confidence",
+            cheap_tier=(learned or rule.route)[0],
+            embedding_tier=learned[0] if learned else rule.gate.tier if rule.gate else None,
+        )
+
+    @cached_property
+    def id(self) -> str:
+        return fingerprint(list(self.model_dump().values()))
+
+    def population(self, rule: Rule, config: Config, route: list[str], prompt: str) -> str:
+        """A digest of all that decides which steps come, and how each tier answers them."""
+        tiers = [(name, config.tiers[name].identity(None)) for name in sorted(route)]
+        return fingerprint([self.id, conditions_of(rule), tiers, prompt])
+
+    def __str__(self) -> str:
+        return f"{self.workflow}/{self.step} for {', '.join(self.tenants) or 'all tenants'}"
+
+
+class Setup(_Frozen):
+    """A learner under one rule, prompt and pair of tiers."""
+
+    population: str
+    prompt_fingerprint: str
+    strong_tier: str | None
+    when: str
+    choices: dict[str, Choice] = {}
+    is_free_text: bool = False
+    floor: Floor | None = None
+    skip_below: float = 0
+    compare: str | None = None
+
+    @cached_property
+    def id(self) -> str:
+        # Audits can be tuned without the loss of a certificate.
+        floor = self.floor and [self.floor.measure, self.floor.level, self.floor.confidence_level]
+        return fingerprint([self.population, floor, float(self.skip_below), self.compare])
+
+
+@dataclass(frozen=True)
+class Version:
+    embedder: str
+    model: "Head | GateModel"
+
+
+@dataclass(frozen=True)
+class Certificate:
+    id: int
+    threshold: float
+    cheap_fingerprint: str
+
+
+@dataclass(frozen=True)
+class Standing:
+    version: Version | None = None
+    """The certificate's, or else the newest."""
+    certificate: Certificate | None = None
+    audits_today: int = 0
+
+
+@dataclass(frozen=True)
+class Example:
+    """A step as far as the cheap tier's part, as columns of `tierline.examples`."""
+
+    source_id: UUID
+    task_id: UUID
+    text: str
+    embedding: bytes | None
+    embedder: str | None
+    is_sampled: bool
+    certificate_id: int | None
+    cheap_answer: str | None = None
+    cheap_confidence: float | None = None
+    cheap_fingerprint: str | None = None
+    is_cut_off: bool = False
+    cheap_passed: bool | None = None
+    is_served: bool = False
+
+
+class Tutor:
+    """By itself it has learned nothing and keeps nothing; a runner's uses the database."""
+
+    def standing(self, learner: Learner, setup: Setup) -> Standing:
+        """Recent, and quick. Never raises."""
+        return Standing()
+
+    def count_audit(self, setup: Setup, most_per_day: int) -> bool:
+        """False if today's are used up."""
+        return False
+
+    def keep(self, learner: Learner, setup: Setup, example: Example) -> None:
+        """Keeps the first that it is given for a step."""
+
+    def keep_strong_answer(self, step_id: UUID, text: str, tier_fingerprint: str) -> None:
+        """For a step whose example it has."""
+
+
+def conditions_of(rule: Rule) -> str:
+    return json.dumps(rule.when.model_dump(mode="json", exclude_defaults=True))
+
+
+def input_text(messages: list[Message]) -> str:
+    """What varies from step to step: all but the instructions."""
+    texts = []
+    for message in messages:
+        content = None if message["role"] in ("system", "developer") else message.get("content")
+        parts = content if isinstance(content, list) else [{"text": content}]
+        texts += [text for part in parts if isinstance(text := part.get("text"), str)]
+    return shortened("\n".join(texts))
+
+
+def written(answer: ModelAnswer) -> str:
+    calls = [f"{call.name} {comparable(call.arguments)}" for call in answer.tool_calls]
+    return shortened("\n".join(calls) or answer.text)
+
+
+def shortened(text: str) -> str:
+    """Its start and its end, in a form that Postgres stores as it is."""
+    if len(text) > _HEAD_CHARS + _TAIL_CHARS:
+        text = text[:_HEAD_CHARS] + text[-_TAIL_CHARS:]
+    return text.encode(errors="replace").decode().replace("\x00", " ")
