@@ -1,19 +1,30 @@
 """A runner's share of the work on the books. Every runner does it, and none depends on another."""
 
 import threading
+import time
+from collections.abc import Mapping
+from functools import cache
+from typing import TYPE_CHECKING
 
 from tierline.broker import Broker
 from tierline.config.model import Config
 from tierline.config.project import Project
 from tierline.metrics.counting import count_observations, keep_starts
 from tierline.metrics.labels import Labels
+from tierline.steps.engine import Engine
 from tierline.store.bookkeeping import fold_changes, resolve_silent_tasks
+from tierline.store.canary import watch_canary
 from tierline.store.database import Database
 from tierline.store.hardware import local_today, note_workers, post_hardware
 from tierline.store.retention import expire
 from tierline_workers.celery_worker import repeat
 
+if TYPE_CHECKING:
+    from tierline.learning.keeper import Keeper
+
 _FOLD_S = 2
+_LEARN_S = 1
+_REST_PER_SECOND_OF_LEARNING = 2
 _COUNT_WORKERS_S = 1
 _POST_HARDWARE_S = 300
 _EXPIRE_S = 10
@@ -43,11 +54,35 @@ def keep_books(database: Database, broker: Broker, config: Config, until: thread
     def expire_content() -> None:
         expire(database, pause=lambda: until.wait(_EXPIRY_PAUSE_S))
 
+    def judge_canary() -> None:
+        while watch_canary(database) and not until.is_set():
+            pass
+
+    repeat(judge_canary, _FOLD_S, until)
     repeat(expire_content, _EXPIRE_S, until)
     repeat(fold, _FOLD_S, until)
     repeat(post_past_days, _POST_HARDWARE_S, until)
     if pools:
         repeat(count_workers, _COUNT_WORKERS_S, until)
+
+
+def keep_learning(
+    database: Database, project: Project, engines: Mapping[str, Engine], until: threading.Event
+) -> None:
+    @cache
+    def keeper() -> "Keeper":
+        # Imported late, so that a runner with nothing to learn never loads NumPy.
+        from tierline.learning.keeper import Keeper
+
+        return Keeper(project, database, engines)
+
+    def learn() -> None:
+        started_s = time.monotonic()
+        if database.value("SELECT EXISTS (SELECT FROM tierline.learners)"):
+            keeper().tend()
+        until.wait((time.monotonic() - started_s) * _REST_PER_SECOND_OF_LEARNING)
+
+    repeat(learn, _LEARN_S, until)
 
 
 def keep_counters(

@@ -18,6 +18,7 @@ from tierline.store.journal import PostgresJournal
 from tierline.store.leases import Lease, Leases
 from tierline.store.monitor import PostgresMonitor
 from tierline.store.policies import load_policy
+from tierline.store.tutor import PostgresTutor
 from tierline.traces.tool_spans import listen_to_users_spans
 from tierline.workflows.execute import execute
 from tierline_workers.engines.local import LocalEngine
@@ -40,10 +41,11 @@ class TaskRunner:
         self._leases = leases
         self._stopping = stopping
         self._monitor = PostgresMonitor(database, project.config, leases.runner_id)
+        self._tutor = PostgresTutor(database)
         listen_to_users_spans()
         # A version never changes.
         self._policy = lru_cache(maxsize=64)(partial(load_policy, database))
-        self._engines: dict[str, Engine] = {
+        self.engines: dict[str, Engine] = {
             name: RemoteEngine(tier, project.api_key(name))
             if tier.engine == "openai"
             else LocalEngine(name, broker, stopping)
@@ -70,10 +72,11 @@ class TaskRunner:
             lease.task,
             config,
             policy,
-            self._engines,
+            self.engines,
             journal,
             workflow.data_class,
             monitor=self._monitor,
+            tutor=self._tutor,
         )
         try:
             journal.complete(execute(workflow, execution))

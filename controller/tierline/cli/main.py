@@ -7,8 +7,10 @@ from tierline.cli import (
     budget,
     demo,
     doctor,
+    evals,
     export,
     init,
+    learned,
     outcomes,
     policy,
     rates,
@@ -78,6 +80,8 @@ for _command in (
     books.finance_role,
     budget.budget,
     policy.policy,
+    learned.learned,
+    evals.evaluate,
     schema.schema,
 ):
     cli.add_command(_command)

@@ -1,12 +1,16 @@
 """`tierline policy`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from tierline.cli.options import config_option, json_option
+from tierline.cli.policy_canary import canary
 from tierline.cli.policy_explain import explain
+from tierline.cli.policy_replay import replay
+from tierline.cli.policy_status import status
+from tierline.cli.policy_tune import tune
 from tierline.errors import InvalidRequest
 
 if TYPE_CHECKING:
@@ -15,10 +19,10 @@ if TYPE_CHECKING:
 _note_option = click.option("--note", metavar="TEXT", help="Why; kept in the history.")
 
 
-@click.group(commands=[explain])
+@click.group(commands=[explain, status, replay, tune, canary])
 @config_option
 def policy() -> None:
-    """Check, apply, compare and explain policies.
+    """Check, apply, explain, replay and tune policies.
 
     In place of a file, any command takes a shipped policy: default, all-frontier or local-only.
     """
@@ -83,11 +87,10 @@ def apply(file: str | None, force: bool, note: str | None, as_json: bool) -> Non
 def rollback(version: str | None, note: str | None, as_json: bool) -> None:
     """Go back to VERSION, or to the one before. Each rollback goes further back."""
     from tierline.cli.policy_sources import Sources
-    from tierline.config.policy_history import version_before
-    from tierline.store.policies import activations, current_version, roll_back
+    from tierline.store.policies import current_version, roll_back, rollback_target
 
     sources = Sources()
-    if version is None and not (version := version_before(activations(sources.database))):
+    if version is None and not (version := rollback_target(sources.database)):
         raise InvalidRequest(
             "there is no earlier version to go back to; name one from `tierline policy history`"
         )
@@ -106,15 +109,9 @@ def history(as_json: bool) -> None:
     """List the changes of policy, newest first."""
     from tierline.cli.display import print_table
     from tierline.cli.policy_sources import Sources
-    from tierline.config.policy_history import changes
-    from tierline.store.policies import activations, tasks_by_version
+    from tierline.store import policies
 
-    database = Sources().database
-    tasks = tasks_by_version(database)
-    rows: list[dict[str, Any]] = [
-        asdict(change) | {"in_force": age == 0, "tasks": tasks.get(change.version, 0)}
-        for age, change in enumerate(reversed(changes(activations(database))))
-    ]
+    rows = policies.history(Sources().database)
     if as_json:
         _print_json(rows)
     elif not rows:

@@ -1,0 +1,146 @@
+"""The learned tier on Banking77's stream, with and without a floor.
+
+    python -m benchmarks.learning FOLDER [SCENARIO ...]
+
+FOLDER holds test.csv, dev.csv, fewshot_231.csv and categories.json. Texts and labels are PolyAI's
+(PolyAI-LDN/task-specific-datasets, CC BY 4.0), and the recorded GPT-4 answers are from
+stogiannidis/OCaTS (MIT). Each ticket is a task of the real step loop, SQL and keeper, in one
+process, with MiniLM's embeddings cached. The keeper has its turn after every tenth task.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean, stdev
+
+from benchmarks.banking77 import read_rows
+from benchmarks.embeddings import embed
+from tests.support.cluster import throwaway_servers
+from tests.support.school import School
+from tierline_policies.answers import choices_in
+
+FLOOR = {"floor": {"min_accuracy": 0.83}}
+TASKS_A_TURN = 10
+
+
+@dataclass(frozen=True)
+class Scenario:
+    rule: dict
+    labelled_share: float = 0
+    delays: tuple[int, int] = (1, 100)
+    """The least and the most tasks that run before a label comes."""
+
+
+SCENARIOS = {
+    "no-labels": Scenario({}),
+    "census": Scenario(FLOOR, 1),
+    "late": Scenario(FLOOR, 1, (500, 1000)),
+    "tenth": Scenario(FLOOR, 0.1),
+}
+
+
+def examples_config(data):
+    examples = {"file": str(data / "fewshot_231.csv"), "label": "label_name"}
+    return {"examples": {"classify": examples}}
+
+
+def run(servers, folder, data, rows, scenario, seed, vectors):
+    """For each ticket, whether its answer was right, and its calls to GPT-4."""
+    chance = random.Random(seed)
+    rows = chance.sample(rows, len(rows))
+    choices = json.loads((data / "categories.json").read_text())
+    recorded = {row["text"]: row["gpt4"] for row in rows}
+    # A recorded answer outside the list would only be given again, so it is not repaired.
+    rules = [{"route": ["learned", "frontier"], "repairs": 0} | scenario.rule]
+    source = "census" if scenario.labelled_share == 1 else "sample"
+    due, right, calls, certified_at = defaultdict(list), [], [], None
+    folder.mkdir()
+    with School(
+        servers, folder, rules, recorded.get, embed=vectors, learning=examples_config(data)
+    ) as school:
+        frontier = school.engines["frontier"]
+        for index, row in enumerate(rows):
+            before = frontier.calls
+            task_id, answer = school.ask({"text": row["text"], "choices": choices})
+            right.append(answer == row["gold"])
+            calls.append(frontier.calls - before)
+            if certified_at is None and scenario.labelled_share and not calls[-1]:
+                certified_at = index
+            if chance.random() < scenario.labelled_share:
+                due[index + chance.randint(*scenario.delays)].append((task_id, row["gold"]))
+            for task_id, label in due.pop(index, []):
+                school.label(task_id, label, source)
+            if index % TASKS_A_TURN == TASKS_A_TURN - 1:
+                school.learn()
+        problem = school.value("SELECT max(problem) FROM tierline.learners")
+        assert problem is None, problem
+        trials = school.sql(
+            "SELECT starts_after, threshold, state, progress FROM tierline.trials ORDER BY id"
+        )
+    return right, calls, certified_at, trials
+
+
+def cached_vectors(data, rows):
+    choices = json.loads((data / "categories.json").read_text())
+    names = choices_in({"properties": {"value": {"enum": choices}}}).values()
+    texts = [row["text"] for row in rows] + [name.words for name in names]
+    texts += [row["text"].strip() for row in read_rows(data / "fewshot_231.csv")]
+    known = dict(zip(texts, embed(texts), strict=True))
+    return lambda wanted: [known[text] for text in wanted]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("scenarios", nargs="*", choices=SCENARIOS, default=list(SCENARIOS))
+    parser.add_argument("--rows", choices=["test", "dev"], default="test")
+    parser.add_argument("--shuffles", type=int, default=5)
+    parser.add_argument("--min-confidence", type=float, help="in place of the default")
+    parser.add_argument("--trials", action="store_true", help="list each run's trials")
+    arguments = parser.parse_args()
+    data = arguments.folder.resolve()
+    rows = read_rows(data / f"{arguments.rows}.csv")
+    examples = {row["text"] for row in read_rows(data / "fewshot_231.csv")}
+    if arguments.rows == "dev":
+        rows = [row for row in rows if row["text"] not in examples]
+    vectors, third = cached_vectors(data, rows), len(rows) - len(rows) // 3
+    print(f"GPT-4 alone: {mean(row['gpt4'] == row['gold'] for row in rows):.2%} right")
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        throwaway_servers(Path(scratch, "state")) as servers,
+    ):
+        for name in arguments.scenarios:
+            scenario, figures = SCENARIOS[name], []
+            if arguments.min_confidence and not scenario.rule:
+                scenario = Scenario({"min_confidence": arguments.min_confidence})
+            for seed in range(arguments.shuffles):
+                folder = Path(scratch, f"{name}-{seed}")
+                right, calls, certified_at, trials = run(
+                    servers, folder, data, rows, scenario, seed, vectors
+                )
+                figures.append([mean(p) for p in (right, calls, right[third:], calls[third:])])
+                served_from = (
+                    f", certified at task {certified_at}" if scenario.rule == FLOOR else ""
+                )
+                print(
+                    f"  {name} {seed}: {_say(f'{f:.2%}' for f in figures[-1])}{served_from}",
+                    flush=True,
+                )
+                for trial in trials if arguments.trials else []:
+                    print("   ", trial)
+            columns = list(zip(*figures, strict=True))
+            spread = [stdev(column) if len(column) > 1 else 0 for column in columns]
+            means = (f"{mean(c):.2%} (sd {s:.2%})" for c, s in zip(columns, spread, strict=True))
+            print(f"{name}: {_say(means)}", flush=True)
+
+
+def _say(figures):
+    return "{} right with {} of calls; last third {} with {}".format(*figures)
+
+
+if __name__ == "__main__":
+    main()

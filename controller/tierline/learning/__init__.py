@@ -1,0 +1,1 @@
+"""The background work behind learned tiers, gates and floors, and its reports."""

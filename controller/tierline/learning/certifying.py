@@ -1,0 +1,284 @@
+"""Runs one floor: opens trials, weighs them, serves the cheapest certificate, and watches it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+from sqlalchemy import RowMapping
+
+from tierline.learning.examples import Subject, evidence_from, said
+from tierline.learning.scoring import UNKNOWN, Scored, score
+from tierline.learning.training import Trained
+from tierline.store.database import record
+from tierline.store.tutor import load_version
+from tierline_policies.floors import drift, trials
+from tierline_policies.floors.evidence import Evidence
+from tierline_policies.quality import Floor
+
+# So many results that the floor has not read are split, to train on some and test on the rest.
+_FEWEST_TO_SPLIT = 300
+_MOST_HELD_BACK = 3000
+_RESULTS_TO_PLAN_ON = 600
+
+ScoreCache = dict[int, dict[int, Scored]]
+"""By trial and example. A frozen version's word on an example never changes."""
+
+
+class Certifying:
+    def __init__(self, subject: Subject, floor: Floor, cheap_fingerprint: str) -> None:
+        self._subject = subject
+        self._floor = floor
+        self._cheap_fingerprint = cheap_fingerprint
+
+    @cached_property
+    def _strong_fingerprint(self) -> str | None:
+        """A hosted model can change under its name, and only its answers tell."""
+        newest = self._subject.examples(
+            "population = :population AND strong_answer IS NOT NULL "
+            "AND strong_fingerprint IS NOT NULL",
+            most=1,
+        )
+        return newest[0]["strong_fingerprint"] if newest else None
+
+    def split_unread(self) -> int | None:
+        """The id to train up to, if there are enough unread results to test on the later half."""
+        unread = self._subject.examples(
+            f"{self._subject.speaks_to_floor} AND id > :read",
+            most=2 * _MOST_HELD_BACK,
+            read=self._subject.state["read_through"],
+        )
+        return unread[len(unread) // 2]["id"] if len(unread) >= _FEWEST_TO_SPLIT else None
+
+    def try_to_open(self, trained: Trained | None, version_id: int | None, through: int) -> None:
+        """Nothing after the example `through` may have a part in this."""
+        subject, floor, known = self._subject, self._floor, self._trials()
+        if subject.setup.strong_tier and self._strong_fingerprint is None:
+            return
+        results = self._count_results(through)
+        running = [trial for trial in known if trial["state"] == "testing"]
+        before_last = known[-1]["results_before"] if known else 0
+        since_last = self._count_results(through, after=known[-1]["starts_after"] if known else 0)
+        if not trials.is_time_for_another(before_last, since_last, len(running)):
+            return
+        stake = trials.next_stake(t["stake"] for t in known if t["certified_at"] is None)
+        plans = trials.survey(floor, self._past(trained, through), stake)
+        serving = self._cheapest(known)
+        rate_now = serving["progress"]["escalation_rate"] if serving else 1
+        plan = trials.choose(plans, rate_now, results)
+        useful = [p for p in plans if p.escalation_rate < 0.95]
+        best = plan or max(useful, key=lambda p: p.expected_result, default=None)
+        outlook = None
+        if best:
+            outlook = {"result": best.expected_result, "escalation_rate": best.escalation_rate}
+        subject.value(
+            "UPDATE tierline.setups SET outlook = :outlook WHERE id = :setup",
+            outlook=record(outlook),
+        )
+        if plan is None:
+            return
+        progress = trials.Progress(
+            "testing", 0, None, 0, plan.escalation_rate, 0, round(plan.results_needed)
+        )
+        subject.value(
+            """
+            INSERT INTO tierline.trials (setup_id, version_id, threshold, bet, stake, progress,
+                cheap_fingerprint, strong_fingerprint, starts_after, results_before)
+            SELECT :setup, :version_id, :threshold, :bet, :stake, :progress, :cheap, :strong,
+                   :through, :results
+            WHERE (SELECT count(*) FROM tierline.trials WHERE setup_id = :setup) = :known
+            """,
+            version_id=version_id,
+            threshold=plan.threshold,
+            bet=plan.bet,
+            stake=stake,
+            progress=record(asdict(progress)),
+            cheap=self._cheap_fingerprint,
+            strong=self._strong_fingerprint,
+            through=through,
+            results=results,
+            known=len(known),
+        )
+
+    def weigh_and_serve(self, cache: ScoreCache) -> None:
+        subject = self._subject
+        for trial in self._trials():
+            if trial["state"] in ("testing", "certified") and (why := self._why_lapsed(trial)):
+                # A certificate holds again if its version or its tiers come back.
+                if trial["state"] == "testing" or trial["version_state"] == "withdrawn":
+                    self._update(trial, state="lapsed", why=why)
+            elif trial["state"] == "testing":
+                self._weigh(trial, cache.setdefault(trial["id"], {}))
+        known = self._trials()
+        for trial in known:
+            if trial["state"] != "testing":
+                cache.pop(trial["id"], None)
+        serving = self._cheapest(known)
+        subject.value(
+            f"""
+            UPDATE tierline.setups SET certificate_id = :certificate_id, read_through = greatest(
+                read_through, (SELECT max(id) FROM tierline.examples
+                               WHERE learner_id = :learner AND {subject.speaks_to_floor}))
+            WHERE id = :setup
+            """,
+            certificate_id=serving and serving["id"],
+        )
+
+    def watch(self) -> bool:
+        """True if it found drift."""
+        subject = self._subject
+        trial = next(
+            (t for t in self._trials() if t["id"] == subject.state["certificate_id"]), None
+        )
+        if trial is None:
+            return False
+        served: dict[int, RowMapping] = {}
+        for condition in ("is_sampled", "label IS NOT NULL AND label_source <> 'complaint'"):
+            rows = subject.examples(
+                f"{condition} AND id > :after AND setup_id = :setup AND certificate_id IS NOT NULL",
+                most=drift.WINDOW,
+                after=max(subject.state["drifted_after"], self._first_certified_after()),
+            )
+            served |= {row["id"]: row for row in rows}
+        rows = [served[key] for key in sorted(served)]
+        given = {r["id"]: (said(subject.setup, r["cheap_answer"]), r["is_served"]) for r in rows}
+        evidence = self._evidence(rows, given)
+        levels = drift.baselines(self._floor, evidence, 1) | trial["baselines"]
+        if levels != trial["baselines"]:
+            self._update(trial, baselines=record(levels))
+        if not (what := drift.find_drift(self._floor, evidence, 1, levels)):
+            return False
+        until = f"{subject.setup.strong_tier} answers until the floor is certified again"
+        message = f"{subject.learner}: {what}; {until}"
+        details = subject.learner.model_dump(include={"workflow", "step", "tenants"})
+        subject.database.call(
+            "note_drift",
+            setup_id=subject.setup.id,
+            why=what,
+            message=message,
+            details=record(details),
+        )
+        return True
+
+    def _weigh(self, trial: RowMapping, scored: dict[int, Scored]) -> None:
+        subject, floor = self._subject, self._floor
+        rows = self._later_examples(trial["starts_after"])
+        if unscored := [row for row in rows if row["id"] not in scored]:
+            version = trial["version_id"] and load_version(subject.database, trial["version_id"])
+            if trial["version_id"] and version is None:
+                return
+            scored |= score(subject, version, unscored)
+        later = self._evidence(rows, scored)
+        progress = trials.weigh(floor, later, trial["threshold"], trial["bet"], trial["stake"])
+        if progress.results < trials.FEWEST_TO_PLAN and progress.state == "testing":
+            # The plan's estimates are still the better ones.
+            kept = {key: trial["progress"][key] for key in ("escalation_rate", "results_needed")}
+            self._update(trial, progress=record(asdict(progress) | kept))
+            return
+        self._update(
+            trial,
+            state=progress.state,
+            progress=record(asdict(progress)),
+            baselines=record(drift.baselines(floor, later, trial["threshold"])),
+        )
+
+    def _later_examples(self, after: int) -> list[RowMapping]:
+        """Those that speak to the floor and, for a census, those that it has passed over."""
+        subject = self._subject
+        mine = "id > :after AND coalesce(cheap_fingerprint, :cheap) = :cheap"
+        values: dict[str, Any] = {"after": after, "cheap": self._cheap_fingerprint, "oldest": True}
+        rows = subject.examples(
+            f"{subject.speaks_to_floor} AND {mine}", most=trials.MOST_STEPS, **values
+        )
+        census = [row["id"] for row in rows if row["label_source"] == "census"]
+        if not census or self._floor.min_agreement:
+            return rows
+        passed_over = subject.examples(
+            f"population = :population AND {mine} AND id BETWEEN :first AND :last "
+            "AND coalesce(label_source, 'complaint') = 'complaint'"
+            + (" AND is_sampled" if self._floor.max_loss else ""),
+            most=trials.MOST_STEPS,
+            first=census[0],
+            last=census[-1],
+            **values,
+        )
+        by_id = {row["id"]: row for row in passed_over + rows}
+        return [by_id[key] for key in sorted(by_id)[: trials.MOST_STEPS]]
+
+    def _past(self, trained: Trained | None, through: int) -> Evidence:
+        subject = self._subject
+        rows = subject.examples(
+            f"{subject.speaks_to_floor} AND id <= :through AND id > :after",
+            most=_RESULTS_TO_PLAN_ON,
+            through=through,
+            after=subject.state["drifted_after"],
+        )
+        current = (None, self._cheap_fingerprint, self._strong_fingerprint)
+        changes = [
+            index
+            for index, row in enumerate(rows, start=1)
+            if row["cheap_fingerprint"] not in current or row["strong_fingerprint"] not in current
+        ]
+        rows = rows[max(changes, default=0) :]
+        held_out = trained.held_out if trained else {}
+        others = [row for row in rows if row["id"] not in held_out]
+        return self._evidence(
+            rows, held_out | score(subject, trained.version if trained else None, others)
+        )
+
+    def _evidence(self, rows: Sequence[RowMapping], scored: Mapping[int, Scored]) -> Evidence:
+        results = [scored.get(row["id"], UNKNOWN) for row in rows]
+        answers, scores = [answer for answer, _ in results], [number for _, number in results]
+        return evidence_from(self._subject.setup, rows, answers, scores, self._strong_fingerprint)
+
+    def _cheapest(self, known: Sequence[RowMapping]) -> RowMapping | None:
+        usable = [t for t in known if t["state"] == "certified" and not self._why_lapsed(t)]
+        rates = [trial["progress"]["escalation_rate"] for trial in usable]
+        return usable[trials.cheapest(rates)] if usable else None
+
+    def _why_lapsed(self, trial: RowMapping) -> str | None:
+        if trial["version_state"] not in (None, "ready"):
+            return f"its version was {trial['version_state']}"
+        if trial["cheap_fingerprint"] != self._cheap_fingerprint:
+            return f"{self._subject.learner.cheap_tier} changed its model"
+        if trial["strong_fingerprint"] != self._strong_fingerprint:
+            return f"{self._subject.setup.strong_tier} changed its model"
+        return None
+
+    def _first_certified_after(self) -> int:
+        after = [t["starts_after"] for t in self._trials() if t["state"] == "certified"]
+        return int(min(after, default=0))
+
+    def _count_results(self, through: int, after: int = 0) -> int:
+        return int(
+            self._subject.value(
+                f"""
+                SELECT count(*) FROM (
+                    SELECT FROM tierline.examples WHERE learner_id = :learner
+                    AND {self._subject.speaks_to_floor} AND id <= :through AND id > :after
+                    LIMIT :most) results
+                """,
+                through=through,
+                after=max(after, self._subject.state["drifted_after"]),
+                most=trials.MOST_STEPS,
+            )
+        )
+
+    def _trials(self) -> list[RowMapping]:
+        return self._subject.database.rows(
+            "SELECT t.*, v.state AS version_state FROM tierline.trials t "
+            "LEFT JOIN tierline.learned_versions v ON v.id = version_id "
+            "WHERE setup_id = :setup ORDER BY t.id",
+            setup=self._subject.setup.id,
+        )
+
+    def _update(self, trial: RowMapping, **columns: Any) -> None:
+        changes = [f"{name} = :{name}" for name in columns]
+        if columns.get("state") == "certified":
+            changes.append("certified_at = now()")
+        self._subject.database.rows(
+            f"UPDATE tierline.trials SET {', '.join(changes)} WHERE id = :id AND state = :was",
+            id=trial["id"],
+            was=trial["state"],
+            **columns,
+        )

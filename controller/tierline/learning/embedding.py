@@ -1,0 +1,78 @@
+"""Embeds, in the background, the texts that came without a task."""
+
+import base64
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from uuid import uuid4
+
+from tierline.steps.engine import Engine, EngineError, ModelRequest
+from tierline.steps.tutor import Learner
+from tierline.store.database import Database
+
+# Small, since tasks' steps wait behind a batch on the same workers.
+_TEXTS_AT_ONCE = 16
+_TIMEOUT_S = 120
+_MOST_REMEMBERED = 20_000
+_EXAMPLES_AT_ONCE = 512
+
+
+class Embedding:
+    def __init__(self, engines: Mapping[str, Engine]) -> None:
+        self._engines = engines
+        self._remembered: OrderedDict[tuple[str, str], bytes] = OrderedDict()
+
+    def of_seeds(self, tier: str, embedder: str, texts: Sequence[str]) -> list[bytes]:
+        """Raises EngineError."""
+        known = {text: self._remembered.get((embedder, text)) for text in texts}
+        missing = [text for text, embedding in known.items() if embedding is None]
+        for text, embedding in zip(missing, self._embed(tier, embedder, missing), strict=True):
+            known[text] = self._remembered[embedder, text] = embedding
+        while len(self._remembered) > _MOST_REMEMBERED:
+            self._remembered.popitem(last=False)
+        return [known[text] or b"" for text in texts]
+
+    def catch_up(self, database: Database, learner: Learner, embedder: str, most: int) -> bool:
+        """Some of the imported examples, and of those of an earlier model. True if all are done."""
+        rows = database.rows(
+            """
+            SELECT id, (SELECT text FROM tierline.examples WHERE id = newest.id) FROM (
+                (SELECT id, embedder FROM tierline.examples WHERE learner_id = :learner
+                 AND label IS NOT NULL ORDER BY id DESC LIMIT :most)
+                UNION
+                (SELECT id, embedder FROM tierline.examples WHERE learner_id = :learner
+                 AND (strong_answer IS NOT NULL OR is_sampled) ORDER BY id DESC LIMIT :most)) newest
+            WHERE embedder IS DISTINCT FROM :embedder ORDER BY id LIMIT :at_once
+            """,
+            learner=learner.id,
+            embedder=embedder,
+            most=most,
+            at_once=_EXAMPLES_AT_ONCE,
+        )
+        if rows:
+            texts = [row["text"] for row in rows]
+            database.rows(
+                "UPDATE tierline.examples e SET embedding = made.embedding, embedder = :embedder "
+                "FROM unnest(CAST(:ids AS bigint[]), CAST(:embeddings AS bytea[])) "
+                "made (id, embedding) WHERE e.id = made.id",
+                ids=[row["id"] for row in rows],
+                embeddings=self._embed(learner.embedding_tier or "", embedder, texts),
+                embedder=embedder,
+            )
+        return len(rows) < _EXAMPLES_AT_ONCE
+
+    def _embed(self, tier: str, embedder: str, texts: Sequence[str]) -> list[bytes]:
+        embeddings: list[bytes] = []
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            batch = texts[start : start + _TEXTS_AT_ONCE]
+            messages = [{"role": "user", "content": text} for text in batch]
+            answer = self._engines[tier].call(
+                ModelRequest(messages=messages, max_output_tokens=1),
+                attempt_id=str(uuid4()),
+                timeout_s=_TIMEOUT_S,
+            )
+            if answer.weights != embedder:
+                raise EngineError(
+                    "changed", f"tier {tier} has changed its model since its last step"
+                )
+            embeddings += map(base64.b64decode, answer.embeddings)
+        return embeddings

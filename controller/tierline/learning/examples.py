@@ -1,0 +1,139 @@
+"""Reads a learner's examples, and says what each one shows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sqlalchemy import RowMapping
+
+from tierline.steps.tutor import Learner, Setup
+from tierline.store.database import Database
+from tierline_policies.answers import comparable
+from tierline_policies.floors.evidence import Evidence, Floats
+
+# Two longer texts are hardly ever equal, however well they agree.
+_LONGEST_TO_COMPARE = 80
+_COLUMNS = """
+    id, change, setup_id, prompt_fingerprint, embedder, cheap_answer, cheap_confidence,
+    cheap_fingerprint, is_cut_off, cheap_passed, is_served, is_sampled, strong_answer,
+    strong_fingerprint, label, label_source
+"""
+_IS_LABELLED = "label IS NOT NULL AND label_source <> 'complaint'"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A setup, with its learner and its row of `tierline.setups`."""
+
+    database: Database
+    learner: Learner
+    setup: Setup
+    state: RowMapping
+
+    def examples(
+        self, where: str, *, most: int, oldest: bool = False, more: str = "", **values: Any
+    ) -> list[RowMapping]:
+        """The newest that match, or the oldest. They come oldest first."""
+        rows = self.database.rows(
+            f"SELECT {_COLUMNS} {more} FROM tierline.examples e WHERE learner_id = :learner "
+            f"AND {where} ORDER BY id {'' if oldest else 'DESC'} LIMIT :most",
+            most=most,
+            **self.keys,
+            **values,
+        )
+        return rows if oldest else rows[::-1]
+
+    def value(self, query: str, **values: Any) -> Any:
+        return self.database.value(query, **self.keys, **values)
+
+    @property
+    def keys(self) -> dict[str, str]:
+        return {
+            "learner": self.learner.id,
+            "setup": self.setup.id,
+            "population": self.setup.population,
+            "prompt": self.setup.prompt_fingerprint,
+        }
+
+    @property
+    def speaks_to_floor(self) -> str:
+        """A condition on examples."""
+        floor = self.setup.floor
+        if floor and floor.min_agreement:
+            return "population = :population AND is_sampled"
+        sampled = " AND is_sampled" if floor and floor.max_loss else ""
+        return f"population = :population AND {_IS_LABELLED}{sampled}"
+
+
+def vectors_of(rows: Sequence[RowMapping]) -> Floats:
+    packed = np.frombuffer(b"".join(row["embedding"] for row in rows), "<f2")
+    return packed.astype(np.float32).reshape(len(rows), -1)
+
+
+def said(setup: Setup, text: str | None) -> str | None:
+    return comparable(text, setup.compare) if text else None
+
+
+def right_answer(setup: Setup, row: RowMapping) -> str | None:
+    label = row["label"]
+    if isinstance(label, bool) and setup.is_free_text:
+        # A verdict on the answer that was given.
+        given = row["cheap_answer"] if row["is_served"] else row["strong_answer"]
+        return said(setup, given) if label else "\0"
+    return None if label is None else comparable(label, setup.compare)
+
+
+def would_do(setup: Setup, row: RowMapping) -> bool | None:
+    """Whether the cheap answer was good enough, by the best that is known; None if nothing is."""
+    if row["cheap_passed"] is False:
+        return False
+    answer = said(setup, row["cheap_answer"])
+    if isinstance(row["label"], bool) and setup.is_free_text and row["is_served"]:
+        return bool(row["label"])
+    if _can_be_compared(setup, label := right_answer(setup, row)) and label != "\0":
+        return answer == label
+    if row["is_served"] and row["has_helped"] is not None:
+        return bool(row["has_helped"])
+    if _can_be_compared(setup, strong := said(setup, row["strong_answer"])):
+        return answer == strong
+    return True if row["cheap_passed"] else None
+
+
+def evidence_from(
+    setup: Setup,
+    rows: Sequence[RowMapping],
+    answers: Sequence[str | None],
+    scores: Sequence[float] | Floats,
+    strong_fingerprint: str | None,
+) -> Evidence:
+    """`answers` and `scores` are one version's, for these rows."""
+    columns = []
+    for row, answer, score in zip(rows, answers, scores, strict=True):
+        is_current = row["strong_fingerprint"] in (None, strong_fingerprint)
+        strong = said(setup, row["strong_answer"]) if is_current else None
+        is_labelled = row["label_source"] in ("census", "sample")
+        label = right_answer(setup, row) if is_labelled else None
+        # Another answer's check is unknown. Taken as passed, a wrong answer counts as wrong.
+        was_refused = row["cheap_passed"] is False and answer == said(setup, row["cheap_answer"])
+        columns.append(
+            (
+                0 if was_refused else score,
+                label is not None and answer == label,
+                label is not None and strong == label,
+                strong is not None and answer == strong,
+                strong is not None,
+                row["is_sampled"],
+                is_labelled,
+                row["label_source"] == "census",
+                row["change"],
+            )
+        )
+    table = np.array(columns, dtype=float).reshape(len(rows), 9).T
+    flags: Any = table[1:8].astype(bool)
+    return Evidence(table[0], *flags, table[8].astype(int))  # type: ignore[call-arg]
+
+
+def _can_be_compared(setup: Setup, reference: str | None) -> bool:
+    is_plain = reference is not None and len(reference) <= _LONGEST_TO_COMPARE
+    return is_plain or (reference is not None and not setup.is_free_text)

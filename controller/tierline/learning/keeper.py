@@ -1,0 +1,182 @@
+"""Tends each learner that has news. Every runner has a keeper; a learner has one at a time."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from sqlalchemy import RowMapping
+
+from tierline.config.project import Project
+from tierline.errors import ConfigError, Unavailable, one_line
+from tierline.learning import training
+from tierline.learning.certifying import Certifying, ScoreCache
+from tierline.learning.embedding import Embedding
+from tierline.learning.examples import Subject
+from tierline.learning.seeds import seeds_for
+from tierline.steps.engine import Engine, EngineError
+from tierline.steps.payloads import fingerprint
+from tierline.steps.tutor import Learner, Setup
+from tierline.store.database import Database, storable
+from tierline_policies.floors.trials import MOST_STEPS
+
+log = logging.getLogger(__name__)
+
+# A prompt that is never the same twice cannot be learned.
+FEWEST_STEPS = 3
+_RECENT_STEPS = 2000
+_STEPS_TO_BE_LIVE = 300
+_MOST_SETUPS = 8
+_MOST_CACHED_TRIALS = 64
+_CLAIM = """
+    UPDATE tierline.learners SET busy_until = now() + interval '5 minutes' WHERE id = (
+        SELECT id FROM tierline.learners l
+        WHERE busy_until < now() AND id <> ALL (:done) AND seen_change < (
+            SELECT max(change) FROM tierline.examples WHERE learner_id = l.id)
+        ORDER BY busy_until LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED)
+    RETURNING *,
+        (SELECT max(change) FROM tierline.examples WHERE learner_id = learners.id) AS change
+"""
+_TAKE_UP_IMPORTS = """
+    UPDATE tierline.examples e SET population = definition ->> 'population',
+        prompt_fingerprint = definition ->> 'prompt_fingerprint'
+    FROM tierline.setups s WHERE s.id = :id AND e.learner_id = s.learner_id
+      AND e.population IS NULL AND for_rule = definition ->> 'when'
+"""
+_RELEASE = """
+    UPDATE tierline.learners SET problem = :problem,
+        busy_until = now() + CASE WHEN :has_failed THEN interval '10 seconds' ELSE '-1 ms' END,
+        seen_change = CASE WHEN :is_done AND seen_change = :seen THEN :change ELSE seen_change END
+    WHERE id = :id
+"""
+
+
+class Keeper:
+    def __init__(self, project: Project, database: Database, engines: Mapping[str, Engine]) -> None:
+        self._project = project
+        self._database = database
+        self._embedding = Embedding(engines)
+        self._scores: ScoreCache = {}
+
+    def tend(self, most: int = 20) -> None:
+        """Those that have waited longest come first."""
+        done: list[str] = []
+        while len(done) < most and (claimed := self._database.rows(_CLAIM, done=done)):
+            row, problem, is_done = claimed[0], None, False
+            done.append(row["id"])
+            try:
+                is_done = self._tend(Learner.model_validate(dict(row)), row)
+            except (EngineError, ConfigError, Unavailable) as error:
+                problem = str(error)
+            except Exception as error:
+                log.exception("cannot train %s/%s", row["workflow"], row["step"])
+                problem = one_line(error)
+            self._database.rows(
+                _RELEASE,
+                id=row["id"],
+                problem=problem and storable(problem),
+                has_failed=problem is not None,
+                is_done=is_done,
+                seen=row["seen_change"],
+                change=row["change"],
+            )
+        if len(self._scores) > _MOST_CACHED_TRIALS:
+            self._scores.clear()
+
+    def _tend(self, learner: Learner, row: RowMapping) -> bool:
+        """False if there is more to do."""
+        if {learner.cheap_tier, learner.embedding_tier} - {None, *self._project.config.tiers}:
+            return True
+        recent = self._database.rows(
+            "SELECT setup_id, embedder, cheap_fingerprint FROM tierline.examples "
+            "WHERE learner_id = :id AND setup_id IS NOT NULL ORDER BY id DESC LIMIT :most",
+            id=learner.id,
+            most=_RECENT_STEPS,
+        )
+        counts = Counter(step["setup_id"] for step in recent)
+        setup_ids = [key for key, count in counts.items() if count >= FEWEST_STEPS][:_MOST_SETUPS]
+        if not setup_ids:
+            return True
+        for setup_id in setup_ids:
+            self._database.rows(_TAKE_UP_IMPORTS, id=setup_id)
+        embedder = recent[0]["embedder"]
+        if embedder and not self._embedding.catch_up(self._database, learner, embedder, MOST_STEPS):
+            return False
+        live = {step["setup_id"] for step in recent[:_STEPS_TO_BE_LIVE]}
+        is_done = True
+        for setup_id in setup_ids:
+            fingerprints = (s["cheap_fingerprint"] for s in recent if s["setup_id"] == setup_id)
+            if cheap := next(filter(None, fingerprints), None):
+                may_train = setup_id in live and not row["is_paused"]
+                change = row["change"] if may_train else None
+                is_done &= self._tend_setup(learner, setup_id, embedder, cheap, change)
+        self._database.call("prune_versions", learner_id=learner.id)
+        return is_done
+
+    def _tend_setup(
+        self, learner: Learner, setup_id: str, embedder: str | None, cheap: str, change: int | None
+    ) -> bool:
+        """`change` is the newest that there is to train on; None if it is not to train."""
+        if (subject := self._subject(learner, setup_id)) is None:
+            return True
+        floor = subject.setup.floor
+        certifying = Certifying(subject, floor, cheap) if floor else None
+        if certifying and certifying.watch():
+            return False
+        split = certifying.split_unread() if certifying and change else None
+        if change:
+            self._train(subject, certifying, embedder or "", cheap, split, change)
+        if certifying:
+            certifying.weigh_and_serve(self._scores)
+        # What was held back for a trial is trained on next.
+        return split is None
+
+    def _train(
+        self,
+        subject: Subject,
+        certifying: Certifying | None,
+        embedder: str,
+        cheap: str,
+        split: int | None,
+        change: int,
+    ) -> None:
+        learner, most = subject.learner, self._project.config.learning.max_examples
+        seeds = seeds_for(self._project, learner, subject.setup)
+        inputs = fingerprint([embedder, cheap, most, [(seed.text, seed.answer) for seed in seeds]])
+        is_changed = inputs != subject.state["fit_inputs"]
+        if not (split or is_changed or training.has_enough_news(subject)):
+            return
+        through = split or subject.value(
+            "SELECT max(id) FROM tierline.examples WHERE learner_id = :learner"
+        )
+        trained = version_id = None
+        if learner.embedding_tier:
+            texts = [seed.text for seed in seeds]
+            embeddings = self._embedding.of_seeds(learner.embedding_tier, embedder, texts)
+            materials = training.Materials(embedder, cheap, most, seeds, embeddings)
+            trained = training.train(subject, materials, through)
+            version_id = training.save(subject, trained) if trained else None
+            if trained and version_id is None:
+                return
+        fit: dict[str, Any] = {
+            "change": 0 if split else change,
+            "size": trained.answers if trained else 0,
+            "inputs": inputs,
+        }
+        subject.value(
+            "UPDATE tierline.setups SET fit_change = :change, fit_size = :size, "
+            "fit_inputs = :inputs WHERE id = :setup AND fit_inputs IS NOT DISTINCT FROM :was",
+            was=subject.state["fit_inputs"],
+            **fit,
+        )
+        if certifying and (trained or not learner.embedding_tier):
+            certifying.try_to_open(trained, version_id, through)
+
+    def _subject(self, learner: Learner, setup_id: str) -> Subject | None:
+        for state in self._database.rows(
+            "SELECT * FROM tierline.setups WHERE id = :id", id=setup_id
+        ):
+            return Subject(
+                self._database, learner, Setup.model_validate(state["definition"]), state
+            )
+        return None

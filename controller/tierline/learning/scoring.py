@@ -1,0 +1,66 @@
+"""What one frozen version says of stored examples. No model is called."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+from sqlalchemy import RowMapping
+
+from tierline.learning.examples import Subject, said, vectors_of
+from tierline.steps.tutor import Version
+from tierline_policies.floors.evidence import Floats
+from tierline_policies.learned.gate import Draft, GateModel
+from tierline_policies.learned.head import Head
+
+Scored = tuple[str | None, float]
+"""A comparable answer, None if it is unknown, and its score."""
+
+UNKNOWN: Scored = (None, 1)
+"""Served, and wrong."""
+_ROWS_AT_ONCE = 1000
+
+
+def score(
+    subject: Subject, version: Version | None, rows: Sequence[RowMapping]
+) -> dict[int, Scored]:
+    """By example id. One that the version cannot read is left out."""
+    setup = subject.setup
+    if version is None:
+        return {r["id"]: (said(setup, r["cheap_answer"]), r["cheap_confidence"] or 0) for r in rows}
+    scored: dict[int, Scored] = {}
+    ids = [row["id"] for row in rows if row["embedder"] == version.embedder]
+    for start in range(0, len(ids), _ROWS_AT_ONCE):
+        batch = subject.examples(
+            "id = ANY (:ids)",
+            most=_ROWS_AT_ONCE,
+            more=", embedding, text",
+            ids=ids[start : start + _ROWS_AT_ONCE],
+        )
+        if not batch:
+            continue
+        vectors = vectors_of(batch)
+        if subject.learner.kind == "head":
+            guesses = cast(Head, version.model).guess(vectors, setup.choices)
+            for row, answer, number in zip(batch, guesses.answers, guesses.scores, strict=True):
+                scored[row["id"]] = answer, float(number) * bool(row["text"].strip())
+        else:
+            gate, prompts = cast(GateModel, version.model), [row["text"] for row in batch]
+            after = gate.after(vectors, prompts, drafts(batch))
+            scored |= gated(subject, batch, gate.before(vectors, prompts), after)
+    return scored
+
+
+def drafts(rows: Sequence[RowMapping]) -> list[Draft]:
+    return [Draft(r["cheap_answer"] or "", r["cheap_confidence"], r["is_cut_off"]) for r in rows]
+
+
+def gated(
+    subject: Subject, rows: Sequence[RowMapping], before: Floats, after: Floats
+) -> dict[int, Scored]:
+    setup = subject.setup
+    was_asked = np.array([row["cheap_answer"] is not None for row in rows])
+    scores = np.where(before < setup.skip_below, 0, np.where(was_asked, after, UNKNOWN[1]))
+    return {
+        row["id"]: (said(setup, row["cheap_answer"]), float(chance))
+        for row, chance in zip(rows, scores, strict=True)
+    }

@@ -1,0 +1,191 @@
+"""Where each floor stands: its certificate, its trials, its evidence, and what it still needs."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal
+
+from sqlalchemy import RowMapping
+
+from tierline.learning.examples import Subject, right_answer, said
+from tierline.learning.keeper import FEWEST_STEPS
+from tierline.steps.tutor import Learner, Setup
+from tierline.store.database import Database
+from tierline_policies.floors import trials
+from tierline_policies.quality import Floor
+
+# Counts go this far back, so that a status is quick however long the history.
+RECENT_STEPS = 20_000
+_STEPS_TO_BE_LIVE = 300
+_MOST_SETUPS = 4
+_MOST_TRIALS_SHOWN = 8
+EXAMPLE_MARGIN = 0.05
+
+
+@dataclass(frozen=True)
+class Trial:
+    id: int
+    state: str
+    why: str | None
+    version: int | None
+    threshold: float
+    opened_at: datetime
+    certified_at: datetime | None
+    results: int
+    mean_result: float | None
+    awaited: int
+    escalation_rate: float
+    share_of_proof: float
+    results_needed: int | None
+
+
+@dataclass(frozen=True)
+class FloorStatus:
+    workflow: str
+    step: str
+    tenants: tuple[str, ...]
+    when: str
+    cheap_tier: str
+    strong_tier: str | None
+    floor: Floor
+    state: Literal["certified", "testing", "waiting"]
+    certificate: Trial | None
+    trials: list[Trial]
+    """The newest few others, oldest first."""
+    labels_needed: int | None
+    """For `min_agreement`, answers of the strong tier. None if no version is on course."""
+    outlook: dict[str, float] | None
+    counts: dict[str, int]
+    audits_today: int
+    notes: list[str] = field(default_factory=list)
+
+
+def floor_statuses(database: Database) -> list[FloorStatus]:
+    statuses = []
+    for row in database.rows("SELECT * FROM tierline.learners ORDER BY workflow, step, tenants"):
+        learner = Learner.model_validate(dict(row))
+        setups = database.rows(
+            """
+            SELECT s.*, steps, s.audits * (audit_day = current_date)::integer AS audits_today
+            FROM (SELECT setup_id, count(*) AS steps, max(id) AS newest FROM (
+                      SELECT id, setup_id FROM tierline.examples
+                      WHERE learner_id = :id AND setup_id IS NOT NULL
+                      ORDER BY id DESC LIMIT :most) recent GROUP BY 1) live
+            JOIN tierline.setups s ON s.id = setup_id WHERE definition -> 'floor' <> 'null'
+            ORDER BY newest DESC
+            """,
+            id=learner.id,
+            most=_STEPS_TO_BE_LIVE,
+        )
+        steady = [state for state in setups if state["steps"] >= FEWEST_STEPS]
+        notes = [f"Training is held up: {row['problem']}."] if row["problem"] else []
+        if row["is_paused"]:
+            notes.append("Training is paused by a rollback; `tierline learned resume` ends that.")
+        if not steady and len(setups) > FEWEST_STEPS:
+            notes.append(
+                "Its system prompt or its choices differ from task to task, and a certificate "
+                "covers one prompt. Move what varies into the user's message."
+            )
+        for state in (steady or setups[:1])[:_MOST_SETUPS]:
+            subject = Subject(database, learner, Setup.model_validate(state["definition"]), state)
+            if floor := subject.setup.floor:
+                statuses.append(_status(subject, floor, notes))
+    return statuses
+
+
+def _status(subject: Subject, floor: Floor, notes: list[str]) -> FloorStatus:
+    rows = subject.database.rows(
+        "SELECT t.*, number, v.state AS version_state FROM tierline.trials t "
+        "LEFT JOIN tierline.learned_versions v ON v.id = version_id "
+        "WHERE setup_id = :setup ORDER BY t.id",
+        setup=subject.setup.id,
+    )
+    usable = (row for row in rows if row["version_state"] in (None, "ready"))
+    serving = next((_trial(r) for r in usable if r["id"] == subject.state["certificate_id"]), None)
+    others = [_trial(row) for row in rows if not serving or row["id"] != serving.id]
+    running = [trial for trial in others if trial.state == "testing"]
+    counts = _counts(subject)
+    needed = min((t.results_needed for t in running if t.results_needed), default=None)
+    if not (running or subject.state["outlook"]):
+        stake = trials.next_stake(row["stake"] for row in rows if row["certified_at"] is None)
+        needed = max(trials.FEWEST_TO_PLAN - counts["results"], 0)
+        needed += trials.results_to_certify(floor, EXAMPLE_MARGIN, stake)
+    return FloorStatus(
+        workflow=subject.learner.workflow,
+        step=subject.learner.step,
+        tenants=subject.learner.tenants,
+        when=subject.setup.when,
+        cheap_tier=subject.learner.cheap_tier,
+        strong_tier=subject.setup.strong_tier,
+        floor=floor,
+        state="certified" if serving else "testing" if running else "waiting",
+        certificate=serving,
+        trials=others[-_MOST_TRIALS_SHOWN:],
+        labels_needed=0 if serving else needed,
+        outlook=subject.state["outlook"],
+        counts=counts,
+        audits_today=subject.state["audits_today"] or 0,
+        notes=notes + _obstacles(subject, floor, counts, running),
+    )
+
+
+def _trial(row: RowMapping) -> Trial:
+    own = {name: row[name] for name in Trial.__dataclass_fields__ if name in row}
+    return Trial(**(row["progress"] | own), version=row["number"])
+
+
+def _counts(subject: Subject) -> dict[str, int]:
+    [counts] = subject.database.rows(
+        f"""
+        SELECT count(*) AS steps, count(*) FILTER (WHERE is_served) AS served,
+               count(*) FILTER (WHERE is_served AND strong_answer IS NOT NULL) AS audited,
+               count(*) FILTER (WHERE label_source = 'census') AS census_labels,
+               count(*) FILTER (WHERE label_source = 'sample') AS sample_labels,
+               count(*) FILTER (WHERE label_source = 'complaint') AS complaints,
+               count(*) FILTER (WHERE {subject.speaks_to_floor} AND id > :after) AS results
+        FROM (SELECT * FROM tierline.examples WHERE learner_id = :learner
+              ORDER BY id DESC LIMIT :most) recent
+        WHERE population = :population OR population IS NULL
+        """,
+        most=RECENT_STEPS,
+        after=subject.state["drifted_after"],
+        **subject.keys,
+    )
+    return dict(counts)
+
+
+def _obstacles(
+    subject: Subject, floor: Floor, counts: dict[str, Any], running: list[Trial]
+) -> list[str]:
+    setup, notes = subject.setup, []
+    if counts["complaints"] and not counts["results"] and not floor.min_agreement:
+        notes.append(
+            "Complaints teach, but prove nothing: they come only when an answer is wrong. Send "
+            "labels for every task with `source: census`, or for a random few with `sample`."
+        )
+    if awaited := max((trial.awaited for trial in running), default=0):
+        notes.append(
+            f"{awaited} steps lack their census label, and count as wrong until it comes. "
+            "If only some tasks get labels, send them with `source: sample`."
+        )
+    recent = subject.examples("population = :population AND label IS NOT NULL", most=500)
+    strays = Counter(a for row in recent if (a := right_answer(setup, row)) not in setup.choices)
+    if setup.choices and strays:
+        notes.append(
+            f"{strays.total()} recent labels, such as {strays.most_common(1)[0][0]!r:.60}, "
+            "are none of the step's choices, so every answer to them counts as wrong."
+        )
+    answered = subject.examples("population = :population AND strong_answer IS NOT NULL", most=50)
+    is_long = [len(said(setup, row["strong_answer"]) or "") > 80 for row in answered]
+    if setup.is_free_text and sum(is_long) > len(is_long) / 2:
+        notes.append(
+            "Its answers are long texts, which hardly ever equal a label or each other. Give the "
+            "rule a `compare` pattern that finds what matters, or the step an `output` type."
+        )
+    if subject.learner.kind == "confidence":
+        scored = subject.examples("setup_id = :setup", most=20)
+        if scored and all(row["cheap_confidence"] is None for row in scored):
+            notes.append(
+                f"{subject.learner.cheap_tier} gives no token probabilities; add a `gate`."
+            )
+    return notes

@@ -1,0 +1,176 @@
+"""Chooses a learner's training set, and makes a frozen version from it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sqlalchemy import RowMapping
+
+from tierline.learning.examples import Subject, right_answer, said, vectors_of, would_do
+from tierline.learning.scoring import Scored, drafts, gated
+from tierline.learning.seeds import Seed
+from tierline.steps.tutor import Version
+from tierline.store.database import record
+from tierline_policies.learned import gate, head
+
+_FEWEST_NEW = 5
+# Under a floor a version serves only after its trial, so frequent ones would be of no use.
+_GROWTH = 0.02
+_GROWTH_UNDER_A_FLOOR = 0.08
+_FEWEST_SINCE_DRIFT = 100
+# A version goes when one of its examples expires, so it is made of those that will stay a while.
+_USABLE = """
+    id <= :through AND embedder = :embedder AND coalesce(
+        coalesce((SELECT finished_at FROM tierline.tasks WHERE id = e.task_id), created_at)
+            > now() - (SELECT keep_content * 2 / 3 FROM tierline.settings), true)
+"""
+_HAS_HELPED = """
+    (SELECT CASE WHEN reworked THEN false WHEN outcome <> 'pending' THEN outcome = 'resolved' END
+     FROM tierline.tasks WHERE id = e.task_id AND state = 'completed') AS has_helped
+"""
+
+
+@dataclass(frozen=True)
+class Materials:
+    embedder: str
+    cheap_fingerprint: str
+    most_examples: int
+    seeds: Sequence[Seed] = ()
+    seed_embeddings: Sequence[bytes] = ()
+
+
+@dataclass(frozen=True)
+class Trained:
+    version: Version
+    example_ids: list[int]
+    taught_by: dict[str, int]
+    held_out: dict[int, Scored]
+    """For each example, what a version trained without it says."""
+
+    @property
+    def answers(self) -> int:
+        return sum(count for origin, count in self.taught_by.items() if origin != "seen")
+
+
+def has_enough_news(subject: Subject) -> bool:
+    """Whether the examples have changed enough since the last training to train again."""
+    share = _GROWTH_UNDER_A_FLOOR if subject.setup.floor else _GROWTH
+    wanted = max(_FEWEST_NEW, int(subject.state["fit_size"] * share))
+    teaches = "label IS NOT NULL OR strong_answer IS NOT NULL OR :is_gate"
+    news = subject.value(
+        f"""
+        SELECT count(*) FROM (SELECT FROM tierline.examples WHERE learner_id = :learner
+                              AND change > :since AND ({teaches}) LIMIT :wanted) changed
+        """,
+        since=subject.state["fit_change"],
+        wanted=wanted,
+        is_gate=subject.learner.kind == "gate",
+    )
+    is_stale = subject.value(
+        "SELECT max(trained_at) < now() - interval '1 hour' FROM tierline.learned_versions "
+        "WHERE learner_id = :learner AND weights IS NOT NULL"
+    )
+    return bool(news >= wanted or (news and is_stale))
+
+
+def train(subject: Subject, materials: Materials, through: int) -> Trained | None:
+    """From examples up to the id `through`. None if they are too few."""
+    if subject.learner.kind == "gate":
+        return _train_gate(subject, materials, through)
+    taught = _taught(subject, materials, through)
+    whole = _fit_head(materials, taught)
+    recent = [entry for entry in taught if entry[0]["id"] > subject.state["drifted_after"]]
+    if not (whole and _FEWEST_SINCE_DRIFT <= len(recent) < len(taught)):
+        return whole
+    # After a drift, older examples may mislead, or may still help.
+    fits = [whole, _fit_head(materials, recent) or whole]
+    return max(fits, key=lambda fit: sum(fit.held_out[r["id"]][0] == a for r, a, _ in recent))
+
+
+def save(subject: Subject, trained: Trained) -> int | None:
+    """The version's id; None if an erasure or a rollback came first."""
+    version_id: int | None = subject.database.call(
+        "add_learned_version",
+        learner_id=subject.learner.id,
+        prompt_fingerprint=subject.setup.prompt_fingerprint,
+        embedder=trained.version.embedder,
+        weights=trained.version.model.to_bytes(),
+        example_ids=trained.example_ids,
+        taught_by=record(trained.taught_by),
+    )
+    return version_id
+
+
+_Taught = tuple[RowMapping, str | None, head.Origin]
+
+
+def _taught(subject: Subject, materials: Materials, through: int) -> list[_Taught]:
+    """Labels first, then the strong tier's answers to this prompt, then steps with neither."""
+    setup, room = subject.setup, materials.most_examples - len(materials.seeds)
+    by_text: dict[str, _Taught] = {}
+    sources: tuple[tuple[head.Origin, str], ...] = (
+        ("label", "label IS NOT NULL"),
+        ("teacher", "label IS NULL AND strong_answer IS NOT NULL AND prompt_fingerprint = :prompt"),
+        ("seen", "label IS NULL AND strong_answer IS NULL AND prompt_fingerprint = :prompt"),
+    )
+    for origin, condition in sources:
+        rows = subject.examples(
+            f"{condition} AND {_USABLE}",
+            most=max(room - len(by_text), 0),
+            more=", embedding, md5(text) AS digest",
+            through=through,
+            embedder=materials.embedder,
+        )
+        for row in reversed(rows):
+            is_label = origin == "label"
+            answer = right_answer(setup, row) if is_label else said(setup, row["strong_answer"])
+            if origin == "seen" or answer in setup.choices:
+                by_text.setdefault(row["digest"], (row, answer, origin))
+    return list(by_text.values())
+
+
+def _fit_head(materials: Materials, taught: Sequence[_Taught]) -> Trained | None:
+    seeds = materials.seeds
+    answers = [seed.answer for seed in seeds] + [answer for _, answer, _ in taught]
+    origins = [seed.origin for seed in seeds] + [origin for _, _, origin in taught]
+    # A head that has seen one answer, or only names, would be sure of everything.
+    if len(set(answers) - {None}) < 2 or set(origins) <= {"name", "seen"}:
+        return None
+    rows: list[Any] = [{"embedding": embedding} for embedding in materials.seed_embeddings]
+    model, guesses = head.fit(vectors_of(rows + [row for row, _, _ in taught]), answers, origins)
+    held_out: dict[int, Scored] = {
+        row["id"]: (guesses.answers[index], float(guesses.scores[index]))
+        for index, (row, _, _) in enumerate(taught, start=len(seeds))
+    }
+    return Trained(
+        Version(materials.embedder, model), list(held_out), Counter(map(str, origins)), held_out
+    )
+
+
+def _train_gate(subject: Subject, materials: Materials, through: int) -> Trained | None:
+    known: dict[int, tuple[RowMapping, bool]] = {}
+    for condition in ("label IS NOT NULL", "(strong_answer IS NOT NULL OR is_sampled)", "true"):
+        for row in subject.examples(
+            f"{condition} AND prompt_fingerprint = :prompt AND cheap_answer IS NOT NULL "
+            "AND coalesce(cheap_fingerprint, :cheap) = :cheap "
+            f"AND id > :after AND {_USABLE}",
+            most=materials.most_examples,
+            more=f", embedding, text, {_HAS_HELPED}",
+            through=through,
+            after=subject.state["drifted_after"],
+            embedder=materials.embedder,
+            cheap=materials.cheap_fingerprint,
+        )[::-1]:
+            verdict = would_do(subject.setup, row)
+            if verdict is not None and len(known) < materials.most_examples:
+                known[row["id"]] = row, verdict
+    rows, did_do = [row for row, _ in known.values()], [verdict for _, verdict in known.values()]
+    if not gate.can_fit(did_do):
+        return None
+    prompts = [row["text"] for row in rows]
+    model, before, after = gate.fit_gate(vectors_of(rows), prompts, drafts(rows), did_do)
+    taught_by = {"would do": int(np.sum(did_do)), "would not": did_do.count(False)}
+    held_out = gated(subject, rows, before, after)
+    return Trained(Version(materials.embedder, model), list(known), taught_by, held_out)
