@@ -1,0 +1,1 @@
+"""Runs a candidate policy over stored history, and searches for a cheaper one."""

@@ -1,0 +1,196 @@
+"""A candidate policy's figures over a history, beside what really happened."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tierline_policies.policy import Policy
+from tierline_policies.replay import notes
+from tierline_policies.replay.curve import Floats, audit_of
+from tierline_policies.replay.effects import Effects, Replayed
+from tierline_policies.replay.floors import Cell, Setting, settle_floors
+from tierline_policies.replay.guesses import Guesses
+from tierline_policies.replay.history import History, PastStep
+from tierline_policies.replay.plans import Plan, Planner
+from tierline_policies.replay.resampling import Figure, Resampling, figure, ratio
+from tierline_policies.replay.times import latencies_ms
+from tierline_policies.replay.walk import follow
+
+Comparison = dict[str, Figure]
+"""`today`, `candidate` and `difference`."""
+
+FEW_TASKS = 100
+
+
+def replay(
+    history: History,
+    policy: Policy,
+    *,
+    seed: int = 0,
+    rework_usd: float | None = None,
+    thresholds: Mapping[Cell, float] | None = None,
+) -> dict[str, Any]:
+    """`rework_usd` is the price of a wrong answer, and `thresholds` are for floors.
+
+    Either is taken from the history unless given. The history has at least one task.
+    """
+    planner, guesses = Planner(policy), Guesses(history)
+    settings = settle_floors(history, planner, guesses, thresholds or {})
+    tasks = [
+        [_replay_step(step, planner.plan(step), settings, guesses) for step in task.steps]
+        for task in history.tasks
+    ]
+    resampling = Resampling(len(tasks), seed)
+    effects = Effects(history, tasks, resampling, rework_usd)
+    figures = _money_and_rework(history, tasks, effects, resampling)
+    figures |= _latency(history, tasks, effects, resampling)
+    return {
+        "version": policy.version,
+        "tasks": len(tasks),
+        "selected_tasks": history.whole.tasks if history.whole else len(tasks),
+        "steps": sum(map(len, tasks)),
+        "seed": seed,
+        "figures": figures,
+        "tier_mix": _tier_mix(tasks, resampling),
+        "floors": notes.floors(settings),
+        "estimates": notes.estimates(effects),
+        "gaps": notes.gaps(effects),
+        "notes": [*history.notes, *_cautions(history, effects, rework_usd)],
+    }
+
+
+def _replay_step(
+    step: PastStep, plan: Plan, settings: Mapping[Cell, Setting], guesses: Guesses
+) -> Replayed:
+    setting = settings.get((plan.decision.rule or 0, step.key))
+    if setting is None or plan.rule is None:
+        return Replayed(step, follow(step, plan, guesses), plan.compare)
+    walk = follow(step, replace(plan, threshold=setting.threshold), guesses)
+    cheap, strong = plan.rule.route
+    share = setting.audit_share * (cheap in walk.last_tiers)
+    return Replayed(step, walk, plan.compare, share, audit_of(step, strong, guesses))
+
+
+def _money_and_rework(
+    history: History, tasks: Sequence[Sequence[Replayed]], effects: Effects, resampling: Resampling
+) -> dict[str, Comparison]:
+    table = np.array(
+        [
+            (
+                1,
+                task.cost_usd,
+                task.outcome == "resolved",
+                task.latency_ms is not None,
+                task.is_reworked,
+                sum(each.audit_share * each.audit.usd - each.step.charged_usd for each in steps),
+                sum(each.walk.low_usd for each in steps),
+            )
+            for task, steps in zip(history.tasks, tasks, strict=True)
+        ]
+    )
+    count, usd, resolved, finished, reworked, added_usd, _ = totals = resampling.total(table)
+    today = np.array([[usd] * 2, [resolved] * 2, [reworked] * 2])
+    candidate = today + np.array([added_usd + effects.usd, effects.resolved, effects.reworked])
+    candidate = np.clip(
+        candidate, 0, np.array([np.full_like(count, np.inf), count, finished])[:, None]
+    )
+    if history.whole:
+        # The sample gives the change, and the whole history the level that it starts from.
+        sampled = totals[:5, 0] / count[0]
+        exact = np.array(history.whole) / history.whole.tasks
+        scale = np.divide(exact, sampled, out=np.ones(5), where=sampled > 0)
+        today, candidate = (side * scale[[1, 2, 4], None, None] for side in (today, candidate))
+        finished = finished * scale[3]
+
+    def ratios(side: Floats, unseen: Floats, dearest_usd: float) -> list[Floats]:
+        """The unseen task is free and resolved at one end; at the other, dear and in vain."""
+        cost = side[0] + np.array([0 * unseen, dearest_usd * unseen])
+        # It must not pass for an outcome where there is none.
+        most_resolved = side[1, 1] + unseen * (side[1, 1] > 0)
+        return [
+            ratio(cost, np.array([most_resolved, side[1, 0]])),
+            ratio(cost, count + unseen),
+            ratio(side[2] + np.array([0 * unseen, unseen]), (finished + unseen) * (finished > 0)),
+        ]
+
+    unseen = resampling.unseen()
+    dearest_usd = table[:, 1].max(), (table[:, 1] + table[:, 5] + table[:, 6]).max()
+    return {
+        name: _compare(*sides)
+        for name, *sides in zip(
+            ("cost_per_resolved_usd", "cost_per_task_usd", "rework_rate"),
+            ratios(today, unseen, dearest_usd[0]),
+            ratios(candidate, unseen, dearest_usd[1]),
+            ratios(today, 0 * unseen, 0),
+            ratios(candidate, 0 * unseen, 0),
+            strict=True,
+        )
+    }
+
+
+def _latency(
+    history: History, tasks: Sequence[Sequence[Replayed]], effects: Effects, resampling: Resampling
+) -> dict[str, Comparison]:
+    today_ms = np.array([task.latency_ms for task in history.tasks], dtype=float)
+    today, low, high = (
+        resampling.percentiles(ms, (0.5, 0.95))
+        for ms in (today_ms, *latencies_ms(history, tasks, effects, resampling.random))
+    )
+    return {
+        name: _compare(np.array([today[i]] * 2), np.array([low[i], high[i]]))
+        for i, name in enumerate(("latency_p50_ms", "latency_p95_ms"))
+    }
+
+
+def _tier_mix(tasks: Sequence[Sequence[Replayed]], resampling: Resampling) -> dict[str, Comparison]:
+    """The share of steps that end on each tier."""
+    counts: Counter[tuple[str, int, int]] = Counter()
+    for number, steps in enumerate(tasks):
+        for each in steps:
+            if each.step.last_tier:
+                counts[each.step.last_tier, number, 0] += 1
+            for tier in each.walk.last_tiers:
+                counts[tier, number, 1] += len(each.walk.last_tiers) == 1
+                counts[tier, number, 2] += 1
+    tables = {tier: np.zeros((len(tasks), 3)) for tier in sorted({key[0] for key in counts})}
+    for (tier, number, column), count in counts.items():
+        tables[tier][number, column] = count
+    all_steps = resampling.total(np.array([len(steps) for steps in tasks], dtype=float))
+    shares = {tier: ratio(resampling.total(table), all_steps) for tier, table in tables.items()}
+    return {tier: _compare(share[[0, 0]], share[1:]) for tier, share in shares.items()}
+
+
+def _compare(today: Floats, candidate: Floats, *plain: Floats) -> Comparison:
+    """Each has a lower and an upper bound. `plain` are the same two, with no unseen task."""
+    before, after = plain or (today, candidate)
+    with np.errstate(invalid="ignore"):
+        difference = after - before
+    return {
+        "today": figure(today[0], today[1]),
+        "candidate": figure(candidate[0], candidate[1]),
+        "difference": figure(difference[0], difference[1], size=float(after[1, 0])),
+    }
+
+
+def _cautions(history: History, effects: Effects, rework_usd: float | None) -> list[str]:
+    tasks, cautions = history.tasks, []
+    if len(tasks) < FEW_TASKS:
+        cautions.append(f"With under {FEW_TASKS} tasks, the intervals may be too narrow.")
+    if pending := sum(task.outcome == "pending" for task in tasks):
+        cautions.append(
+            f"Tasks with no outcome yet: {pending:,}. As in reports, they add only cost."
+        )
+    may_add_rework = effects.reworked[1, 0] > 0
+    if may_add_rework and rework_usd is None and not any(task.rework_usd for task in tasks):
+        cautions.append("History puts no price on rework, so it is free here; give --rework-usd.")
+    charged_usd = sum(step.charged_usd for step in history.steps())
+    repriced_usd = sum(step.spent(with_audits=True).usd for step in history.steps())
+    if abs(repriced_usd - charged_usd) > 0.001 * charged_usd:
+        cautions.append(
+            f"Prices have changed. Today's column is as charged: ${charged_usd:,.4g} for model "
+            f"calls that would now cost ${repriced_usd:,.4g}. The difference includes that."
+        )
+    return cautions

@@ -1,0 +1,54 @@
+"""What a call that was never made could have cost."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from tierline_policies.replay.history import History, PastStep, StepKey, Tokens
+
+# Another tier's tokeniser makes this much more or less of the same prompt.
+_TOKENISER_SPREAD = 0.25
+
+
+class Guess(NamedTuple):
+    low_usd: float
+    likely_usd: float
+    high_usd: float
+    low_ms: float
+    likely_ms: float
+    high_ms: float
+
+
+class Guesses:
+    def __init__(self, history: History) -> None:
+        self._tiers = history.tiers
+        times: dict[tuple[str, StepKey | None], list[float]] = defaultdict(list)
+        for step in history.steps():
+            for call in step.calls:
+                if call.state != "failed":
+                    times[call.tier, step.key].append(call.ms)
+                    times[call.tier, None].append(call.ms)
+        self._times = {
+            place: np.percentile(ms, [1, 50, 99]).tolist() for place, ms in times.items()
+        }
+
+    def call(self, step: PastStep, tier: str, most_output_tokens: int | None = None) -> Guess:
+        """The answer may be of any length up to its cap, and the prompt cached as it was or not."""
+        card, tokens = self._tiers[tier], step.tokens
+        times = self._times.get((tier, step.key))
+        if times is None:
+            elsewhere = self._times.get((tier, None))
+            times = [0, *elsewhere[1:]] if elsewhere else [0, card.timeout_ms, card.timeout_ms]
+        low_ms, likely_ms, high_ms = times
+        cap = most_output_tokens or max(step.facts.max_output_tokens, tokens.output)
+        fewest = Tokens(tokens.input * (1 - _TOKENISER_SPREAD), 1, tokens.cached)
+        most = Tokens(tokens.input * (1 + _TOKENISER_SPREAD), cap, 0, tokens.cache_write)
+        return Guess(
+            card.price_usd(fewest, low_ms),
+            card.price_usd(tokens._replace(output=min(tokens.output, cap)), likely_ms),
+            card.price_usd(most, high_ms),
+            low_ms,
+            likely_ms,
+            high_ms,
+        )
