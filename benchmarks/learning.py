@@ -1,6 +1,6 @@
 """The learned tier on Banking77's stream, with and without a floor.
 
-    python -m benchmarks.learning FOLDER [SCENARIO ...]
+    python -m benchmarks.learning FOLDER
 
 FOLDER holds test.csv, dev.csv, fewshot_231.csv and categories.json. Texts and labels are PolyAI's
 (PolyAI-LDN/task-specific-datasets, CC BY 4.0), and the recorded GPT-4 answers are from
@@ -13,14 +13,18 @@ import json
 import random
 import tempfile
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import mean, stdev
+from unittest.mock import patch
 
 from benchmarks.banking77 import read_rows
 from benchmarks.embeddings import embed
 from tests.support.cluster import throwaway_servers
 from tests.support.school import School
+from tierline.local import postgres
 from tierline_policies.answers import choices_in
 
 FLOOR = {"floor": {"min_accuracy": 0.83}}
@@ -36,7 +40,8 @@ class Scenario:
 
 
 SCENARIOS = {
-    "no-labels": Scenario({}),
+    # The threshold was chosen on dev.csv.
+    "no-labels": Scenario({"min_confidence": 0.42}),
     "census": Scenario(FLOOR, 1),
     "late": Scenario(FLOOR, 1, (500, 1000)),
     "tenth": Scenario(FLOOR, 0.1),
@@ -93,42 +98,51 @@ def cached_vectors(data, rows):
     return lambda wanted: [known[text] for text in wanted]
 
 
+def stream(data, which):
+    rows = read_rows(data / f"{which}.csv")
+    examples = {row["text"] for row in read_rows(data / "fewshot_231.csv")}
+    return [row for row in rows if which == "test" or row["text"] not in examples]
+
+
+def run_alone(data, which, scenario, seed):
+    rows = stream(data, which)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        # Nothing here is timed.
+        patch.dict(postgres._SETTINGS, fsync="off"),
+        throwaway_servers(Path(scratch, "state")) as servers,
+    ):
+        vectors = cached_vectors(data, rows)
+        return run(servers, Path(scratch, "project"), data, rows, scenario, seed, vectors)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("scenarios", nargs="*", choices=SCENARIOS, default=list(SCENARIOS))
+    parser.add_argument("--scenario", action="append", choices=SCENARIOS)
     parser.add_argument("--rows", choices=["test", "dev"], default="test")
     parser.add_argument("--shuffles", type=int, default=5)
-    parser.add_argument("--min-confidence", type=float, help="in place of the default")
+    parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--trials", action="store_true", help="list each run's trials")
     arguments = parser.parse_args()
-    data = arguments.folder.resolve()
-    rows = read_rows(data / f"{arguments.rows}.csv")
-    examples = {row["text"] for row in read_rows(data / "fewshot_231.csv")}
-    if arguments.rows == "dev":
-        rows = [row for row in rows if row["text"] not in examples]
-    vectors, third = cached_vectors(data, rows), len(rows) - len(rows) // 3
+    data, seeds = arguments.folder.resolve(), range(arguments.shuffles)
+    rows = stream(data, arguments.rows)
+    cached_vectors(data, rows)
+    third = len(rows) - len(rows) // 3
     print(f"GPT-4 alone: {mean(row['gpt4'] == row['gold'] for row in rows):.2%} right")
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        throwaway_servers(Path(scratch, "state")) as servers,
-    ):
-        for name in arguments.scenarios:
-            scenario, figures = SCENARIOS[name], []
-            if arguments.min_confidence and not scenario.rule:
-                scenario = Scenario({"min_confidence": arguments.min_confidence})
-            for seed in range(arguments.shuffles):
-                folder = Path(scratch, f"{name}-{seed}")
-                right, calls, certified_at, trials = run(
-                    servers, folder, data, rows, scenario, seed, vectors
-                )
+    with ProcessPoolExecutor(arguments.jobs, get_context("spawn"), max_tasks_per_child=1) as pool:
+        runs = {
+            name: [pool.submit(run_alone, data, arguments.rows, SCENARIOS[name], s) for s in seeds]
+            for name in arguments.scenario or SCENARIOS
+        }
+        for name, futures in runs.items():
+            figures = []
+            for seed, future in enumerate(futures):
+                right, calls, certified_at, trials = future.result()
                 figures.append([mean(p) for p in (right, calls, right[third:], calls[third:])])
-                served_from = (
-                    f", certified at task {certified_at}" if scenario.rule == FLOOR else ""
-                )
+                since = f", certified at task {certified_at}" if certified_at else ""
                 print(
-                    f"  {name} {seed}: {_say(f'{f:.2%}' for f in figures[-1])}{served_from}",
-                    flush=True,
+                    f"  {name} {seed}: {_say(f'{f:.2%}' for f in figures[-1])}{since}", flush=True
                 )
                 for trial in trials if arguments.trials else []:
                     print("   ", trial)

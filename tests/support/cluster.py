@@ -96,7 +96,7 @@ def migrated_database(servers):
 
 
 class Cluster:
-    """Entering starts the API, a runner and each llama.cpp tier's worker."""
+    """Entering starts the API, a runner and each local tier's worker."""
 
     _redis_databases_in_use = set()
 
@@ -135,7 +135,7 @@ class Cluster:
             self.start_api()
             self.start("runner", "worker")
             for name, tier in self.config["tiers"].items():
-                if tier["engine"] == "llama.cpp":
+                if tier["engine"] != "openai":
                     self.start(name, "worker", "--tier", name)
             self.wait_until_healthy()
         except BaseException:

@@ -93,7 +93,9 @@ def serve(host: str, port: int) -> None:
 
 @click.command()
 @config_option
-@click.option("--tier", metavar="NAME", help="Serve this llama.cpp tier instead of running tasks.")
+@click.option(
+    "--tier", metavar="NAME", help="Serve this llama.cpp or learned tier instead of running tasks."
+)
 def worker(tier: str | None) -> None:
     """Run one runner, or one model worker."""
     from tierline.local.workers import WORKER_ENV, worker_command

@@ -1,7 +1,7 @@
 """Runs one floor: opens trials, weighs them, serves the cheapest certificate, and watches it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ from sqlalchemy import RowMapping
 from tierline.learning.examples import Subject, evidence_from, said
 from tierline.learning.scoring import UNKNOWN, Scored, score
 from tierline.learning.training import Trained
+from tierline.steps.tutor import Version
 from tierline.store.database import record
 from tierline.store.tutor import load_version
 from tierline_policies.floors import drift, trials
@@ -21,8 +22,16 @@ _FEWEST_TO_SPLIT = 300
 _MOST_HELD_BACK = 3000
 _RESULTS_TO_PLAN_ON = 600
 
-ScoreCache = dict[int, dict[int, Scored]]
-"""By trial and example. A frozen version's word on an example never changes."""
+
+@dataclass
+class Remembered:
+    """For a running trial. A frozen version's word on an example never changes."""
+
+    version: Version | None = None
+    scored: dict[int, Scored] = field(default_factory=dict)
+
+
+TrialCache = dict[int, Remembered]
 
 
 class Certifying:
@@ -100,7 +109,7 @@ class Certifying:
             known=len(known),
         )
 
-    def weigh_and_serve(self, cache: ScoreCache) -> None:
+    def weigh_and_serve(self, cache: TrialCache) -> None:
         subject = self._subject
         for trial in self._trials():
             if trial["state"] in ("testing", "certified") and (why := self._why_lapsed(trial)):
@@ -108,7 +117,7 @@ class Certifying:
                 if trial["state"] == "testing" or trial["version_state"] == "withdrawn":
                     self._update(trial, state="lapsed", why=why)
             elif trial["state"] == "testing":
-                self._weigh(trial, cache.setdefault(trial["id"], {}))
+                self._weigh(trial, cache.setdefault(trial["id"], Remembered()))
         known = self._trials()
         for trial in known:
             if trial["state"] != "testing":
@@ -160,14 +169,15 @@ class Certifying:
         )
         return True
 
-    def _weigh(self, trial: RowMapping, scored: dict[int, Scored]) -> None:
-        subject, floor = self._subject, self._floor
+    def _weigh(self, trial: RowMapping, known: Remembered) -> None:
+        subject, floor, scored = self._subject, self._floor, known.scored
         rows = self._later_examples(trial["starts_after"])
         if unscored := [row for row in rows if row["id"] not in scored]:
-            version = trial["version_id"] and load_version(subject.database, trial["version_id"])
-            if trial["version_id"] and version is None:
-                return
-            scored |= score(subject, version, unscored)
+            if trial["version_id"] and known.version is None:
+                known.version = load_version(subject.database, trial["version_id"])
+                if known.version is None:
+                    return
+            scored |= score(subject, known.version, unscored)
         later = self._evidence(rows, scored)
         progress = trials.weigh(floor, later, trial["threshold"], trial["bet"], trial["stake"])
         if progress.results < trials.FEWEST_TO_PLAN and progress.state == "testing":

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ _COLUMNS = """
     cheap_fingerprint, is_cut_off, cheap_passed, is_served, is_sampled, strong_answer,
     strong_fingerprint, label, label_source
 """
+# A trial reads the same few short answers again at each look.
+_comparable = lru_cache(maxsize=4096)(comparable)
 _IS_LABELLED = "label IS NOT NULL AND label_source <> 'complaint'"
 
 
@@ -72,7 +75,9 @@ def vectors_of(rows: Sequence[RowMapping]) -> Floats:
 
 
 def said(setup: Setup, text: str | None) -> str | None:
-    return comparable(text, setup.compare) if text else None
+    if not text:
+        return None
+    return (_comparable if len(text) < 200 else comparable)(text, setup.compare)
 
 
 def right_answer(setup: Setup, row: RowMapping) -> str | None:
@@ -81,6 +86,8 @@ def right_answer(setup: Setup, row: RowMapping) -> str | None:
         # A verdict on the answer that was given.
         given = row["cheap_answer"] if row["is_served"] else row["strong_answer"]
         return said(setup, given) if label else "\0"
+    if isinstance(label, str) and label:
+        return said(setup, label)
     return None if label is None else comparable(label, setup.compare)
 
 

@@ -10,7 +10,7 @@ from sqlalchemy import RowMapping
 from tierline.config.project import Project
 from tierline.errors import ConfigError, Unavailable, one_line
 from tierline.learning import training
-from tierline.learning.certifying import Certifying, ScoreCache
+from tierline.learning.certifying import Certifying, TrialCache
 from tierline.learning.embedding import Embedding
 from tierline.learning.examples import Subject
 from tierline.learning.seeds import seeds_for
@@ -27,7 +27,7 @@ FEWEST_STEPS = 3
 _RECENT_STEPS = 2000
 _STEPS_TO_BE_LIVE = 300
 _MOST_SETUPS = 8
-_MOST_CACHED_TRIALS = 64
+_MOST_CACHED_TRIALS = 16
 _CLAIM = """
     UPDATE tierline.learners SET busy_until = now() + interval '5 minutes' WHERE id = (
         SELECT id FROM tierline.learners l
@@ -56,7 +56,7 @@ class Keeper:
         self._project = project
         self._database = database
         self._embedding = Embedding(engines)
-        self._scores: ScoreCache = {}
+        self._trials: TrialCache = {}
 
     def tend(self, most: int = 20) -> None:
         """Those that have waited longest come first."""
@@ -80,8 +80,8 @@ class Keeper:
                 seen=row["seen_change"],
                 change=row["change"],
             )
-        if len(self._scores) > _MOST_CACHED_TRIALS:
-            self._scores.clear()
+        if len(self._trials) > _MOST_CACHED_TRIALS:
+            self._trials.clear()
 
     def _tend(self, learner: Learner, row: RowMapping) -> bool:
         """False if there is more to do."""
@@ -127,7 +127,7 @@ class Keeper:
         if change:
             self._train(subject, certifying, embedder or "", cheap, split, change)
         if certifying:
-            certifying.weigh_and_serve(self._scores)
+            certifying.weigh_and_serve(self._trials)
         # What was held back for a trial is trained on next.
         return split is None
 

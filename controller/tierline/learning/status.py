@@ -66,7 +66,7 @@ def floor_statuses(database: Database) -> list[FloorStatus]:
         learner = Learner.model_validate(dict(row))
         setups = database.rows(
             """
-            SELECT s.*, steps, s.audits * (audit_day = current_date)::integer AS audits_today
+            SELECT s.*, steps, s.audits * (audit_day = tierline.today())::integer AS audits_today
             FROM (SELECT setup_id, count(*) AS steps, max(id) AS newest FROM (
                       SELECT id, setup_id FROM tierline.examples
                       WHERE learner_id = :id AND setup_id IS NOT NULL

@@ -18,8 +18,8 @@ log = logging.getLogger(__name__)
 _MOST_VERSIONS_IN_MEMORY = 64
 _MOST_STANDINGS = 4096
 _STANDING = """
-    SELECT t.id, t.threshold, t.cheap_fingerprint,
-           s.audits * (s.audit_day = current_date)::integer AS audits_today,
+    SELECT s.id IS NOT NULL AS is_known, t.id, t.threshold, t.cheap_fingerprint,
+           s.audits * (s.audit_day = tierline.today())::integer AS audits_today,
            coalesce(t.version_id, (
                SELECT id FROM tierline.learned_versions
                WHERE learner_id = :learner AND prompt_fingerprint = :prompt AND state = 'ready'
@@ -79,9 +79,10 @@ class PostgresTutor(Tutor):
             return bool(
                 self._database.value(
                     """
-                    UPDATE tierline.setups SET audit_day = current_date,
-                        audits = CASE WHEN audit_day = current_date THEN audits + 1 ELSE 1 END
-                    WHERE id = :id AND (audit_day IS DISTINCT FROM current_date OR audits < :most)
+                    UPDATE tierline.setups SET audit_day = tierline.today(),
+                        audits = CASE WHEN audit_day = tierline.today() THEN audits + 1 ELSE 1 END
+                    WHERE id = :id
+                      AND (audit_day IS DISTINCT FROM tierline.today() OR audits < :most)
                     RETURNING true
                     """,
                     id=setup.id,
@@ -97,11 +98,13 @@ class PostgresTutor(Tutor):
             "population": setup.population,
             "prompt_fingerprint": setup.prompt_fingerprint,
         }
+        _, row = self._standings.get(setup.id, (0, None))
+        is_known = row and row["is_known"]
         with _unless_away():
             self._database.call(
                 "add_example",
                 learner=learner_record(learner),
-                setup=record(setup.model_dump(mode="json")),
+                setup=None if is_known else record(setup.model_dump(mode="json")),
                 example=record(columns),
                 embedding=example.embedding,
             )

@@ -17,8 +17,6 @@ Origin = Literal["name", "example", "teacher", "label", "seen"]
 """A choice's own name; a user's example; the strong tier's answer; a true label; an input that
 the head served itself, and that has no answer."""
 
-DEFAULT_MIN_CONFIDENCE = 0.6
-
 _FORMAT = 1
 # The larger a row's ridge, the less the head bends to fit it.
 _RIDGES = {"name": 0.1, "example": 0.15, "label": 0.15, "teacher": 0.6, "seen": 0.7}

@@ -132,6 +132,10 @@ CREATE TABLE tierline.trials (
 );
 CREATE INDEX trials_setup ON tierline.trials (setup_id);
 
+CREATE FUNCTION tierline.today() RETURNS date LANGUAGE sql STABLE AS $$
+    SELECT (now() AT TIME ZONE tierline.timezone())::date
+$$;
+
 -- A label names a step by its path, or by a name that only one step of the task has. The newest
 -- counts; it is evidence if any label of that step came from a census or a sample.
 -- The caller holds the task's lock.
@@ -173,7 +177,7 @@ BEGIN
     FROM jsonb_populate_record(NULL::tierline.learners, p_learner) ON CONFLICT DO NOTHING;
 END $$;
 
--- A task's example. A null p_setup adds none: it is for stored tasks, which no setup served.
+-- A task's example. p_setup is null if it is known to be there, or if no setup served the step.
 CREATE FUNCTION tierline.add_example(p_learner jsonb, p_setup jsonb, p_example jsonb, p_embedding bytea)
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
