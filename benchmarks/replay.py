@@ -1,6 +1,6 @@
 """Checks that replay's 95% interval covers the true cost per resolved task.
 
-    python -m benchmarks.replay [--histories 1000] [--tasks 400]
+    python -m benchmarks.replay [--histories 1000] [--tasks 400] [--case WORD]
     python -m benchmarks.replay --real [--tasks 1000]
 
 A simulated task has three steps, heavy-tailed prompts, and rework whose cost is heavy-tailed too.
@@ -212,12 +212,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--histories", type=int, default=1000)
     parser.add_argument("--tasks", type=int, help="in each history: 400, or 1000 with --real")
+    parser.add_argument("--case", default="", help="only cases with this word in their name")
     parser.add_argument("--real", action="store_true")
     given = parser.parse_args()
     if given.real:
         print(json.dumps(against_a_real_run(given.tasks or 1000), indent=2))
         return
     for name, case in CASES.items():
+        if given.case not in name:
+            continue
         found = coverage(case, given.histories, given.tasks or 400, true_cost_usd(case))
         print(name, json.dumps(found), flush=True)
 

@@ -120,6 +120,7 @@ def test_dear_rework_buys_more_quality_than_the_floor_asks(both_asked):
     free, dear = (tuned(both_asked, rework_usd=usd, min_accuracy=0.7) for usd in (0, 0.02))
     assert chosen(dear)["quality"] > chosen(free)["quality"]
     assert dear.policy.rules[0].floor.min_accuracy > 0.85
+    assert any("a stricter floor" in note for note in dear.notes)
 
 
 def test_a_latency_budget_changes_the_choice_or_is_refused(both_asked):

@@ -88,6 +88,11 @@ def tune(
             quality = menu.curve(choice.rule).quality(goal.floor.measure, at)
             thresholds[planner.plan(held_out_steps[0]).decision.rule or 0, key] = at
         steps.append(_step(search, options, choice, quality))
+        if not choice.is_todays and (own := choice.rule.floor) and own.level > goal.floor.level:
+            notes.append(
+                f"Step '{key.step}' gets a stricter floor than you gave, {own.measure} "
+                f"{abs(own.level):g}, since that costs less with rework or keeps to the budget."
+            )
         if quality and quality.mean < goal.floor.level:
             found = f"'{key.step}' has {_in_words(quality, goal)} on the held-out half"
             if quality.mean + _Z * quality.error < goal.floor.level:
