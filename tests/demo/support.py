@@ -1,6 +1,7 @@
 """Reads what a demo printed, and what it left behind."""
 
 import re
+from decimal import Decimal
 
 import psutil
 import psycopg
@@ -12,6 +13,15 @@ from tierline.local.servers import PrivateServers
 def printed(output, label):
     """A row of the comparison: all-frontier's cell, then tiered's."""
     return list(re.search(rf"^ *{label} +(\S+) +(\S+) *$", output, re.MULTILINE).groups())
+
+
+def dollars(cell):
+    return None if cell == "-" else Decimal(cell.removeprefix("$"))
+
+
+def paid_flags(server):
+    address = f"--base-url={server.base_url}"
+    return ["--paid-model=scripted", "--price", "2", "8", address, "--api-key-env=DEMO_KEY"]
 
 
 def sql(folder, query):

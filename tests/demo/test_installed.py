@@ -1,5 +1,10 @@
-"""The demo on real models, from a wheel, in an environment that cannot see the checkout."""
+"""The demo from a wheel, in an environment that cannot see the checkout.
 
+A start is slow, so there are three, in one folder. Two runs have a scripted server as their paid
+API, and `--serve` has the stand-in. The local and learned tiers are always the real models.
+"""
+
+import json
 import os
 import re
 import signal
@@ -9,16 +14,35 @@ import sysconfig
 import venv
 from decimal import Decimal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from tests.demo.support import descendants, is_alive, printed, sql
+from tests.demo.support import descendants, dollars, is_alive, paid_flags, printed, sql
 from tests.support.cluster import clean_environment, eventually
-from tests.support.model_server import ModelServer
+from tests.support.model_server import ModelServer, last_text
+from tierline.demo.setup import write_project
+from tierline.demo.stream import made_up_tickets
 from tierline.local.servers import discard
 
 pytestmark = pytest.mark.timeout(600)
 CHECKOUT = Path(__file__).parents[2]
+TOPICS = {ticket.text: ticket.topic for ticket in made_up_tickets(150)}
+LOCKED_OUT = '{"text": "I forgot my password."}'
+TASKS = """
+    SELECT t.tenant, t.workflow, policy_version, input, output, 1 AS tasks,
+           outcome = 'resolved' AS resolved, c.*, EXISTS (
+               SELECT FROM tierline.attempts a
+               WHERE task_id = t.id AND tier = 'learned' AND a.state = 'accepted'
+           ) AS served_by_learned
+    FROM tierline.tasks t, LATERAL (
+        SELECT count(*) FILTER (WHERE tier = 'local') AS "calls to local",
+               count(*) FILTER (WHERE tier = 'frontier') AS "calls to frontier",
+               coalesce(sum(cost_usd) FILTER (WHERE tier = 'frontier'), 0) AS frontier_usd,
+               coalesce(sum(cost_usd), 0) AS cost_usd
+        FROM finance.charges WHERE task_id = t.id) c
+    ORDER BY submitted_at
+"""
 
 
 def output_of(*argv, **options):
@@ -46,15 +70,70 @@ def home(tmp_path_factory):
 def shell(home):
     """Options for a process of a user who has a paid API's key exported."""
     with ModelServer() as paid_api:
-        env = clean_environment(OPENAI_API_KEY="secret", OPENAI_BASE_URL=paid_api.base_url)
+        env = clean_environment(
+            DEMO_KEY="demo-secret", OPENAI_API_KEY="secret", OPENAI_BASE_URL=paid_api.base_url
+        )
         env.pop("PYTHONPATH", None)
         yield {"cwd": home, "env": env}
         assert not paid_api.connections
 
 
+def respond(request):
+    text = last_text(request)
+    if text in TOPICS:
+        # Always wrong on one topic, so that only the labels can teach it.
+        return json.dumps({"topic": TOPICS[text].replace("invoice", "refund")})
+    if "response_format" in request:
+        return '{"customer_wants": "order status"}'
+    _, is_reply, facts = text.partition("Facts: ")
+    return facts if is_reply else re.search(r"\d{4}", text)[0]
+
+
+def leave_an_older_demo(folder):
+    """With none of the learned tier's files, keys or tables."""
+    config_path = write_project(folder, None, 8001)
+    config_path.write_text(config_path.read_text().replace("\nlearning:", "\nunknown:"))
+    for name in ("triage.py", "learned.yaml", "examples.csv"):
+        (folder / name).unlink()
+    sql(
+        folder,
+        "SELECT 1; CREATE SCHEMA tierline; "
+        "CREATE TABLE tierline.alembic_version AS SELECT '0001' AS version_num",
+    )
+
+
 @pytest.fixture(scope="module")
-def output(home, shell):
-    return output_of(home / "venv/bin/tierline", "demo", "--dir=my demo", "--tickets=3", **shell)
+def runs(home, shell):
+    """A whole run, then one with little of its cap left; and the ledger after both."""
+    folder = home / "my demo"
+    leave_an_older_demo(folder)
+    with ModelServer(respond) as server:
+        demo = [home / "venv/bin/tierline", "demo", "--dir=my demo", *paid_flags(server)]
+        first = output_of(*demo, "--tickets=1", "--stream=150", **shell)
+        first_usd = server.tally_usd
+        # The local and learned tiers' charges count too.
+        [[spent_usd]] = [
+            r.values() for r in sql(folder, "SELECT sum(cost_usd) FROM finance.charges")
+        ]
+        cap_usd = round(spent_usd + Decimal("0.003"), 4)
+        second = output_of(*demo, "--tickets=4", "--stream=150", f"--cap-usd={cap_usd}", **shell)
+    tasks = sql(folder, TASKS)
+    tenants = sorted({task["tenant"] for task in tasks})
+    return SimpleNamespace(
+        outputs=[first, second],
+        tasks=[[task for task in tasks if task["tenant"] == tenant] for tenant in tenants],
+        server=server,
+        first_usd=first_usd,
+        cap_usd=cap_usd,
+    )
+
+
+def total(tasks, column):
+    return sum(task[column] for task in tasks)
+
+
+def rounded(amount_usd):
+    return Decimal(f"{amount_usd:.3g}")
 
 
 def test_the_checkout_is_not_imported(home, shell):
@@ -64,38 +143,81 @@ def test_the_checkout_is_not_imported(home, shell):
     assert str(CHECKOUT / "controller") not in paths
 
 
-def test_it_says_what_is_make_believe(output):
-    assert "is a small stand-in, and the prices are examples" in output
+def test_a_paid_run_says_what_it_will_do(runs):
+    introduction = runs.outputs[0].partition("Starting Postgres")[0]
+    assert "a PAID API, capped at $0.50 a day" in introduction
+    assert "up to 150 more tickets.\nEach of those may be one paid call" in introduction
+    assert "stand-in" not in runs.outputs[0]
+    assert "The tickets and their labels are made up." in runs.outputs[0]
+    assert {headers["authorization"] for headers in runs.server.headers} == {"Bearer demo-secret"}
 
 
-def test_the_figures_are_the_ledgers(home, output):
-    policies = sql(
-        home / "my demo",
-        """
-        SELECT count(DISTINCT task_id) AS tasks,
-               count(DISTINCT task_id) FILTER (WHERE outcome = 'resolved') AS resolved,
-               count(*) FILTER (WHERE tier = 'local') AS "calls to local",
-               count(*) FILTER (WHERE tier = 'frontier') AS "calls to frontier",
-               sum(c.cost_usd) AS cost
-        FROM finance.tasks t JOIN finance.charges c USING (task_id)
-        WHERE t.tenant LIKE 'demo-%' GROUP BY policy_version ORDER BY policy_version
-        """,
-    )
-    assert [(row["tasks"], row["calls to local"] > 0) for row in policies] == [
-        (3, False),
-        (3, True),
+def test_an_older_folders_database_is_set_aside_once(runs):
+    assert ["kept as `tierline_before`" in output for output in runs.outputs] == [True, False]
+
+
+@pytest.mark.parametrize(("run", "tickets"), [(0, 1), (1, 4)])
+def test_the_comparison_is_the_ledgers_for_that_run(runs, run, tickets):
+    output = runs.outputs[run]
+    policies = [
+        [task for task in runs.tasks[run] if task["policy_version"].startswith(name)]
+        for name in ("all-frontier@", "tiered@")
     ]
+    assert [len(tasks) for tasks in policies] == [tickets, tickets]
     for label in ("tasks", "resolved", "calls to local", "calls to frontier"):
-        assert printed(output, label) == [str(row[label]) for row in policies]
-    for label, amounts_usd in {
-        "cost": [row["cost"] for row in policies],
-        "COST PER RESOLVED TASK": [row["cost"] / row["resolved"] for row in policies],
-    }.items():
-        shown_usd = [Decimal(cell.removeprefix("$")) for cell in printed(output, label)]
-        assert shown_usd == [Decimal(f"{amount:.3g}") for amount in amounts_usd]
+        assert printed(output, label) == [str(total(tasks, label)) for tasks in policies]
+    for index, tasks in enumerate(policies):
+        cost_usd, resolved = total(tasks, "cost_usd"), total(tasks, "resolved")
+        assert dollars(printed(output, "cost")[index]) == rounded(cost_usd)
+        each_usd = rounded(cost_usd / resolved) if resolved else None
+        assert dollars(printed(output, "COST PER RESOLVED TASK")[index]) == each_usd
 
 
-def test_the_commands_to_go_on_work_as_printed(home, shell, output):
+def test_both_policies_resolve_a_ticket_and_one_tries_the_local_tier(runs):
+    assert printed(runs.outputs[0], "resolved") == ["1", "1"]
+    assert [calls != "0" for calls in printed(runs.outputs[0], "calls to local")] == [False, True]
+    assert "could not be served" not in runs.outputs[0]
+    assert "Failed tasks" not in runs.outputs[0]
+
+
+def test_the_learned_tier_takes_over_once_it_is_certified(runs):
+    output = runs.outputs[0]
+    stream = [task for task in runs.tasks[0] if task["workflow"] == "triage"]
+    batches = [stream[start : start + 15] for start in range(0, len(stream), 15)]
+    rows = re.findall(r"^ *\d+-\d+ +(\d+%) +(\d+%) +(\S+)$", output, re.MULTILINE)
+    for (served, accuracy, each), tasks in zip(rows, batches, strict=True):
+        right = sum(task["output"] == {"topic": TOPICS[task["input"]["text"]]} for task in tasks)
+        assert right == total(tasks, "resolved")
+        assert served == f"{total(tasks, 'served_by_learned') / 15:.0%}"
+        assert accuracy == f"{right / 15:.0%}"
+        assert dollars(each) == rounded(total(tasks, "cost_usd") / right)
+
+    labels = int(re.search(r"-- certified after (\d+) labels: min_accuracy 0.7 ", output)[1])
+    before, after = stream[:labels], stream[labels:]
+    assert (total(before, "served_by_learned"), len(after)) == (0, 30)
+    assert total(after, "served_by_learned") >= 24 <= total(after, "resolved")
+    assert total(after, "cost_usd") < total(before[-30:], "cost_usd") / 2
+    status = output.partition("$ tierline policy status")[2]
+    assert "(rule 1): min_accuracy 0.7 at 0.95 confidence\n  Certified since" in status
+    assert f"Labels: {len(stream)} census" in status
+
+
+def test_the_cap_holds_across_runs(runs):
+    assert re.search(r"could not be served: \d+\. .*daily cap of", runs.outputs[1])
+    assert 0 < runs.first_usd < runs.server.tally_usd <= runs.cap_usd
+    assert sum(total(tasks, "frontier_usd") for tasks in runs.tasks) == runs.server.tally_usd
+
+
+def test_a_run_that_does_not_certify_says_so_and_why(runs):
+    act = runs.outputs[1].partition("A learned tier takes over")[2]
+    assert re.search(r"Failed tasks: 15\. .*daily cap of", act)
+    assert re.search(r"This run earned no certificate in (15|30) tickets", act)
+    assert "certified after" not in act
+    assert "Certified since" not in act
+
+
+def test_the_commands_to_go_on_work_as_printed(home, shell, runs):
+    output = runs.outputs[0]
     serve, *commands, _ = re.findall(r"^  (.+)$", output.partition("To go on")[2], re.MULTILINE)
     log = home / "serve.log"
     with log.open("w") as file:
@@ -104,11 +226,13 @@ def test_the_commands_to_go_on_work_as_printed(home, shell, output):
         eventually(lambda: "Up at" in log.read_text() or server.poll() is not None, timeout_s=200)
         assert server.poll() is None, log.read_text()
         started = descendants(server)
+        # So that the stand-in, too, is known to answer the stream's step.
+        commands.append(f"{home}/venv/bin/tierline submit triage '{LOCKED_OUT}' --wait")
         answers = output_of("sh", "-ec", "\n".join(commands), **shell)
     finally:
         server.send_signal(signal.SIGINT)
         server.wait()
-    for expected in ("look_up", "all-frontier@", '"order": "4417"'):
+    for expected in ("look_up", "all-frontier@", '"order": "4417"', "Certified since", '"login"'):
         assert expected in answers
     assert server.returncode == 0
     eventually(lambda: not any(map(is_alive, started)))

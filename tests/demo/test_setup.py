@@ -2,7 +2,9 @@ import pytest
 
 from tierline import ConfigError
 from tierline.config.project import Project
+from tierline.demo import messages
 from tierline.demo.models import fetch_models
+from tierline.demo.older import set_old_database_aside
 from tierline.demo.setup import PaidApi, write_project
 from tierline.local.state import project_lock
 
@@ -18,6 +20,7 @@ def test_edits_are_kept_but_a_paid_api_is_not(folder):
 def test_another_project_is_left_alone(folder):
     folder.mkdir()
     (folder / "tierline.yaml").write_text("mine")
+    set_old_database_aside(folder)
     with pytest.raises(ConfigError, match="is not the demo's"):
         write_project(folder, None, 8001)
     assert [(file.name, file.read_text()) for file in folder.iterdir()] == [
@@ -30,6 +33,11 @@ def test_a_running_demo_keeps_its_config(folder):
     with project_lock(folder / ".tierline"), pytest.raises(ConfigError, match="running"):
         write_project(folder, None, 8002)
     assert ":8001/" in config_path.read_text()
+
+
+def test_it_says_what_is_make_believe():
+    assert "frontier  a stand-in" in messages.introduction(None)
+    assert "is a small stand-in, and the prices are examples" in messages.caveats(None)
 
 
 def test_a_model_that_cannot_be_fetched_is_named(tmp_path):

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 
 from tierline.demo.project import support as desk
+from tierline.demo.project import triage
+from tierline.demo.stream import made_up_tickets
 from tierline.testing import in_order, run_workflow
 
 TEXT = "Where is order 4417? I live at 1600 Elm Street."
@@ -93,3 +95,19 @@ def test_every_sample_can_be_resolved_and_none_is_in_a_prompt():
         )
         assert result.outcome == "resolved", row
         assert (order or row["text"]) not in examples
+
+
+def test_the_stream_has_no_ticket_twice_and_none_that_was_given_away():
+    tickets = made_up_tickets(1000)
+    texts = {ticket.text for ticket in tickets}
+    assert len(texts) == 1000
+    assert made_up_tickets(150) == tickets[:150]
+    with Path(desk.__file__).with_name("examples.csv").open(newline="") as file:
+        examples = list(csv.DictReader(file))
+    given = [row["text"] for row in examples] + triage.SYSTEM.split('"')[1::6]
+    assert not [text for text in texts if any(example in text for example in given)]
+    topics = {ticket.topic for ticket in tickets}
+    assert topics == {row["label"] for row in examples}
+    for topic in topics:
+        result = run_workflow(triage.triage, {"text": "Hi"}, answers={"sort": {"topic": topic}})
+        assert result.output.topic == topic

@@ -7,6 +7,8 @@ import click
 
 from tierline.errors import ConfigError
 
+_STREAM = 150
+
 
 @click.command()
 @click.option(
@@ -17,7 +19,18 @@ from tierline.errors import ConfigError
     show_default=True,
     help="Where the demo's project is written.",
 )
-@click.option("--tickets", type=click.IntRange(min=1), metavar="N", help="Run only the first N.")
+@click.option(
+    "--tickets",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Compare the policies on only the first N.",
+)
+@click.option(
+    "--stream",
+    type=click.IntRange(0, 1000),
+    metavar="N",
+    help=f"The most tickets for the learned tier.  [default: {_STREAM}, or 0 with --tickets]",
+)
 @click.option("--serve", is_flag=True, help="Run no tickets; keep the services up until Ctrl-C.")
 @click.option("--paid-model", metavar="NAME", help="Use this model of a paid API as the frontier.")
 @click.option(
@@ -52,6 +65,7 @@ from tierline.errors import ConfigError
 def demo(
     folder: Path,
     tickets: int | None,
+    stream: int | None,
     serve: bool,
     paid_model: str | None,
     price: tuple[float, float] | None,
@@ -59,9 +73,9 @@ def demo(
     api_key_env: str,
     cap_usd: float,
 ) -> None:
-    """Compare two policies on sample support tickets.
+    """Compare two policies on sample support tickets, then watch a learned tier take over.
 
-    One is all-frontier, the other tiered. It calls a paid API only with --paid-model.
+    One policy is all-frontier, the other tiered. It calls a paid API only with --paid-model.
     """
     from tierline.local.signals import stop_on_signals
 
@@ -73,6 +87,8 @@ def demo(
         # Not repeated, in case the key itself was given as the name.
         variable = api_key_env if api_key_env.isupper() else "the variable in --api-key-env"
         raise ConfigError(f"{variable} is not set; export the API's key in it")
+    if stream is None:
+        stream = 0 if tickets else _STREAM
     with stop_on_signals() as signals:
         from tierline.demo.run import run_demo, serve_demo
         from tierline.demo.setup import PaidApi
@@ -85,6 +101,6 @@ def demo(
         if serve:
             serve_demo(folder, paid)
         else:
-            run_demo(folder, paid, tickets)
+            run_demo(folder, paid, tickets, stream)
     if signals and not serve:
         raise SystemExit(128 + signals[0])

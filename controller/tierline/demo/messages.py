@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from tierline.config import environment
-from tierline.demo.setup import LOCAL_MODEL, STAND_IN_MODEL, PaidApi
+from tierline.demo.setup import EMBEDDING_MODEL, LOCAL_MODEL, STAND_IN_MODEL, PaidApi
 from tierline.reports.figures import usd
 
 _SETTINGS = (environment.CONFIG, environment.DATABASE_URL, environment.URL)
@@ -21,20 +21,33 @@ def introduction(paid: PaidApi | None) -> str:
         frontier = f"a stand-in: {STAND_IN_MODEL},"
         frontier_note = "behind an OpenAI-compatible server on loopback"
     return (
-        "Support tickets go through Celery, Redis and two model tiers into Postgres.\n"
+        "Support tickets go through Celery, Redis and three model tiers into Postgres.\n"
         f"  local     {LOCAL_MODEL} on llama.cpp\n"
+        f"  learned   {EMBEDDING_MODEL}, and a classifier trained as it runs\n"
         f"  frontier  {frontier}\n"
         f"            {frontier_note}\n"
     )
 
 
+def plan(paid: PaidApi | None, stream_limit: int) -> str:
+    if not stream_limit:
+        return "Two policies are compared. The learned tier's act is left out; --stream runs it.\n"
+    cost = "Each of those may be one paid call, under the same cap.\n" if paid else ""
+    return (
+        "First two policies are compared. Then the learned tier tries to take a step over,\n"
+        f"on a stream of up to {stream_limit} more tickets.\n{cost}"
+    )
+
+
 def caveats(paid: PaidApi | None) -> str:
     tiers = (
-        "The local tier's price is an example."
+        "The prices of the local and learned tiers are examples."
         if paid
         else "The frontier tier is a small stand-in, and the prices are examples."
     )
-    return f"{tiers}\nThe tickets are made up. Every figure is measured in this run."
+    return (
+        f"{tiers}\nThe tickets and their labels are made up. Every figure is measured in this run."
+    )
 
 
 def settings_in_the_way() -> list[str]:
@@ -42,9 +55,15 @@ def settings_in_the_way() -> list[str]:
     return [name for name in _SETTINGS if os.environ.get(name)]
 
 
-def next_steps(folder: Path, task_id: str, to_unset: list[str]) -> str:
+def next_steps(folder: Path, task_id: str, to_unset: list[str], tenant: str | None) -> str:
+    """`tenant` is the stream's, if there was one."""
     tierline, where = _program(), shlex.quote(str(folder))
     unset = f"  unset {' '.join(to_unset)}\n" if to_unset else ""
+    floor = (
+        f"  {tierline} policy apply learned.yaml\n  {tierline} policy status --tenant {tenant}\n"
+        if tenant
+        else ""
+    )
     return (
         "To go on, start the services again, with this run's data:\n"
         f"  {tierline} demo --dir {where} --serve\n"
@@ -54,7 +73,8 @@ def next_steps(folder: Path, task_id: str, to_unset: list[str]) -> str:
         f"  {tierline} show {task_id}\n"
         f"  {tierline} report\n"
         f"""  {tierline} submit support '{{"text": "Where is my order 4417?"}}' --wait\n"""
-        "Then stop them, edit tiered.yaml or support.py there, and compare again:\n"
+        f"{floor}"
+        "Then stop them, edit tiered.yaml, learned.yaml or support.py there, and compare again:\n"
         f"  {tierline} demo --dir {where}\n"
         "`tierline init` starts a project of your own."
     )

@@ -10,29 +10,33 @@ import click
 
 from tierline.api.client import Client
 from tierline.api.server import listen
-from tierline.cli.display import harmless
 from tierline.config import environment
 from tierline.config.project import Project
 from tierline.demo import messages, setup
 from tierline.demo.comparison import print_comparison
 from tierline.demo.models import fetch_models
-from tierline.demo.tickets import LEGEND, Task, read_tickets, run_tickets
+from tierline.demo.older import set_old_database_aside
+from tierline.demo.takeover import run_takeover
+from tierline.demo.tickets import LEGEND, Task, print_failures, read_tickets, run_tickets
 from tierline.local.stack import Stack, answers_ok, running_stack
 from tierline.local.workers import python_module
 
 _POLICY_FILES = ("all-frontier.yaml", "tiered.yaml")
 
 
-def run_demo(folder: Path, paid: setup.PaidApi | None, ticket_limit: int | None) -> None:
+def run_demo(
+    folder: Path, paid: setup.PaidApi | None, ticket_limit: int | None, stream_limit: int
+) -> None:
     to_unset = messages.settings_in_the_way()
     # A tenant for this run alone keeps earlier runs out of its figures.
     tenant = f"demo-{datetime.now():%Y%m%d-%H%M%S}"
     with (
-        _services(folder, paid) as stack,
+        _services(folder, paid, messages.plan(paid, stream_limit)) as stack,
         Client(stack.url, stack.settings[environment.ADMIN_KEY]) as client,
     ):
         project = stack.project
         policies = [project.load_policy(project.folder / name) for name in _POLICY_FILES]
+        learned = project.load_policy(project.folder / "learned.yaml") if stream_limit else None
         tickets = read_tickets(stack, client)[:ticket_limit]
         click.echo(LEGEND, err=True)
         tasks: list[Task] = []
@@ -40,10 +44,12 @@ def run_demo(folder: Path, paid: setup.PaidApi | None, ticket_limit: int | None)
         for policy in policies:
             tasks += run_tickets(stack, client, policy, tickets, tenant)
         print_comparison(stack.database, tenant, [policy.version for policy in policies])
-    if errors := [task["error"] for task in tasks if task["state"] == "failed"]:
-        click.echo(f"Failed tasks: {len(errors)}. The first: {harmless(errors[0])}")
+        print_failures(tasks)
+        if learned:
+            run_takeover(stack, client, learned, stream_limit, tenant)
     click.echo(f"{messages.caveats(paid)}\n")
-    click.echo(messages.next_steps(project.folder, _most_telling(tasks)["id"], to_unset))
+    task_id = _most_telling(tasks)["id"]
+    click.echo(messages.next_steps(project.folder, task_id, to_unset, tenant if learned else None))
 
 
 def serve_demo(folder: Path, paid: setup.PaidApi | None) -> None:
@@ -53,7 +59,9 @@ def serve_demo(folder: Path, paid: setup.PaidApi | None) -> None:
         stack.tend_forever()
 
 
-def _services(folder: Path, paid: setup.PaidApi | None) -> AbstractContextManager[Stack]:
+def _services(
+    folder: Path, paid: setup.PaidApi | None, plan: str = ""
+) -> AbstractContextManager[Stack]:
     # The demo's tasks and policies must never reach a real installation.
     for name in (environment.DATABASE_URL, environment.BROKER_URL, "TIERLINE_STANDIN_KEY"):
         os.environ.pop(name, None)
@@ -61,9 +69,11 @@ def _services(folder: Path, paid: setup.PaidApi | None) -> AbstractContextManage
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     with listen("127.0.0.1", 0) as trial:
         stand_in_port = trial.getsockname()[1]
+    set_old_database_aside(folder)
     project = Project(setup.write_project(folder, paid, stand_in_port))
-    click.echo(messages.introduction(paid))
-    fetch_models([setup.LOCAL_MODEL] if paid else [setup.LOCAL_MODEL, setup.STAND_IN_MODEL])
+    click.echo(messages.introduction(paid) + plan)
+    if not paid:
+        fetch_models([setup.STAND_IN_MODEL])
     click.echo("Starting Postgres, Redis and the workers")
     before_runner = None if paid else partial(_start_stand_in, port=stand_in_port)
     return running_stack(project, 0, click.echo, before_runner)

@@ -4,6 +4,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import click
+
 from tierline.api.client import Client, TaskHandle
 from tierline.batches.batch import BatchFile
 from tierline.cli.display import harmless, progress_bars
@@ -40,26 +42,33 @@ def run_tickets(
     with progress_bars() as progress:
         progress.console.out(f"\nPolicy {policy.name}", style="bold", highlight=False)
         bar = progress.add_task(policy.name, total=len(tickets))
-        for task in _as_they_end(stack, client, tickets, tenant):
+        for task in as_they_end(stack, client, "support", tickets, tenant):
             tasks.append(task)
             progress.advance(bar)
             progress.console.out(_ticket_line(task), highlight=False)
     return tasks
 
 
-def _as_they_end(stack: Stack, client: Client, tickets: list[Any], tenant: str) -> Iterator[Task]:
+def as_they_end(
+    stack: Stack, client: Client, workflow: str, tickets: list[Any], tenant: str
+) -> Iterator[Task]:
     # Submitted all at once, a task's time would be mostly its place in the queue.
     at_once = stack.project.config.runner.threads
     waiting = list(tickets)
     running: list[TaskHandle] = []
     while waiting or running:
         while waiting and len(running) < at_once:
-            running.append(client.submit("support", waiting.pop(0), tenant=tenant))
+            running.append(client.submit(workflow, waiting.pop(0), tenant=tenant))
         time.sleep(_POLL_EVERY_S)
         stack.tend()
         for handle in [h for h in running if h.get(steps=False)["state"] in FINAL_STATES]:
             running.remove(handle)
             yield handle.get()
+
+
+def print_failures(tasks: list[Task]) -> None:
+    if errors := [task["error"] for task in tasks if task["state"] == "failed"]:
+        click.echo(f"Failed tasks: {len(errors)}. The first: {harmless(errors[0])}")
 
 
 def _ticket_line(task: Task) -> str:
