@@ -23,7 +23,9 @@ def steps(chance, count, accuracy, agreement=1.0):
     """Labelled steps on which both tiers have this accuracy, whatever the score."""
     cheap, strong = chance.random((2, count)) < accuracy
     agree, every = chance.random(count) < agreement, np.ones(count, dtype=bool)
-    return Evidence(chance.random(count), cheap, strong, agree, *[every] * 4, np.arange(count))
+    return Evidence(
+        chance.random(count), cheap, strong, strong, agree, *[every] * 4, np.arange(count)
+    )
 
 
 def labels_to_certify(floor, accuracy, labels, seed, flattery=0.0, turn=100):

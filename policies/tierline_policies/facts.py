@@ -63,5 +63,9 @@ class Facts(_Frozen):
     tiers: dict[str, TierFacts] = {}
 
     @property
+    def data_classes(self) -> list[str]:
+        return [name for name in (self.data_class, self.other_data_class) if name]
+
+    @property
     def time_left_ms(self) -> float | None:
         return self.left.total_ms

@@ -13,8 +13,8 @@ FLOOR = Floor(min_accuracy=0.83)
 
 
 def evidence(*rows):
-    """A row is its score, then letters: c, s right; a agree; h has strong; d drawn; l; census."""
-    flags = [np.array([letter in row[1] for row in rows]) for letter in "csahdl!"]
+    """A row is its score, then a letter for each of Evidence's flags that is set."""
+    flags = [np.array([letter in row[1] for row in rows]) for letter in "csmahdl!"]
     return Evidence(np.array([row[0] for row in rows]), *flags, -np.arange(len(rows)))
 
 
@@ -43,12 +43,13 @@ def test_failed_trials_never_empty_the_bank():
 
 def test_what_is_unknown_counts_against_the_choice():
     rows = evidence(
-        (0.9, "cl!"), (0.9, "c"), (0.1, "cl!"), (0.1, "shdl!"), (0.9, "dl!"), (0.9, "c")
+        (0.9, "cl!"), (0.9, "c"), (0.1, "cl!"), (0.1, "smhdl!"), (0.9, "mdl!"), (0.9, "c")
     )
     assert list(known_results(FLOOR, rows, 0.5)) == [1, 0, 1, 0]
     assert list(sound_results(FLOOR, rows, 0.5)) == [1, 0, 0, 1, 0]
     assert list(known_results(Floor(max_loss=0.1), rows, 0.5)) == [0, -1]
-    assert list(known_results(Floor(min_agreement=0.9), rows, 0.5)) == [1, 0]
+    assert list(known_results(Floor(min_agreement=0.9), rows, 0.5)) == [1]
+    assert list(sound_results(Floor(min_agreement=0.9), rows, 0.5)) == [1, 0]
     sample = evidence((0.9, "cl"), (0.9, "c"), (0.9, "l"))
     assert list(sound_results(FLOOR, sample, 0.5)) == [0, 1]
 

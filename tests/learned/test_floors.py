@@ -6,6 +6,10 @@ from decimal import Decimal
 import pytest
 
 from tests.learned.tickets import TOPICS, teach, topic_of
+from tierline.learning.examples import evidence_from
+from tierline.steps.tutor import Setup
+from tierline_policies.floors.evidence import known_results
+from tierline_policies.quality import Floor
 
 ACCURACY = {"floor": {"min_accuracy": 0.7, "audit": {"share": 0}}}
 
@@ -90,6 +94,13 @@ def test_a_new_version_earns_its_own_certificate_while_the_old_one_serves(open_s
     assert floor["certificate"]["version"] == first < floor["trials"][-1]["version"]
     teach(school, tickets, 35, label=topic_of)
     assert school.floors()[0]["certificate"]["version"] > first
+    # What the old one served is not held to the new one's baselines.
+    school.sql("UPDATE tierline.trials SET baselines = '{\"agreement\": 0.9}'")
+    school.sql(
+        "UPDATE tierline.examples SET is_sampled = true, strong_answer = 'x' WHERE is_served"
+    )
+    teach(school, tickets, 1)
+    assert school.value("SELECT count(*) FROM tierline.quality_alerts") == 0
     school.cli("learned", "rollback", "classify")
     school.learn()
     assert school.floors()[0]["certificate"]["version"] == first
@@ -210,3 +221,53 @@ def test_the_status_says_what_stands_in_the_way(open_school, tickets, change, no
         more, label = change(number)
         school.label(school.ask(tickets.make(**more))[0], label)
     assert note in school.cli("policy", "status").stdout
+
+
+def test_history_that_tierline_ran_itself_is_no_evidence(open_school, tickets, tmp_path):
+    school = open_school(ACCURACY)
+    made = [tickets.make() for _ in range(6)]
+    for ticket in made:
+        school.ask(ticket)
+    texts = [ticket["text"] for ticket in made] + [tickets.text("login") + " new"]
+    path = tmp_path / "history.csv"
+    for source in ("census", "sample"):
+        path.write_text("\n".join(["text,label", *(f"{t},{topic_of(t)}" for t in texts)]))
+        school.cli("learned", "import", "classify", path, "--source", source)
+        school.learn()
+        counts = school.floors()[0]["counts"]
+        assert (counts["results"], counts["complaints"]) == (1, 6)
+
+
+def test_steps_that_await_the_strong_tier_fail_no_trial(open_school, tickets):
+    school = open_school({"floor": {"min_agreement": 0.7}})
+    teach(school, tickets, 40)
+    for _ in range(8):
+        school.ask(tickets.make())
+    in_flight = "UPDATE tierline.examples SET strong_answer = NULL WHERE id > 40"
+    school.sql(in_flight)
+    school.learn()
+    [trial] = school.floors()[0]["trials"]
+    assert (trial["state"], trial["results"], trial["awaited"]) == ("testing", 0, 8)
+
+
+def test_a_trial_does_not_outlive_its_first_steps(open_school, tickets):
+    school = open_school(ACCURACY, retention={"content": "1d"})
+    teach(school, tickets, 35, label=topic_of)
+    school.sql("UPDATE tierline.trials SET opened_at = now() - interval '25 hours'")
+    teach(school, tickets, 1)
+    assert school.floors()[0]["trials"][0]["why"] == "its first steps expired"
+
+
+def test_a_verdict_on_the_cheap_answer_says_nothing_of_a_strong_one_that_differs():
+    setup = Setup(population="", prompt_fingerprint="", strong_tier="f", when="", is_free_text=True)
+    row = dict.fromkeys(["strong_fingerprint", "cheap_passed"]) | {
+        "cheap_answer": "mine",
+        "strong_answer": "another",
+        "is_served": True,
+        "is_sampled": True,
+        "label_source": "sample",
+        "change": 0,
+    }
+    rows = [row | {"label": verdict} for verdict in (True, False)]
+    evidence = evidence_from(setup, rows, ["mine"] * 2, [1, 1], None)
+    assert list(known_results(Floor(max_loss=0.1), evidence, 0.5)) == [0, -1]

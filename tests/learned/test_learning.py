@@ -87,14 +87,26 @@ def test_a_new_label_or_prompt_goes_to_the_strong_tier_until_it_is_learned(open_
 
 
 def test_another_embedding_model_starts_from_the_same_examples(open_school, tickets):
-    school = open_school()
+    school = open_school(residency={"pii": ["onprem", "us"]})
     teach(school, tickets, 30)
+    school.ask({"text": "login-1 private", "choices": TOPICS}, data_class="pii")
+    school.configure(residency={"pii": ["us"]})
     embedding = school.engines["learned"]
     plain, embedding.weights = embedding.embed, "reversed"
     embedding.embed = lambda texts: plain(texts)[:, ::-1]
     assert teach(school, tickets, 1) == 1
     assert versions(school)[0]["taught_by"]["teacher"] >= 30
+    assert school.value("SELECT embedder FROM tierline.examples WHERE id = 31") == "words"
     assert teach(school, tickets, 10) <= 1
+
+
+def test_an_unreadable_version_fails_no_task_and_is_replaced(open_school, tickets):
+    school = open_school()
+    teach(school, tickets, 20)
+    school.sql("UPDATE tierline.learned_versions SET weights = 'rubbish'")
+    assert school.ask(tickets.make("login"))[1] == "login"
+    school.learn()
+    assert [version["state"] for version in versions(school)] == ["ready", "withdrawn"]
 
 
 def test_tenants_share_a_model_only_where_the_config_says_so(open_school, tickets):

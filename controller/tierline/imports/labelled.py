@@ -3,10 +3,12 @@
 import json
 from collections import Counter
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 from uuid import UUID
 
 from tierline.batches.sheet import Column, Sheet
+from tierline.config.model import Config
 from tierline.config.project import Project
 from tierline.errors import InvalidRequest, suggest
 from tierline.imports.results import RowResult
@@ -29,18 +31,19 @@ COLUMNS = (
 )
 _ROWS_AT_ONCE = 500
 _ADD_ROWS = """
-    INSERT INTO tierline.examples (learner_id, source_id, tenant, for_rule, text, label,
-        label_source, is_sampled, strong_answer, cheap_answer, cheap_confidence)
-    SELECT :learner, source_id, :tenant, :rule, text, label,
+    INSERT INTO tierline.examples (learner_id, source_id, tenant, data_classes, for_rule, text,
+        label, label_source, is_sampled, strong_answer, cheap_answer, cheap_confidence)
+    SELECT :learner, source_id, :tenant, CAST(:classes AS text[]), :rule, text, label,
            CASE WHEN label IS NOT NULL THEN :source END, :is_sampled, strong_answer, cheap_answer,
            cheap_confidence
     FROM jsonb_populate_recordset(NULL::tierline.examples, :rows) ORDER BY source_id
     ON CONFLICT (source_id, learner_id) DO UPDATE SET label = excluded.label,
-        label_source = excluded.label_source, change = nextval('tierline.example_changes')
-    WHERE excluded.label IS NOT NULL AND (examples.label::text, examples.label_source)
-        IS DISTINCT FROM (excluded.label::text, excluded.label_source)
+        label_source = coalesce(examples.label_source, 'complaint'),
+        change = nextval('tierline.example_changes')
+    WHERE excluded.label IS NOT NULL AND examples.label::text IS DISTINCT FROM excluded.label::text
     RETURNING source_id, xmax = 0 AS is_new
 """
+_FILES_TEXTS = "SELECT text FROM tierline.examples WHERE learner_id = :learner AND task_id IS NULL"
 _STORED_STEPS = """
     SELECT s.id, s.task_id, s.prompt_fingerprint, s.facts, s.decision, s.request,
            (SELECT json_agg(a ORDER BY started_at) FROM (
@@ -99,7 +102,9 @@ def import_file(
     [rule] = rules.values()
     learner = Learner.under(rule, project.config, target.workflow, target.step, tenant)
     assert learner is not None
-    _require_fit(project, learner, sheet, tenant)
+    declared = project.catalog.newest(target.workflow).data_class
+    classes = project.config.data_classes(None, declared)
+    _require_fit(project.config, learner, sheet, tenant, classes)
     results = [RowResult(p.line, "refused", p.message) for p in sheet.problems]
     rows: dict[UUID, dict[str, Any]] = {}
     for row in sheet.rows:
@@ -118,6 +123,7 @@ def import_file(
         _ADD_ROWS,
         learner=learner.id,
         tenant=tenant,
+        classes=classes,
         rule=conditions_of(rule),
         source=source,
         is_sampled=source != "complaint" and "strong_answer" in sheet.headers,
@@ -146,16 +152,26 @@ def import_stored(
         most=most,
     )[::-1]
     counts: Counter[str] = Counter(added=0, known=0, left_out=0)
+    from_files: dict[str, set[str]] = {}
     for start in range(0, len(tasks), _ROWS_AT_ONCE):
         task_ids = [task["id"] for task in tasks[start : start + _ROWS_AT_ONCE]]
         for step in database.rows(_STORED_STEPS, task_ids=task_ids, step=target.step):
             found = _stored_example(project, policy, target, dict(step))
-            is_new = found and database.call(
-                "add_example",
-                learner=learner_record(found[0]),
-                setup=None,
-                example=record(found[1]),
-                embedding=None,
+            if found and found[0].id not in from_files:
+                rows = database.rows(_FILES_TEXTS, learner=found[0].id)
+                from_files[found[0].id] = {row["text"] for row in rows}
+            # A task that a file has already told of would be tested on itself.
+            is_told = found and found[1]["text"] in from_files[found[0].id]
+            is_new = (
+                found
+                and not is_told
+                and database.call(
+                    "add_example",
+                    learner=learner_record(found[0]),
+                    setup=None,
+                    example=record(found[1]),
+                    embedding=None,
+                )
             )
             counts["added" if is_new else "known" if found else "left_out"] += 1
     return counts
@@ -166,7 +182,7 @@ def _stored_example(
 ) -> tuple[Learner, dict[str, Any]] | None:
     """None for a step that today's policy and config would not give to the learner."""
     config, facts = project.config, Facts.model_validate(step["facts"])
-    classes = [name for name in (facts.data_class, facts.other_data_class) if name]
+    classes = facts.data_classes
     tiers = {
         name: facts.tiers.get(name, TierFacts()).model_copy(
             update={"bar": config.tier_bar(name, facts.tenant, classes)}
@@ -184,6 +200,7 @@ def _stored_example(
     example = {
         "source_id": step["id"],
         "task_id": step["task_id"],
+        "data_classes": classes,
         "text": input_text(step["request"]["messages"]),
         "prompt_fingerprint": prompt,
         "population": learner.population(rule, config, decision.route, prompt),
@@ -208,15 +225,12 @@ def _stored_example(
     }
 
 
-def _require_fit(project: Project, learner: Learner, sheet: Sheet, tenant: str) -> None:
-    config = project.config
-    classes = config.data_classes(None, project.catalog.newest(learner.workflow).data_class)
+def _require_fit(
+    config: Config, learner: Learner, sheet: Sheet, tenant: str, classes: list[str]
+) -> None:
     if (tier := learner.embedding_tier) and (bar := config.tier_bar(tier, tenant, classes)):
         raise InvalidRequest(f"the rows would go to tier {tier}, and {bar}; mend the config")
-    if (
-        config.retention.lengths()["content"] is not None
-        and not config.retention.lengths()["content"]
-    ):
+    if config.retention.lengths()["content"] == timedelta(0):
         raise InvalidRequest("`retention` keeps no content; use `learning.examples`, or keep some")
     needed = {
         "head": [],

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from sqlalchemy import RowMapping
 
 from tierline.learning.examples import Subject, evidence_from, said
@@ -152,10 +153,13 @@ class Certifying:
         rows = [served[key] for key in sorted(served)]
         given = {r["id"]: (said(subject.setup, r["cheap_answer"]), r["is_served"]) for r in rows}
         evidence = self._evidence(rows, given)
-        levels = drift.baselines(self._floor, evidence, 1) | trial["baselines"]
+        # A certificate's baselines say nothing of what an earlier one served.
+        own = evidence[np.array([row["certificate_id"] == trial["id"] for row in rows], dtype=bool)]
+        levels = drift.baselines(self._floor, own, 1) | trial["baselines"]
         if levels != trial["baselines"]:
             self._update(trial, baselines=record(levels))
-        if not (what := drift.find_drift(self._floor, evidence, 1, levels)):
+        what = drift.find_drift(self._floor, evidence, 1, {})
+        if not (what := what or drift.find_drift(self._floor, own, 1, levels)):
             return False
         until = f"{subject.setup.strong_tier} answers until the floor is certified again"
         message = f"{subject.learner}: {what}; {until}"
@@ -203,12 +207,18 @@ class Certifying:
         census = [row["id"] for row in rows if row["label_source"] == "census"]
         if not census or self._floor.min_agreement:
             return rows
+        before = subject.examples(
+            f"{subject.speaks_to_floor} AND id <= :after AND setup_id IS NOT NULL",
+            most=1,
+            after=after,
+        )
+        was_census = before and before[0]["label_source"] == "census"
         passed_over = subject.examples(
             f"population = :population AND {mine} AND id BETWEEN :first AND :last "
             "AND coalesce(label_source, 'complaint') = 'complaint'"
             + (" AND is_sampled" if self._floor.max_loss else ""),
             most=trials.MOST_STEPS,
-            first=census[0],
+            first=after if was_census else census[0],
             last=census[-1],
             **values,
         )
@@ -249,6 +259,9 @@ class Certifying:
     def _why_lapsed(self, trial: RowMapping) -> str | None:
         if trial["version_state"] not in (None, "ready"):
             return f"its version was {trial['version_state']}"
+        if trial["state"] == "testing" and trial["is_expiring"]:
+            # Or else it would be rid of its early losses.
+            return "its first steps expired"
         if trial["cheap_fingerprint"] != self._cheap_fingerprint:
             return f"{self._subject.learner.cheap_tier} changed its model"
         if trial["strong_fingerprint"] != self._strong_fingerprint:
@@ -276,7 +289,9 @@ class Certifying:
 
     def _trials(self) -> list[RowMapping]:
         return self._subject.database.rows(
-            "SELECT t.*, v.state AS version_state FROM tierline.trials t "
+            "SELECT t.*, v.state AS version_state, "
+            "opened_at < now() - (SELECT keep_content FROM tierline.settings) AS is_expiring "
+            "FROM tierline.trials t "
             "LEFT JOIN tierline.learned_versions v ON v.id = version_id "
             "WHERE setup_id = :setup ORDER BY t.id",
             setup=self._subject.setup.id,

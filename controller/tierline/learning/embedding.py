@@ -5,15 +5,27 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
+from tierline.config.model import Config
 from tierline.steps.engine import Engine, EngineError, ModelRequest
 from tierline.steps.tutor import Learner
 from tierline.store.database import Database
+from tierline_policies.floors.trials import MOST_STEPS
 
 # Small, since tasks' steps wait behind a batch on the same workers.
 _TEXTS_AT_ONCE = 16
 _TIMEOUT_S = 120
 _MOST_REMEMBERED = 20_000
 _EXAMPLES_AT_ONCE = 512
+_NOT_EMBEDDED = """
+    SELECT id, tenant, data_classes FROM (
+        (SELECT id, tenant, data_classes, embedder FROM tierline.examples
+         WHERE learner_id = :learner AND label IS NOT NULL ORDER BY id DESC LIMIT :most)
+        UNION
+        (SELECT id, tenant, data_classes, embedder FROM tierline.examples
+         WHERE learner_id = :learner AND (strong_answer IS NOT NULL OR is_sampled)
+         ORDER BY id DESC LIMIT :most)) newest
+    WHERE embedder IS DISTINCT FROM :embedder ORDER BY id
+"""
 
 
 class Embedding:
@@ -31,23 +43,18 @@ class Embedding:
             self._remembered.popitem(last=False)
         return [known[text] or b"" for text in texts]
 
-    def catch_up(self, database: Database, learner: Learner, embedder: str, most: int) -> bool:
+    def catch_up(self, database: Database, config: Config, learner: Learner, embedder: str) -> bool:
         """Some of the imported examples, and of those of an earlier model. True if all are done."""
-        rows = database.rows(
-            """
-            SELECT id, (SELECT text FROM tierline.examples WHERE id = newest.id) FROM (
-                (SELECT id, embedder FROM tierline.examples WHERE learner_id = :learner
-                 AND label IS NOT NULL ORDER BY id DESC LIMIT :most)
-                UNION
-                (SELECT id, embedder FROM tierline.examples WHERE learner_id = :learner
-                 AND (strong_answer IS NOT NULL OR is_sampled) ORDER BY id DESC LIMIT :most)) newest
-            WHERE embedder IS DISTINCT FROM :embedder ORDER BY id LIMIT :at_once
-            """,
-            learner=learner.id,
-            embedder=embedder,
-            most=most,
-            at_once=_EXAMPLES_AT_ONCE,
+        tier = learner.embedding_tier or ""
+        waiting = database.rows(
+            _NOT_EMBEDDED, learner=learner.id, embedder=embedder, most=MOST_STEPS
         )
+        # The tier may have moved since a text came.
+        ids = [
+            r["id"] for r in waiting if not config.tier_bar(tier, r["tenant"], r["data_classes"])
+        ]
+        query = "SELECT id, text FROM tierline.examples WHERE id = ANY (:ids)"
+        rows = database.rows(query, ids=ids[:_EXAMPLES_AT_ONCE]) if ids else []
         if rows:
             texts = [row["text"] for row in rows]
             database.rows(
@@ -55,10 +62,10 @@ class Embedding:
                 "FROM unnest(CAST(:ids AS bigint[]), CAST(:embeddings AS bytea[])) "
                 "made (id, embedding) WHERE e.id = made.id",
                 ids=[row["id"] for row in rows],
-                embeddings=self._embed(learner.embedding_tier or "", embedder, texts),
+                embeddings=self._embed(tier, embedder, texts),
                 embedder=embedder,
             )
-        return len(rows) < _EXAMPLES_AT_ONCE
+        return len(ids) <= _EXAMPLES_AT_ONCE
 
     def _embed(self, tier: str, embedder: str, texts: Sequence[str]) -> list[bytes]:
         embeddings: list[bytes] = []

@@ -16,7 +16,7 @@ from tierline_policies.floors.evidence import Evidence, Floats
 # Two longer texts are hardly ever equal, however well they agree.
 _LONGEST_TO_COMPARE = 80
 _COLUMNS = """
-    id, change, setup_id, prompt_fingerprint, embedder, cheap_answer, cheap_confidence,
+    id, change, setup_id, certificate_id, embedder, cheap_answer, cheap_confidence,
     cheap_fingerprint, is_cut_off, cheap_passed, is_served, is_sampled, strong_answer,
     strong_fingerprint, label, label_source
 """
@@ -84,8 +84,7 @@ def right_answer(setup: Setup, row: RowMapping) -> str | None:
     label = row["label"]
     if isinstance(label, bool) and setup.is_free_text:
         # A verdict on the answer that was given.
-        given = row["cheap_answer"] if row["is_served"] else row["strong_answer"]
-        return said(setup, given) if label else "\0"
+        return _given(setup, row) if label else "\0"
     if isinstance(label, str) and label:
         return said(setup, label)
     return None if label is None else comparable(label, setup.compare)
@@ -121,6 +120,7 @@ def evidence_from(
         strong = said(setup, row["strong_answer"]) if is_current else None
         is_labelled = row["label_source"] in ("census", "sample")
         label = right_answer(setup, row) if is_labelled else None
+        is_verdict = setup.is_free_text and isinstance(row["label"], bool)
         # Another answer's check is unknown. Taken as passed, a wrong answer counts as wrong.
         was_refused = row["cheap_passed"] is False and answer == said(setup, row["cheap_answer"])
         columns.append(
@@ -128,6 +128,7 @@ def evidence_from(
                 0 if was_refused else score,
                 label is not None and answer == label,
                 label is not None and strong == label,
+                strong is None or strong == label or (is_verdict and strong != _given(setup, row)),
                 strong is not None and answer == strong,
                 strong is not None,
                 row["is_sampled"],
@@ -136,9 +137,13 @@ def evidence_from(
                 row["change"],
             )
         )
-    table = np.array(columns, dtype=float).reshape(len(rows), 9).T
-    flags: Any = table[1:8].astype(bool)
-    return Evidence(table[0], *flags, table[8].astype(int))  # type: ignore[call-arg]
+    table = np.array(columns, dtype=float).reshape(len(rows), 10).T
+    flags: Any = table[1:9].astype(bool)
+    return Evidence(table[0], *flags, table[9].astype(int))  # type: ignore[call-arg]
+
+
+def _given(setup: Setup, row: RowMapping) -> str | None:
+    return said(setup, row["cheap_answer"] if row["is_served"] else row["strong_answer"])
 
 
 def _can_be_compared(setup: Setup, reference: str | None) -> bool:

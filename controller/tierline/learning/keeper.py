@@ -13,12 +13,11 @@ from tierline.learning import training
 from tierline.learning.certifying import Certifying, TrialCache
 from tierline.learning.embedding import Embedding
 from tierline.learning.examples import Subject
-from tierline.learning.seeds import seeds_for
+from tierline.learning.seeds import examples_for, seeds_for
 from tierline.steps.engine import Engine, EngineError
 from tierline.steps.payloads import fingerprint
 from tierline.steps.tutor import Learner, Setup
 from tierline.store.database import Database, storable
-from tierline_policies.floors.trials import MOST_STEPS
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +35,6 @@ _CLAIM = """
         ORDER BY busy_until LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED)
     RETURNING *,
         (SELECT max(change) FROM tierline.examples WHERE learner_id = learners.id) AS change
-"""
-_TAKE_UP_IMPORTS = """
-    UPDATE tierline.examples e SET population = definition ->> 'population',
-        prompt_fingerprint = definition ->> 'prompt_fingerprint'
-    FROM tierline.setups s WHERE s.id = :id AND e.learner_id = s.learner_id
-      AND e.population IS NULL AND for_rule = definition ->> 'when'
 """
 _RELEASE = """
     UPDATE tierline.learners SET problem = :problem,
@@ -85,7 +78,8 @@ class Keeper:
 
     def _tend(self, learner: Learner, row: RowMapping) -> bool:
         """False if there is more to do."""
-        if {learner.cheap_tier, learner.embedding_tier} - {None, *self._project.config.tiers}:
+        config = self._project.config
+        if {learner.cheap_tier, learner.embedding_tier} - {None, *config.tiers}:
             return True
         recent = self._database.rows(
             "SELECT setup_id, embedder, cheap_fingerprint FROM tierline.examples "
@@ -97,10 +91,9 @@ class Keeper:
         setup_ids = [key for key, count in counts.items() if count >= FEWEST_STEPS][:_MOST_SETUPS]
         if not setup_ids:
             return True
-        for setup_id in setup_ids:
-            self._database.rows(_TAKE_UP_IMPORTS, id=setup_id)
+        self._take_up_imports(learner, setup_ids)
         embedder = recent[0]["embedder"]
-        if embedder and not self._embedding.catch_up(self._database, learner, embedder, MOST_STEPS):
+        if embedder and not self._embedding.catch_up(self._database, config, learner, embedder):
             return False
         live = {step["setup_id"] for step in recent[:_STEPS_TO_BE_LIVE]}
         is_done = True
@@ -112,6 +105,13 @@ class Keeper:
                 is_done &= self._tend_setup(learner, setup_id, embedder, cheap, change)
         self._database.call("prune_versions", learner_id=learner.id)
         return is_done
+
+    def _take_up_imports(self, learner: Learner, setup_ids: list[str]) -> None:
+        query = "SELECT 1 FROM tierline.examples WHERE learner_id = :id AND population IS NULL"
+        if self._database.value(f"{query} LIMIT 1", id=learner.id):
+            texts = [seed.text for seed in examples_for(self._project, learner)]
+            for setup_id in setup_ids:
+                self._database.call("take_up_imports", setup_id=setup_id, seed_texts=texts)
 
     def _tend_setup(
         self, learner: Learner, setup_id: str, embedder: str | None, cheap: str, change: int | None

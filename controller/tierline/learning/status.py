@@ -163,7 +163,10 @@ def _obstacles(
             "Complaints teach, but prove nothing: they come only when an answer is wrong. Send "
             "labels for every task with `source: census`, or for a random few with `sample`."
         )
-    if awaited := max((trial.awaited for trial in running), default=0):
+    awaited = max((trial.awaited for trial in running), default=0)
+    if awaited and floor.min_agreement:
+        notes.append(f"{awaited} steps lack the strong tier's answer, and count as differing.")
+    elif awaited:
         notes.append(
             f"{awaited} steps lack their census label, and count as wrong until it comes. "
             "If only some tasks get labels, send them with `source: sample`."

@@ -11,6 +11,7 @@ from tierline.steps.model_call import ModelCall
 from tierline.steps.tier_call import tier_fingerprint
 from tierline.steps.tutor import Example, Learner, Setup, conditions_of, input_text, written
 from tierline_policies.decision import Decision
+from tierline_policies.facts import Facts
 from tierline_policies.policy import Rule
 
 if TYPE_CHECKING:
@@ -22,15 +23,15 @@ _SKIPS_TRIED_ANYWAY = 0.05
 
 
 def begin_lesson(
-    execution: Execution, step_id: UUID, step: str, call: ModelCall, decision: Decision
+    execution: Execution, step_id: UUID, facts: Facts, call: ModelCall, decision: Decision
 ) -> "Lesson | None":
     if decision.rule is None:
         return None
     task, rule = execution.task, execution.policy.rules[decision.rule - 1]
-    learner = Learner.under(rule, execution.config, task.workflow, step, task.tenant)
+    learner = Learner.under(rule, execution.config, task.workflow, facts.step, task.tenant)
     if learner is None or learner.cheap_tier not in decision.route:
         return None
-    return Lesson(execution, step_id, call, rule, learner, decision)
+    return Lesson(execution, step_id, facts, call, rule, learner, decision)
 
 
 class Lesson:
@@ -38,6 +39,7 @@ class Lesson:
         self,
         execution: Execution,
         step_id: UUID,
+        facts: Facts,
         call: ModelCall,
         rule: Rule,
         learner: Learner,
@@ -63,6 +65,7 @@ class Lesson:
         self._example = Example(
             source_id=step_id,
             task_id=execution.task.id,
+            data_classes=facts.data_classes,
             text=input_text(call.request.messages),
             embedding=None,
             embedder=None,

@@ -29,7 +29,7 @@ def _run(execution: Execution, place: Place, call: ModelCall, recorded: Recorded
         classes = [call.redacted_as]
     facts = gather_facts(execution, place, call, size, classes)
     decision = decide(execution.policy, facts)
-    lesson = None if refusal else begin_lesson(execution, recorded.id, place.name, call, decision)
+    lesson = None if refusal else begin_lesson(execution, recorded.id, facts, call, decision)
     if lesson:
         decision = lesson.decision
     step = Step(

@@ -115,6 +115,7 @@ class Example:
 
     source_id: UUID
     task_id: UUID
+    data_classes: list[str]
     text: str
     embedding: bytes | None
     embedder: str | None

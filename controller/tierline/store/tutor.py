@@ -41,7 +41,11 @@ def load_version(database: Database, version_id: int) -> Version | None:
         id=version_id,
     ):
         model = Head if row["kind"] == "head" else GateModel
-        return Version(row["embedder"], model.from_bytes(row["weights"]))
+        try:
+            return Version(row["embedder"], model.from_bytes(row["weights"]))
+        except ValueError as error:
+            log.error("a learned version is withdrawn: %s", error)
+            database.call("withdraw_version", version_id=version_id)
     return None
 
 

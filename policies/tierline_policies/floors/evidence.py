@@ -24,6 +24,7 @@ class Evidence:
     """Zero where the cheap answer could not be served at any threshold."""
     cheap_is_right: Flags
     strong_is_right: Flags
+    strong_may_be_right: Flags
     they_agree: Flags
     has_strong_answer: Flags
     is_sampled: Flags
@@ -55,27 +56,26 @@ def known_results(floor: Floor, evidence: Evidence, threshold: float) -> Floats:
 def sound_results(floor: Floor, evidence: Evidence, threshold: float) -> Floats:
     """The results in an order at any point of which a test may stop."""
     results, is_known = _results(floor, evidence, threshold), _is_known(floor, evidence)
-    if floor.min_agreement:
-        return results[is_known]
-    if not evidence.is_census.any():
+    if not (floor.min_agreement or evidence.is_census.any()):
         return results[is_known][np.argsort(evidence.arrival[is_known], kind="stable")]
     # Wrong answers may be the slower to get their labels, so a census leaves no step out.
     return results[is_known | is_awaited(floor, evidence)]
 
 
 def is_awaited(floor: Floor, evidence: Evidence) -> Flags:
-    """The steps that a census has passed over."""
-    has_begun = np.maximum.accumulate(evidence.is_census)
+    """The steps that a census has passed over or, for agreement, that lack the strong answer."""
+    if floor.min_agreement:
+        return evidence.is_sampled & ~evidence.has_strong_answer
     has_not_ended = np.maximum.accumulate(evidence.is_census[::-1])[::-1]
-    counts = evidence.is_sampled if floor.max_loss else floor.min_accuracy is not None
-    awaited: Flags = has_begun & has_not_ended & ~evidence.is_labelled & counts
-    return awaited
+    awaited: Flags = has_not_ended & ~evidence.is_labelled
+    return awaited & evidence.is_sampled if floor.max_loss else awaited
 
 
 def _is_known(floor: Floor, evidence: Evidence) -> Flags:
     if floor.min_accuracy:
         return evidence.is_labelled
-    return evidence.is_sampled & evidence.is_labelled if floor.max_loss else evidence.is_sampled
+    needed = evidence.is_labelled if floor.max_loss else evidence.has_strong_answer
+    return evidence.is_sampled & needed
 
 
 def _results(floor: Floor, evidence: Evidence, threshold: float) -> Floats:
@@ -84,6 +84,5 @@ def _results(floor: Floor, evidence: Evidence, threshold: float) -> Floats:
         return (evidence.final_is_right(threshold) & evidence.is_labelled).astype(float)
     if floor.min_agreement:
         return (evidence.they_agree | ~is_served).astype(float)
-    strong_may_be_right = evidence.strong_is_right | ~evidence.has_strong_answer
-    gain = evidence.cheap_is_right.astype(float) - strong_may_be_right
+    gain = evidence.cheap_is_right.astype(float) - evidence.strong_may_be_right
     return np.where(is_served & ~evidence.they_agree, np.where(evidence.is_labelled, gain, -1), 0)

@@ -33,6 +33,7 @@ _BET_SCALES = np.array([0.5, 1, 1.6])
 _BET_WEIGHTS = np.array([0.3, 0.45, 0.25])
 _MOST_AT_RISK = 0.9
 _HOPELESS_LOG_WEALTH = -3
+_PATIENCE_RESULTS = 2000
 _ESCALATION_RATES = np.array([0.5, 1, 2, 3, 5, 7.5, 10, 15, 20, 25, 30, *range(40, 100, 10)]) / 100
 _ANY_ANSWER = 1e-6
 # Rates this close are equally cheap, and then the newer version is preferred.
@@ -55,7 +56,7 @@ class Progress:
     results: int
     mean_result: float | None
     awaited: int
-    """Census labels that have not come."""
+    """Census labels, or strong answers, that have not come."""
     escalation_rate: float
     share_of_proof: float
     results_needed: int | None
@@ -101,10 +102,12 @@ def weigh(floor: Floor, later: Evidence, threshold: float, bet: float, stake: fl
     known = known_results(floor, later, threshold)
     proved = _log_wealth(floor, sound_results(floor, later, threshold), bet)
     reached = _log_wealth(floor, known, bet)[-1]
+    # By gaps that will not be filled, as after an outage. A later trial may have none.
+    is_held_back = reached >= 2 * goal and len(known) >= _PATIENCE_RESULTS
     state: Literal["testing", "certified", "failed"] = "testing"
     if proved.max() >= goal:
         state = "certified"
-    elif reached < _HOPELESS_LOG_WEALTH or len(later) >= MOST_STEPS:
+    elif reached < _HOPELESS_LOG_WEALTH or is_held_back or len(later) >= MOST_STEPS:
         state = "failed"
     growth = _growths(floor, _chances(known, caution=0), _bets(floor, bet)).max()
     needed = max(math.ceil((goal - reached) / growth), 1) if growth > 0 else None

@@ -46,6 +46,7 @@ CREATE TABLE tierline.examples (
     -- A step's id, or the digest of an imported text.
     source_id uuid NOT NULL,
     tenant text NOT NULL,
+    data_classes text[] NOT NULL,
     task_id uuid,
     -- Null for an import.
     setup_id text,
@@ -196,12 +197,13 @@ BEGIN
         ON CONFLICT DO NOTHING;
     END IF;
     INSERT INTO tierline.examples (
-        learner_id, source_id, tenant, task_id, setup_id, population, prompt_fingerprint, text,
+        learner_id, source_id, tenant, data_classes, task_id, setup_id, population,
+        prompt_fingerprint, text,
         embedding, embedder, cheap_answer, cheap_confidence, cheap_fingerprint, is_cut_off,
         cheap_passed, is_served, certificate_id, is_sampled, strong_answer, strong_fingerprint)
     VALUES (
-        p_learner ->> 'id', given.source_id, given.tenant, given.task_id, given.setup_id,
-        given.population, given.prompt_fingerprint, given.text, p_embedding, given.embedder,
+        p_learner ->> 'id', given.source_id, given.tenant, given.data_classes, given.task_id,
+        given.setup_id, given.population, given.prompt_fingerprint, given.text, p_embedding, given.embedder,
         given.cheap_answer, given.cheap_confidence, given.cheap_fingerprint,
         given.is_cut_off IS TRUE, given.cheap_passed, given.is_served IS TRUE, given.certificate_id,
         given.is_sampled, given.strong_answer, given.strong_fingerprint)
@@ -239,15 +241,21 @@ BEGIN
     RETURN version_id;
 END $$;
 
+CREATE FUNCTION tierline.withdraw_version(p_version_id bigint) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    learner text;
+BEGIN
+    UPDATE tierline.learned_versions SET weights = NULL, example_ids = NULL, state = 'withdrawn'
+    WHERE id = p_version_id RETURNING learner_id INTO learner;
+    UPDATE tierline.learners SET seen_change = 0 WHERE id = learner;
+    UPDATE tierline.setups SET fit_inputs = NULL WHERE learner_id = learner;
+END $$;
+
 -- A version holds its examples' embeddings, so it goes with any of them.
 CREATE FUNCTION tierline.withdraw_versions() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
-    UPDATE tierline.learned_versions SET weights = NULL, example_ids = NULL, state = 'withdrawn'
+    PERFORM tierline.withdraw_version(id) FROM tierline.learned_versions
     WHERE learner_id = OLD.learner_id AND weights IS NOT NULL AND OLD.id = ANY (example_ids);
-    IF FOUND THEN
-        UPDATE tierline.learners SET seen_change = 0 WHERE id = OLD.learner_id;
-        UPDATE tierline.setups SET fit_inputs = NULL WHERE learner_id = OLD.learner_id;
-    END IF;
     RETURN NULL;
 END $$;
 CREATE TRIGGER withdraw_versions AFTER DELETE ON tierline.examples
@@ -264,6 +272,29 @@ BEGIN
 END $$;
 CREATE TRIGGER drop_unused_setup AFTER DELETE ON tierline.examples
     FOR EACH ROW WHEN (OLD.setup_id IS NOT NULL) EXECUTE FUNCTION tierline.drop_unused_setup();
+
+-- A file's rows are taken to be of this setup. One whose text a version may already have been
+-- trained on would pass any test, so it only teaches.
+CREATE FUNCTION tierline.take_up_imports(p_setup_id text, p_seed_texts text[])
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    setup tierline.setups := (SELECT s FROM tierline.setups s WHERE id = p_setup_id);
+BEGIN
+    IF NOT EXISTS (SELECT FROM tierline.examples WHERE learner_id = setup.learner_id
+                   AND population IS NULL AND for_rule = setup.definition ->> 'when') THEN
+        RETURN;
+    END IF;
+    WITH firsts AS (
+        SELECT digest, min(id) AS id FROM (
+            SELECT md5(text) AS digest, id FROM tierline.examples WHERE learner_id = setup.learner_id
+            UNION ALL SELECT md5(text), 0 FROM unnest(p_seed_texts) text) texts GROUP BY digest)
+    UPDATE tierline.examples e SET population = setup.definition ->> 'population',
+        prompt_fingerprint = setup.definition ->> 'prompt_fingerprint',
+        is_sampled = is_sampled AND e.id = firsts.id,
+        label_source = CASE WHEN e.id = firsts.id OR label IS NULL THEN label_source ELSE 'complaint' END
+    FROM firsts WHERE learner_id = setup.learner_id AND population IS NULL
+      AND for_rule = setup.definition ->> 'when' AND digest = md5(e.text);
+END $$;
 
 -- Every certificate and trial rests on steps from before the drift, so all of them end.
 CREATE FUNCTION tierline.note_drift(p_setup_id text, p_why text, p_message text, p_details jsonb)
