@@ -1,6 +1,7 @@
 """The processes behind `tierline worker`; the controller starts them and never imports them."""
 
 import argparse
+import gc
 import sys
 from pathlib import Path
 
@@ -17,6 +18,8 @@ def main() -> None:
     parser.add_argument("--config", type=Path)
     parser.add_argument("--tier")
     arguments = parser.parse_args()
+    # At the default, a quarter of the start goes on searching the new modules for garbage.
+    gc.set_threshold(50_000)
     try:
         _do(arguments.job, Project(arguments.config), arguments.tier)
     except TierlineError as error:

@@ -1,5 +1,7 @@
 """The tierline command. Commands import what they need when they run, to keep --help quick."""
 
+import gc
+
 import click
 
 from tierline.cli import (
@@ -88,4 +90,6 @@ for _command in (
 
 
 def main() -> None:
+    # At the default, much of the start goes on searching the new modules for garbage.
+    gc.set_threshold(50_000)
     cli(prog_name="tierline")
