@@ -14,11 +14,15 @@ Unit = Literal["rate", "usd", "ms"]
 
 RISK = 0.05
 """Of ever calling a canary worse that is within every tolerance; and likewise of the reverse."""
-# `worse` can come of any of ten bounds: five rates, latency, and four for cost. `no_worse` is
-# wrong only if the very measure that is worse is misjudged, so they need not share its risk.
-_RISK_OF_HARM = RISK / 10
+# `worse` can come of any of twelve bounds: six rates, latency, and five more for cost. `no_worse`
+# is wrong only if the very measure that is worse is misjudged, so they need not share its risk.
+_RISK_OF_HARM = RISK / 12
 _RISK_OF_COST_BOUND = RISK / 4
 _TASKS_TO_SEEM_FREE = 100
+# Before outcomes are in, a dearer task may yet prove to resolve more, so it has this much room.
+_EARLY_COST_FACTOR = 2
+# So large a part of the canary's tasks may be merely late to be resolved.
+_MOST_LATE = 0.1
 
 
 class Tolerances(BaseModel):
@@ -55,15 +59,17 @@ class Comparison:
 
 def compare(evidence: Evidence, tolerances: Tolerances) -> Comparison:
     early, late = evidence.deadline, evidence.wait
+    early_cost = None if tolerances.cost is None else _EARLY_COST_FACTOR * (1 + tolerances.cost) - 1
     measures = [
         _rate("failed or stuck", "deadline", early, "failed", tolerances.failure),
         _rate("unresolved or stuck", "deadline", early, "unresolved", tolerances.resolution),
         _latency(early, tolerances.latency),
+        _cost("deadline", early, early_cost),
         _rate("failed or stuck", "wait", late, "failed", tolerances.failure),
         _resolved(late, tolerances.resolution),
         _rate("unresolved", "wait", late, "unresolved", tolerances.resolution),
         _rate("reworked", "wait", late, "reworked", tolerances.rework),
-        _cost(late, tolerances.cost),
+        _cost("wait", late, tolerances.cost),
     ]
     verdicts = {measure.verdict for measure in measures} - {None}
     return Comparison(
@@ -80,7 +86,7 @@ def _rate(name: str, age: Age, tally: Tally, series: str, tolerance: float | Non
 
 
 def _resolved(tally: Tally, tolerance: float | None) -> Measure:
-    """Fewer resolved may be more pending, so this can hold a verdict back but never condemn."""
+    """Fewer resolved may be more pending, so only a far larger fall condemns."""
     bounds = _difference(tally, "resolved")
     low, high = max(bounds.low(RISK), -1), min(bounds.high(_RISK_OF_HARM), 1)
     means = _ratios(tally.sum("resolved"), tally.sum("tasks"))
@@ -91,6 +97,8 @@ def _resolved(tally: Tally, tolerance: float | None) -> Measure:
     note = None
     if tally.sum("tasks").both and not tally.sum("resolved").both:
         verdict, note = "too_early", "no task was resolved when read; do outcomes take longer?"
+    elif high < -tolerance - _MOST_LATE:
+        verdict = "worse"
     elif high < -tolerance and _harm(tally, "unresolved")[0] <= tolerance:
         note = "the canary resolves fewer, but the rest may only be pending"
     return replace(measure, tolerance=tolerance, verdict=verdict, note=note)
@@ -107,14 +115,14 @@ def _latency(tally: Tally, tolerance: float | None) -> Measure:
     return _measure("latency", "deadline", "ms", (baseline, canary), low, high, tolerance)
 
 
-def _cost(tally: Tally, tolerance: float | None) -> Measure:
+def _cost(age: Age, tally: Tally, tolerance: float | None) -> Measure:
     spent, resolved, tasks = tally.sum("cost_usd"), tally.sum("resolved"), tally.sum("tasks")
     bounds, risk = _difference(tally, "capped_usd"), _RISK_OF_COST_BOUND
     low = _factor(tally, "capped_usd", bounds.low(_RISK_OF_HARM), _RISK_OF_HARM, is_low=True)
     high = _factor(tally, "capped_usd", bounds.high(risk), risk, is_low=False)
     if not spent.both and min(tasks.baseline, tasks.canary) >= _TASKS_TO_SEEM_FREE:
         low = high = 1
-    if resolved.both or not tasks.both:
+    if age == "wait" and (resolved.both or not tasks.both):
         name, means = "cost per resolved task", _ratios(spent, resolved)
         bounds = _difference(tally, "resolved")
         # The canary's extra pending tasks may yet be resolved.
@@ -134,7 +142,7 @@ def _cost(tally: Tally, tolerance: float | None) -> Measure:
             f"the interval caps the cost of {over.baseline:,.0f} of the baseline's tasks "
             f"and {over.canary:,.0f} of the canary's"
         )
-    return replace(_measure(name, "wait", "usd", means, low - 1, high - 1, tolerance), note=note)
+    return replace(_measure(name, age, "usd", means, low - 1, high - 1, tolerance), note=note)
 
 
 def _difference(tally: Tally, series: str) -> Bounds:

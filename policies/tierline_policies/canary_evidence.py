@@ -82,7 +82,7 @@ class Evidence(BaseModel):
         else:
             for name in ("resolved", "unresolved", "reworked"):
                 tally.bet(name, readings, readings[name])
-            _add_costs(tally, readings)
+        _add_costs(tally, readings)
         tally.count("tasks", readings, np.ones_like(readings["share"]))
 
 

@@ -129,7 +129,20 @@ def test_a_failing_canary_is_rolled_back_once_and_its_queue_goes_back(trial):
     begun = trial.sql("SELECT state FROM tierline.tasks WHERE policy_version = %s", canary.version)
     assert {row["state"] for row in begun} == {"failed"}
     assert {trial.name(trial.submit()) for _ in range(8)} == {"test"}
-    assert "Worse" in trial.cli("policy", "canary", "status").stdout
+    shown = trial.cli("policy", "canary", "status").stdout
+    assert re.search(r"failed or stuck .* \+[\d.]+ to \+100.0 points .* worse", shown)
+    assert re.search(r"reworked +60.0 min +- +- +- +2 points +too early", shown)
+
+    failed = trial.value("SELECT id FROM tierline.tasks WHERE state = 'failed' LIMIT 1")
+    trial.database.call("retry_task", task_id=failed, fresh_version=None, budget_usd=None)
+    trial.run_queued()
+    assert (trial.name(failed), trial.task(failed)["state"]) == ("test", "completed")
+    assert "already rolled back" in trial.cli("policy", "rollback").stderr
+    (trial.folder / "policy.yaml").write_text(CANDIDATE)
+    trial.configure()
+    assert current_version(trial.database) == canary.baseline_version
+    assert trial.cli("policy", "apply", "all-frontier").exit_code == 0
+    assert rollback_target(trial.database) == canary.baseline_version
 
 
 def test_a_hanging_canary_is_rolled_back_but_a_queue_is_not_held_against_it(trial):
@@ -161,6 +174,7 @@ def test_outcomes_are_read_at_the_wait_with_the_cost_of_redos(trial):
     trial.run_queued()
     trial.pass_time("59 min")
     assert (read(trial.watch(), "deadline"), read(trial.watch(), "wait")) == (2, 0)
+    assert rates(trial.watch(), "cost per task", "deadline") == pytest.approx((0.00014, 0.00014))
     trial.outcome(old, event="resolved")
     trial.run(ask("a"), redo_of=str(new))
     trial.pass_time("2 min")
@@ -268,6 +282,10 @@ def test_mistakes_get_one_line(trial):
     # The workflow `quiet` is resolved by three days of silence.
     assert trial.canary("start", "gaps.yaml", "--force")["wait_s"] == 3 * 86400 + 300
     assert "running already" in refused("start", "new.yaml")
+    trial.canary("stop")
+    rule = {"route": ["cheap", "frontier"], "floor": {"min_agreement": 0.9}}
+    (trial.folder / "floor.yaml").write_text(yaml.safe_dump({"name": "floor", "rules": [rule]}))
+    assert "Rule 1 has a new floor" in trial.cli("policy", "canary", "start", "floor.yaml").stderr
 
 
 def test_the_manuals_examples_run(trial):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.canary.streams import Arm, add, compared, readings
+from tests.canary.streams import DEADLINE_MS, Arm, add, compared, readings
 from tierline_policies.canary import Tolerances, compare
 from tierline_policies.canary_bets import Bounds, Series
 from tierline_policies.canary_evidence import Evidence
@@ -87,9 +87,21 @@ def test_a_share_that_rises_as_traffic_gets_harder_misleads_only_the_totals(rand
 
 
 def test_pending_is_not_unresolved(random):
-    comparison = compared(readings(random, 20_000, 0.5, Arm(pending=0.6)))
+    comparison = compared(readings(random, 20_000, 0.5, Arm(pending=0.3)))
     assert comparison.verdict == "too_early"
     assert "pending" in measure(comparison, "resolved").note
+
+
+def test_a_desk_that_reports_only_successes_still_rolls_a_bad_canary_back(random):
+    tasks = readings(random, 1000, 0.3, Arm(unresolved=0, pending=0.8), Arm(unresolved=0))
+    assert worse(compared(tasks)) == {"resolved"}
+
+
+def test_a_far_dearer_canary_need_not_wait_for_outcomes(random):
+    evidence = Evidence()
+    evidence.add("deadline", readings(random, 1000, 0.1, Arm(cost=20)), DEADLINE_MS)
+    assert worse(compare(evidence, Tolerances())) == {"cost per task"}
+    assert worse(compare(evidence, Tolerances(cost=None))) == set()
 
 
 def test_with_no_outcomes_cost_still_counts_but_nothing_is_vouched_for(random):
@@ -115,7 +127,7 @@ def test_one_runaway_task_is_shown_but_decides_nothing(random):
 
 def test_free_and_unpriced_baselines(random):
     tasks = readings(random, 2000, 0.5, Arm(), Arm(cost=0))
-    assert worse(compared(tasks)) == {COST}
+    assert worse(compared(tasks)) == {COST, "cost per task"}
     assert worse(compared(tasks | {"unpriced": 1 - tasks["is_canary"]})) == set()
     free = tasks | {"cost_usd": np.zeros(2000)}
     assert worse(compared(free)) == set()

@@ -11,6 +11,7 @@ from tierline.errors import InvalidRequest, NotFound, suggest
 if TYPE_CHECKING:
     from tierline.store.database import Database
     from tierline_policies.canary import Tolerances
+    from tierline_policies.policy import Policy
 
 _SHORTEST_WAIT_S = 3600
 
@@ -37,7 +38,7 @@ def canary() -> None:
 @click.option(
     "--wait",
     metavar="TIME",
-    help="The age at which its outcome and cost are read.  "
+    help="The age at which its outcome and full cost are read.  "
     "[default: 1h, or the longest resolved_after plus the deadline]",
 )
 @click.option(
@@ -91,6 +92,7 @@ def start(
         file=sources.configs_policy(),
         note=note,
     )
+    _warn_of_new_floors(sources.database, source.policy)
     _show(sources.database, None, as_json)
 
 
@@ -156,6 +158,22 @@ def stop(note: str | None, as_json: bool) -> None:
     canary_id = running_id(database)
     stop_canary(database, canary_id, note)
     _show(database, canary_id, as_json)
+
+
+def _warn_of_new_floors(database: "Database", policy: "Policy") -> None:
+    from tierline.store.policies import current_version, load_policy
+
+    if not (baseline := current_version(database)):
+        return
+    known = [(rule.when, rule.route, rule.floor) for rule in load_policy(database, baseline).rules]
+    for number, rule in enumerate(policy.rules, 1):
+        if rule.floor and (rule.when, rule.route, rule.floor) not in known:
+            click.echo(
+                f"Rule {number} has a new floor. Until it is certified, its steps pay for both "
+                f"tiers and {rule.route[-1]} answers them, and that is what the canary measures; "
+                "see `tierline policy status`.",
+                err=True,
+            )
 
 
 def _show(database: "Database", number: int | None, as_json: bool, in_full: bool = False) -> None:

@@ -46,7 +46,7 @@ def print_comparison(canary: Canary) -> None:
     click.echo()
     for measure in comparison.measures:
         if measure.note:
-            click.echo(f"{measure.name.capitalize()}: {measure.note}")
+            click.echo(f"{measure.name.capitalize()} at {ages[measure.age]}: {measure.note}")
     click.echo(f"{_VERDICTS[comparison.verdict]} Verdicts hold at {1 - RISK:.0%} over all looks.")
     if comparison.verdict == "no_worse" and not canary.ended_at:
         click.echo("To put it into force, run `tierline policy canary promote`.")
@@ -58,18 +58,24 @@ def _counts(arms: dict[str, int]) -> list[str]:
 
 def _row(measure: Measure, age: str) -> list[str]:
     suffix = " points" if measure.unit == "rate" else "%"
-    low, high = (
-        "?" if bound is None else f"{bound * 100:+,.1f}" for bound in (measure.low, measure.high)
-    )
     return [
         measure.name,
         age,
         _amount(measure.baseline, measure.unit),
         _amount(measure.canary, measure.unit),
-        f"{low} to {high}{suffix if measure.high is not None else ''}",
+        _change(measure, suffix),
         "off" if measure.tolerance is None else f"{measure.tolerance * 100:g}{suffix}",
         (measure.verdict or "").replace("_", " "),
     ]
+
+
+def _change(measure: Measure, suffix: str) -> str:
+    low = -1 if measure.low is None else measure.low
+    if measure.baseline is None or measure.canary is None or (low, measure.high) == (-1, None):
+        return "-"
+    if measure.high is None:
+        return f"{low * 100:+,.1f}{suffix} or more"
+    return f"{low * 100:+,.1f} to {measure.high * 100:+,.1f}{suffix}"
 
 
 def _amount(value: float | None, unit: str) -> str:

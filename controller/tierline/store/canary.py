@@ -202,9 +202,10 @@ def _add_readings(evidence: Evidence, rows: Sequence[RowMapping], deadline_ms: f
 
 
 def _harm(measure: Measure) -> str:
-    assert measure.low is not None
-    unit = " points" if measure.unit == "rate" else "%"
-    return f"{measure.name} at the {measure.age} is up by at least {measure.low * 100:,.1f}{unit}"
+    way, bound = ("down", measure.high) if measure.name == "resolved" else ("up", measure.low)
+    assert bound is not None
+    amount = f"{abs(bound) * 100:,.1f}{' points' if measure.unit == 'rate' else '%'}"
+    return f"{measure.name} at the {measure.age} is {way} by at least {amount}"
 
 
 def _running(canary_id: int | None) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tierline.config.policy_history import Activation, Source, changes, version_before
 from tierline.config.project import Project
+from tierline.errors import Conflict
 from tierline.store.bookkeeping import adopt_prices
 from tierline.store.budgets import adopt_caps
 from tierline.store.database import Database, record, storable
@@ -22,6 +23,12 @@ _CANARIES_AS_CHANGES = """
            concat_ws(': ', format('Canary %s on %s%% of tasks, %s', id,
                trim_scale(round(share::numeric * 100, 2)), replace(state, '_', ' ')), note) AS note
     FROM tierline.canaries
+"""
+_LAST_CHANGE_IF_ROLLED_BACK = """
+    SELECT id FROM (SELECT * FROM tierline.canaries ORDER BY id DESC LIMIT 1) c
+    WHERE state = 'rolled_back' AND NOT EXISTS (
+        SELECT FROM tierline.policy_activations
+        WHERE activated_at > c.started_at AND version <> c.baseline_version)
 """
 
 
@@ -103,7 +110,16 @@ def roll_back(database: Database, version: str, file: Policy | None, note: str |
 
 
 def rollback_target(database: Database) -> str | None:
-    """A running canary is the latest change, and so the one that a rollback undoes."""
+    """A running canary is the latest change, and so the one that a rollback undoes.
+
+    Raises Conflict if it has undone itself: whoever answers its alert means to go no further back.
+    """
+    if canary_id := database.value(_LAST_CHANGE_IF_ROLLED_BACK):
+        raise Conflict(
+            f"canary {canary_id} has already rolled back by itself, and "
+            f"{current_version(database)} is in force; to go further back, name a version from "
+            "`tierline policy history`"
+        )
     version: str | None = database.value(
         "SELECT baseline_version FROM tierline.canaries WHERE state = 'running'"
     )
@@ -176,8 +192,8 @@ def _went_to_a_canary(database: Database, file: Policy) -> bool:
     return file.version != current_version(database) and database.value(
         """
         SELECT EXISTS (
-            SELECT FROM tierline.canaries WHERE version = :version AND was_in_file
-            AND started_at > ALL (
+            SELECT FROM tierline.canaries WHERE version = :version
+            AND (was_in_file OR state = 'rolled_back') AND started_at > ALL (
                 SELECT activated_at FROM tierline.policy_activations WHERE source = 'start'))
         """,
         version=file.version,

@@ -66,6 +66,15 @@ BEGIN
         (SELECT version FROM tierline.policy_activations ORDER BY id DESC LIMIT 1));
 END $$;
 
+-- Whether a task has its version from a canary that ended without being promoted.
+CREATE FUNCTION tierline.has_withdrawn_version(task tierline.tasks) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+    SELECT EXISTS (
+        SELECT FROM tierline.canary_tasks e JOIN tierline.canaries c ON c.id = e.canary_id
+        WHERE e.task_id = coalesce(task.original_id, task.id) AND c.version = task.policy_version
+          AND c.state NOT IN ('running', 'promoted'))
+$$;
+
 -- Returns started, running (another is), no_policy or in_force (this version already is).
 CREATE FUNCTION tierline.start_canary(
     p_version text, p_share double precision, p_deadline interval, p_wait interval,
@@ -188,6 +197,6 @@ BEGIN
                    WHERE later.task_id = c.task_id AND later.corrects_id = c.id)) AS unpriced
         FROM tierline.with_redos(due.task_id) try,
              LATERAL (SELECT * FROM tierline.charges WHERE task_id = try.id OFFSET 0) c
-        WHERE due.was_read) spent
+        WHERE of_age_at <= now()) spent
     ORDER BY read_at, task_id;
 END $$;

@@ -258,8 +258,10 @@ BEGIN
         budget_usd = coalesce(p_budget_usd, budget_usd),
         workflow_version = coalesce(p_fresh_version, workflow_version),
         is_version_pinned = is_version_pinned AND p_fresh_version IS NULL,
-        policy_version = CASE WHEN p_fresh_version IS NULL OR purpose = 'eval' THEN policy_version
-                              ELSE tierline.version_for_another_try(task.id) END
+        -- What a bad canary failed would only fail again under it.
+        policy_version = CASE
+            WHEN purpose = 'serve' AND (p_fresh_version IS NOT NULL OR tierline.has_withdrawn_version(task))
+            THEN tierline.version_for_another_try(task.id) ELSE policy_version END
     WHERE id = task.id;
     PERFORM tierline.refresh_outcome(task.id);
     PERFORM tierline.add_event(task.id, 'retried');
