@@ -16,11 +16,15 @@ GROUP = ["day", "tenant", "feature", "workflow"]
 RELATIONS = {
     "tasks": (
         ["key"],
-        "task_id tenant feature workflow submitted_at finished_at state redo_of original_task_id",
+        "task_id tenant feature workflow submitted_at finished_at state redo_of original_task_id "
+        "purpose",
     ),
     "cost_per_resolved_task": (GROUP, ""),
     "margin": (GROUP[:3], ""),
-    "spend": ([*GROUP, "step", "tier", "model", "kind"], "tier_fingerprint provider machine"),
+    "spend": (
+        [*GROUP, "step", "tier", "model", "kind"],
+        "tier_fingerprint provider machine purpose",
+    ),
     "rework": ([*GROUP, "step", "tier"], ""),
     "savings": ([*GROUP, "step", "tier"], "baseline_tier"),
     "chargeback": (["period", "tenant", "feature", "kind"], ""),

@@ -25,6 +25,7 @@ _PAGE = 1000
 @click.option("--tenant")
 @click.option("--feature")
 @click.option("--key")
+@click.option("--purpose", type=click.Choice(["serve", "eval"]), help="[default: serve]")
 @click.option("--limit", type=click.IntRange(min=1), default=20, show_default=True, metavar="N")
 @click.option("--refused", is_flag=True, help="List broker messages that did not become tasks.")
 @json_option

@@ -24,6 +24,7 @@ _COLUMNS = {
     "failed_cost": "Spent on failed tasks",
     "late_cost": "From earlier months",
     "adjustment": "Differences from bills",
+    "eval_cost": "Evals",
     "over_hold_charges": "Charges above their hold",
     "idle_pending": "Idle time still to post",
     "used_share": "Budget used",

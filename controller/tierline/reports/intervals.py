@@ -30,7 +30,7 @@ def unit_cost_factors(sums: Mapping[str, Any]) -> tuple[float, float] | None:
     covariance = float(sums["resolved_cost"]) / tasks - mean * share
     spread = math.sqrt(variance * share * (1 - share))
     correlation = max(-1, min(1, covariance / spread)) if spread else 0
-    of_cost = _t(tasks - 1) * math.sqrt(variance / (tasks - 1)) / mean
+    of_cost = student_t(tasks - 1) * math.sqrt(variance / (tasks - 1)) / mean
 
     def distance(share_at_end: float) -> float:
         of_share = abs(math.log(share_at_end / share))
@@ -40,6 +40,6 @@ def unit_cost_factors(sums: Mapping[str, Any]) -> tuple[float, float] | None:
     return math.exp(-distance(most)), math.exp(distance(fewest))
 
 
-def _t(freedom: int) -> float:
+def student_t(freedom: int) -> float:
     """Student's, by its series; 2% short at four degrees of freedom, and closer from there."""
     return Z + (Z**3 + Z) / (4 * freedom) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * freedom**2)

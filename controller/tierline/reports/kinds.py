@@ -54,7 +54,7 @@ COST = Kind(
     amounts=(
         *("cost_usd", "idle_cost_usd", "value_usd", "pending_cost_usd", "estimated_cost_usd"),
         *("rejected_cost_usd", "failed_cost_usd", "rework_cost_usd", "adjustment_usd"),
-        *("resolved_cost", "squared_cost"),
+        *("eval_cost_usd", "resolved_cost", "squared_cost"),
     ),
     derived={
         "value_usd": _VALUE,
@@ -71,7 +71,7 @@ COST = Kind(
 SPEND = Kind(
     "spend",
     "tierline.all_spend_lines",
-    (*GROUP, "step", "tier", "tier_fingerprint", "provider", "model", "machine", "kind"),
+    (*GROUP, "step", "tier", "tier_fingerprint", "provider", "model", "machine", "kind", "purpose"),
     ("tier", "model", "kind"),
     counts=(
         *("calls", "input_tokens", "cached_input_tokens", "output_tokens"),
@@ -132,7 +132,7 @@ MARGIN = Kind(
 CHARGEBACK = Kind(
     "chargeback",
     "(SELECT period AS day, * FROM tierline.chargeback_lines)",
-    ("tenant", "feature", "workflow", "kind"),
+    ("tenant", "feature", "workflow", "kind", "purpose"),
     ("month", "tenant", "feature"),
     counts=("unpriced_charges",),
     amounts=("cost_usd", "late_cost_usd"),

@@ -51,6 +51,11 @@ def warnings_on(total: Mapping[str, Any]) -> list[str]:
             f"Differences from providers' bills: {usd(amount)}. "
             "They are in chargeback and margin, and not in cost per resolved task."
         )
+    if amount := total.get("eval_cost_usd"):
+        warnings.append(
+            f"Evals: {usd(amount)}. "
+            "They are in chargeback and margin, and not in cost per resolved task."
+        )
     if count := total.get("tasks", 0) - total.get("valued_tasks", total.get("tasks", 0)):
         warnings.append(f"Tasks with no `value_usd`: {count}. Their cost counts, and no value.")
     if amount := total.get("unearned_value_usd"):

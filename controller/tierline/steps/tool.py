@@ -21,6 +21,7 @@ from pydantic_core import to_json
 from tierline.durations import Duration, Seconds
 from tierline.errors import ConfigError, one_line
 from tierline.steps.engine import ToolSpec
+from tierline.steps.eval_case import current_case
 from tierline.steps.payloads import refuse_hidden_fields, to_json_value
 from tierline.validation import Name, Strict, Usd, describe
 
@@ -37,6 +38,7 @@ class _Options(Strict):
     retry_delay: Seconds = 0.5
     remote: bool = False
     region: Name | None = None
+    safe_in_evals: bool = False
 
 
 class Tool(Generic[P, R]):
@@ -56,6 +58,8 @@ class Tool(Generic[P, R]):
             raise ConfigError(f"tool '{self.name}': {describe(error, _Options)}") from None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
+        if not self.options.safe_in_evals and (case := current_case.get()):
+            case.refuse_plain_call(self.name)
         return self.function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> "Tool[Any, R]":
@@ -166,6 +170,7 @@ def tool(
     retry_delay: Duration = 0.5,
     remote: bool = False,
     region: str | None = None,
+    safe_in_evals: bool = False,
 ) -> _Decorator: ...
 def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Give a function, plain or async, a fee, a timeout, retries or a region."""

@@ -10,6 +10,7 @@ from uuid import uuid4
 
 from tierline.errors import BudgetExceeded, StepError, ToolError, one_line
 from tierline.steps.engine import Timing
+from tierline.steps.eval_case import Case, case_of
 from tierline.steps.execution import Execution
 from tierline.steps.journal import (
     Attempt,
@@ -64,6 +65,12 @@ class ToolStep:
         bar = execution.config.region_bar(execution.data_classes, options.region)
         if self.tool.is_remote and bar:
             return self._refuse(ToolError(f"{self.tool.name} was not called: {bar}"))
+        if case := case_of(execution.task):
+            end = self._from_case(case)
+            if end:
+                # With no attempt, so that nothing is held or charged.
+                execution.journal.end_step(self._step, end)
+                return end
         retry, reason = 0, "tool call"
         try:
             while not (end := self._attempt(reason, is_last=retry == options.retries)):
@@ -74,6 +81,27 @@ class ToolStep:
             execution.wait_for_money(error, execution.policy.out_of_money)
             return self._refuse(BudgetExceeded(f"step '{self.place.path}': {error}"))
         return end
+
+    def _from_case(self, case: Case) -> StepEnd | None:
+        """None if the tool itself may run."""
+        name = self.tool.name
+        with_defaults = self.tool.signature.bind(*self.arguments.args, **self.arguments.kwargs)
+        with_defaults.apply_defaults()
+        given = case.result_of(name, with_defaults.arguments)
+        if given is None and self.tool.options.safe_in_evals:
+            return None
+        if given is None:
+            raise WorkflowFault(
+                f"an eval does not run tool '{name}', and the case has no result for "
+                f"{self._step.request!s:.100}; add one under `tools`, or declare the tool "
+                "with `@tool(safe_in_evals=True)`"
+            )
+        if given.get("raises"):
+            return StepEnd.failure(ToolError(f"{name} raised {given['raises']}"))
+        try:
+            return StepEnd(result=self.tool.dump_result(given["returns"]))
+        except TypeError as error:
+            raise WorkflowFault(f"tool '{name}', as the case gives it: {error}") from None
 
     def _refuse(self, error: StepError) -> StepEnd:
         end = StepEnd.failure(error)

@@ -9,6 +9,7 @@ from uuid import UUID, uuid4
 
 from opentelemetry.context import Context
 
+from tierline.steps.eval_case import Case, EvalTask
 from tierline.steps.journal import Task
 from tierline.store.database import Database, record
 from tierline.traces.context import context_from
@@ -66,8 +67,10 @@ class Leases:
             return None
         limits = (row["total_budget_ms"], row["network_budget_ms"], row["hop_budget"])
         columns = {**row, "has_latency_budget": limits != (None, None, None)}
+        fields = {name: columns[name] for name in Task.__dataclass_fields__}
+        case = row["eval_case"]
         return Lease(
-            task=Task(**{name: columns[name] for name in Task.__dataclass_fields__}),
+            task=EvalTask(**fields, case=Case(**case)) if case else Task(**fields),
             fence=row["fence"],
             workflow_version=row["workflow_version"],
             policy_version=row["policy_version"],

@@ -43,7 +43,7 @@ _USUAL_STEPS = """
         SELECT id, (SELECT count(*) FROM tierline.steps
                     WHERE task_id = t.id AND scope = '' AND NOT superseded) AS steps
         FROM tierline.tasks t WHERE workflow = :workflow AND state = 'completed'
-          AND policy_version <> 'outside'
+          AND policy_version <> 'outside' AND purpose = 'serve'
         ORDER BY finished_at DESC LIMIT 9),
     typical AS (
         SELECT id FROM recent ORDER BY steps OFFSET (SELECT count(*) / 2 FROM recent) LIMIT 1)

@@ -41,6 +41,21 @@ class Receipt:
 
 def submit(database: Database, project: Project, submission: Submission) -> Receipt:
     """Raises InvalidRequest or Conflict."""
+    task, stored_input = prepare(database, project, submission)
+    row = database.call_for_row("submit_task", task=record(task), input=payload(stored_input))
+    assert row is not None
+    if row["request_fingerprint"] != task["request_fingerprint"]:
+        raise Conflict(
+            f"key '{submission.key}' already belongs to task {row['id']}, which was submitted "
+            "with another request; use a new key"
+        )
+    return Receipt(row["id"], row["state"], is_new=row["id"] == task["id"])
+
+
+def prepare(
+    database: Database, project: Project, submission: Submission
+) -> tuple[dict[str, Any], Any]:
+    """The task's columns and its input, as `submit_task` takes them. Raises InvalidRequest."""
     workflow = project.catalog.newest(submission.workflow)
     try:
         task_input = to_json_value(submission.input)
@@ -67,9 +82,8 @@ def submit(database: Database, project: Project, submission: Submission) -> Rece
     )
     # A submitter can lower the workflow's budget, never raise it.
     budgets_usd = [usd for usd in (asked_usd, workflow.budget_usd) if usd is not None]
-    task_id = uuid4()
     task = {
-        "id": task_id,
+        "id": uuid4(),
         "key": submission.key,
         "tenant": tenant,
         "feature": feature,
@@ -84,14 +98,7 @@ def submit(database: Database, project: Project, submission: Submission) -> Rece
         "redo_of": redo_of,
         **new_root(submission.traceparent, submission.tracestate),
     }
-    row = database.call_for_row("submit_task", task=record(task), input=payload(stored_input))
-    assert row is not None
-    if row["request_fingerprint"] != request_fingerprint:
-        raise Conflict(
-            f"key '{submission.key}' already belongs to task {row['id']}, which was submitted "
-            "with another request; use a new key"
-        )
-    return Receipt(row["id"], row["state"], is_new=row["id"] == task_id)
+    return task, stored_input
 
 
 def find_redone(database: Database, id_or_key: str, tenant: str, redo: UUID | None = None) -> str:
@@ -105,6 +112,7 @@ def find_redone(database: Database, id_or_key: str, tenant: str, redo: UUID | No
         SELECT id, (submitted_at, id) >= (
             SELECT submitted_at, id FROM tierline.tasks WHERE id = :redo) AS is_not_earlier
         FROM tierline.tasks WHERE tenant = :tenant AND (id = :id OR key = :key)
+          AND purpose = 'serve'
         """,
         redo=redo,
         tenant=tenant,

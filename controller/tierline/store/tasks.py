@@ -18,7 +18,7 @@ State = Literal["queued", "running", "waiting", "completed", "failed", "cancelle
 
 _SUMMARY = """
     t.id, t.key, t.tenant, t.feature, t.workflow, t.workflow_version, t.policy_version, t.state,
-    t.outcome, t.reworked, t.error, f.cost_usd, t.submitted_at, t.finished_at
+    t.outcome, t.reworked, t.error, f.cost_usd, t.submitted_at, t.finished_at, t.purpose
 """
 _TASKS = "tierline.tasks t JOIN finance.tasks f ON f.task_id = t.id"
 
@@ -30,6 +30,7 @@ class TaskFilter(Strict):
     tenant: Name | None = None
     feature: Name | None = None
     key: Name | None = None
+    purpose: Literal["serve", "eval"] = "serve"
     before: UUID | None = Field(default=None, description="The last id of the page before.")
     limit: int = Field(default=50, ge=1, le=1000)
 
@@ -64,7 +65,7 @@ def read_task(database: Database, task_id: UUID, *, with_steps: bool = True) -> 
                t.traceback, t.trace_id, t.redo_of, t.resolves_at,
                tierline.gone(t.content_gone_at, t.erased_at) AS content_gone,
                tierline.gone(t.output_gone_at, t.erased_at) AS output_gone,
-               (SELECT to_jsonb(l) - 'task_id' FROM finance.task_latency l WHERE task_id = t.id)
+               (SELECT to_jsonb(l) - 'task_id' FROM tierline.task_times l WHERE task_id = t.id)
                    AS latency,
                coalesce(CASE WHEN tierline.has_latency_budget(t)
                              THEN tierline.breaches_of(t.id) END, '[]') AS breaches,
@@ -81,7 +82,8 @@ def read_task(database: Database, task_id: UUID, *, with_steps: bool = True) -> 
                WHEN t.state = 'waiting' THEN concat_ws(', ', (
                    SELECT string_agg(path, ', ' ORDER BY started_at) FROM tierline.open_waits
                    WHERE task_id = t.id),
-                   CASE WHEN t.awaited_caps_version IS NOT NULL THEN 'room under a cap' END)
+                   CASE WHEN t.awaited_caps_version IS NOT NULL THEN 'room under a cap' END,
+                   CASE WHEN t.purpose = 'eval' AND t.fence = 0 THEN 'its turn in the eval' END)
                END AS waiting_for,
                (SELECT coalesce(json_agg(json_build_object(
                     'name', name, 'value', value, 'received_at', received_at,

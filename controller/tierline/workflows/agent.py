@@ -11,11 +11,11 @@ from pydantic import ValidationError
 from tierline.errors import AgentStopped, ToolError, one_line
 from tierline.steps.engine import Message, ModelAnswer, ModelRequest, ToolCall
 from tierline.steps.model_call import ModelCall, Verdict
-from tierline.steps.model_step import run_model_step
 from tierline.steps.payloads import fingerprint, with_defaults_fixed
 from tierline.steps.tool import Tool
 from tierline.steps.tool_step import ToolStep
 from tierline.validation import describe
+from tierline.workflows.asking import ask_model
 from tierline.workflows.fan_out import Job, run_side_by_side
 from tierline.workflows.output import OutputType
 from tierline.workflows.scope import Scope
@@ -53,7 +53,7 @@ class Agent:
             )
             place = self._scope.next_place(self._name)
             call = ModelCall(request, self._judge, turn, is_checked=self._check is not None)
-            answer = run_model_step(self._scope.execution, place, call)
+            answer = ask_model(self._scope.execution, place, call)
             if not answer.tool_calls:
                 return self._output.parse(answer.text)
             if turn == max_turns:

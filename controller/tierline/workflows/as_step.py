@@ -45,12 +45,12 @@ def as_step(function: Callable[P, R]) -> Callable[P, R]:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if (scope := current_scope.get()) is None or is_inside_tool():
-            return tool.function(*args, **kwargs)
+            return tool(*args, **kwargs)
         return step(scope, None, args, kwargs)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         if (scope := current_scope.get()) is None or is_inside_tool():
-            return await tool.function(*args, **kwargs)
+            return await tool(*args, **kwargs)
         # On the caller's loop, which any client that the tool uses may be bound to.
         loop = asyncio.get_running_loop()
         return await off_the_loop(lambda: step(scope, loop, args, kwargs))

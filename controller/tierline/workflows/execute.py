@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
 
+from tierline.steps.eval_case import VERDICT_STEP, case_of, current_case
 from tierline.steps.execution import Execution
 from tierline.steps.journal import WorkflowFault
 from tierline.steps.payloads import to_json_value
+from tierline.steps.wait_step import run_value_step
 from tierline.workflows.definition import Workflow
 from tierline.workflows.run import Resolution, Run
 from tierline.workflows.scope import Scope
@@ -25,7 +27,15 @@ def execute(workflow: Workflow, execution: Execution) -> Completion:
     resolution = Resolution()
     scope = Scope(execution)
     task_input = workflow.parse_input(execution.task.input)
-    output = scope.run_body(lambda: workflow.function(Run(scope, resolution), task_input))
+    token = current_case.set(case := case_of(execution.task))
+    try:
+        output = scope.run_body(lambda: workflow.function(Run(scope, resolution), task_input))
+    finally:
+        current_case.reset(token)
+    if case:
+        # Judged here, since retention may drop the answers as the task ends.
+        place = scope.next_place(VERDICT_STEP)
+        run_value_step(execution, place, lambda: case.verdict(output, resolution.resolved))
     execution.require_used_up()
     try:
         json_output = to_json_value(output)

@@ -10,10 +10,10 @@ import openai
 from tierline.errors import BudgetExceeded, StepError, one_line
 from tierline.steps.journal import FAILED_STEP_HEADER
 from tierline.steps.model_call import ModelCall
-from tierline.steps.model_step import run_model_step
 from tierline.steps.payloads import fingerprint
 from tierline.workflows import chat_protocol
 from tierline.workflows.as_step import off_the_loop
+from tierline.workflows.asking import ask_model
 from tierline.workflows.scope import Scope, current_scope
 
 # Retries are Tierline's, and the reserved name can never resolve.
@@ -65,7 +65,7 @@ class StepTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
             scope = self._scope
         try:
             with scope.unordered_place(self._step, call.fingerprint) as place:
-                answer = run_model_step(self._scope.execution, place, call)
+                answer = ask_model(self._scope.execution, place, call)
         except StepError as error:
             reply = _error(402 if isinstance(error, BudgetExceeded) else 503, one_line(error))
             # So that a retry knows which step the task ended on.

@@ -12,12 +12,12 @@ from pydantic import TypeAdapter
 from tierline.durations import Duration, to_seconds
 from tierline.steps.engine import ModelAnswer, ModelRequest
 from tierline.steps.model_call import ModelCall, Verdict
-from tierline.steps.model_step import run_model_step
 from tierline.steps.tool import Tool, as_tool
 from tierline.steps.tool_step import ToolStep
 from tierline.steps.wait_step import Question, run_sleep_step, run_value_step, run_wait_step
 from tierline.validation import Minutes, Usd
 from tierline.workflows.agent import Agent
+from tierline.workflows.asking import ask_model
 from tierline.workflows.fan_out import run_map
 from tierline.workflows.output import adapter_for_draft, output_type
 from tierline.workflows.prompt import Prompt, to_messages
@@ -130,7 +130,7 @@ class Run:
             call = ModelCall(
                 request, judge, kind=kind, is_checked=check is not None, redacted_as=redacted_as
             )
-            return wanted.parse(run_model_step(self._scope.execution, place, call).text)
+            return wanted.parse(ask_model(self._scope.execution, place, call).text)
 
     @overload
     def call(self, tool: Tool[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...

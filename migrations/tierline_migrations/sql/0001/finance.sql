@@ -26,37 +26,42 @@ SELECT t.id AS task_id, t.key, t.tenant, t.feature, t.workflow, t.policy_version
        (SELECT trim_scale(coalesce(sum(c.cost_usd), 0))
         FROM tierline.charges c WHERE c.task_id = t.id) AS cost_usd,
        t.value_usd, t.outcome = 'resolved' AND t.resolves_at IS NOT NULL AS resolved_by_silence,
-       t.redo_of, t.original_id AS original_task_id
+       t.redo_of, t.original_id AS original_task_id, t.purpose
 FROM tierline.tasks t WHERE NOT t.is_void;
 
 CREATE VIEW finance.task_latency AS
 SELECT * FROM tierline.task_times
-WHERE NOT EXISTS (SELECT FROM tierline.tasks WHERE id = task_id AND is_void);
+WHERE NOT EXISTS (SELECT FROM tierline.tasks WHERE id = task_id AND (is_void OR purpose = 'eval'));
 
 CREATE VIEW finance.call_latency AS
 SELECT task_id, step, path, tier, model, state, started_at, on_critical_path, hop_number, from_region,
        to_region, total_ms, queue_ms, network_ms, inference_ms, tool_ms, network_estimated,
        first_token_ms, between_tokens_ms, prefill_tokens_per_s, decode_tokens_per_s, cache_hit_rate,
        bytes_sent, span_id
-FROM tierline.call_times;
+FROM tierline.call_times
+WHERE NOT EXISTS (SELECT FROM tierline.tasks WHERE id = task_id AND purpose = 'eval');
 
-CREATE VIEW finance.latency_breaches AS SELECT * FROM tierline.breaches;
+CREATE VIEW finance.latency_breaches AS
+SELECT * FROM tierline.breaches
+WHERE NOT EXISTS (SELECT FROM tierline.tasks WHERE id = task_id AND purpose = 'eval');
 
 -- Additive columns only, and not grouped: a reader groups them, and drops groups with no lines.
 CREATE VIEW tierline.cost_lines AS
-SELECT day, tenant, feature, workflow, policy_version, lines, lines AS tasks, finished, resolved,
+SELECT day, tenant, feature, workflow, policy_version, lines, lines - evals AS tasks, finished, resolved,
        resolved_by_silence, pending, failed, reworked, redos, valued, model_steps, escalated_steps,
        unpriced_charges, estimated_charges, over_hold_charges, cost_usd, pending_cost_usd,
        estimated_cost_usd, rejected_cost_usd, failed_cost_usd, rework_cost_usd, value_usd,
        resolved_value_usd, resolved_first_time, resolved_cost, squared_cost,
        CASE WHEN day > (SELECT coalesce(max(day), '-infinity') FROM tierline.machine_days WHERE is_complete)
             THEN hardware_charges ELSE 0 END AS charges_awaiting_idle,
-       0 AS idle_cost_usd, 0 AS adjustment_usd
+       0 AS idle_cost_usd, 0 AS adjustment_usd, eval_cost_usd
 FROM tierline.task_sums_now
 UNION ALL
 SELECT day, tenant, feature, workflow, policy_version, charges, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0,
        0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0,
-       CASE WHEN kind = 'idle' THEN cost_usd ELSE 0 END, CASE WHEN kind = 'idle' THEN 0 ELSE cost_usd END
+       CASE WHEN kind = 'idle' AND purpose <> 'eval' THEN cost_usd ELSE 0 END,
+       CASE WHEN kind <> 'idle' AND purpose <> 'eval' THEN cost_usd ELSE 0 END,
+       CASE WHEN purpose = 'eval' THEN cost_usd ELSE 0 END
 FROM tierline.ledger_sums_now WHERE NOT has_task;
 
 CREATE VIEW finance.cost_per_resolved_task AS
@@ -81,14 +86,15 @@ SELECT day, tenant, feature, workflow, policy_version,
        trim_scale(sum(rework_cost_usd)) AS rework_cost_usd,
        trim_scale(sum(adjustment_usd)) AS adjustment_usd,
        sum(resolved_first_time)::bigint AS resolved_first_time,
-       sum(over_hold_charges)::bigint AS over_hold_charges, sum(charges_awaiting_idle) > 0 AS idle_pending
+       sum(over_hold_charges)::bigint AS over_hold_charges, sum(charges_awaiting_idle) > 0 AS idle_pending,
+       trim_scale(sum(eval_cost_usd)) AS eval_cost_usd
 FROM tierline.cost_lines GROUP BY 1, 2, 3, 4, 5 HAVING sum(lines) > 0;
 
 CREATE VIEW tierline.margin_lines AS
 SELECT day, tenant, feature, workflow, policy_version, lines, tasks, valued AS valued_tasks,
        unpriced_charges, resolved_value_usd AS value_usd,
        value_usd - resolved_value_usd AS unearned_value_usd,
-       cost_usd + idle_cost_usd + adjustment_usd AS cost_usd
+       cost_usd + idle_cost_usd + adjustment_usd + eval_cost_usd AS cost_usd
 FROM tierline.cost_lines;
 
 CREATE VIEW finance.margin AS
@@ -102,14 +108,16 @@ FROM (
 
 CREATE VIEW tierline.chargeback_lines AS
 SELECT period, tenant, feature, workflow, kind, charges AS lines, unpriced_charges, cost_usd,
-       CASE WHEN is_late THEN cost_usd ELSE 0 END AS late_cost_usd
+       CASE WHEN is_late THEN cost_usd ELSE 0 END AS late_cost_usd, purpose,
+       CASE WHEN purpose = 'eval' THEN cost_usd ELSE 0 END AS eval_cost_usd
 FROM tierline.ledger_sums_now;
 
 CREATE VIEW finance.chargeback AS
 SELECT period, tenant, feature, kind,
        CASE WHEN sum(lines) > sum(unpriced_charges) THEN trim_scale(sum(cost_usd)) END AS cost_usd,
        sum(unpriced_charges)::bigint AS unpriced_charges, trim_scale(sum(late_cost_usd)) AS late_cost_usd,
-       coalesce(period <= (SELECT closed_through FROM tierline.settings), false) AS closed
+       coalesce(period <= (SELECT closed_through FROM tierline.settings), false) AS closed,
+       trim_scale(sum(eval_cost_usd)) AS eval_cost_usd
 FROM tierline.chargeback_lines GROUP BY 1, 2, 3, 4 HAVING sum(lines) > 0;
 
 CREATE VIEW tierline.all_spend_lines AS
@@ -118,11 +126,11 @@ SELECT day, tenant, feature, workflow, policy_version, step, tier, tier_fingerpr
        estimated_charges, cost_usd,
        CASE WHEN answer = 'rejected' THEN cost_usd ELSE 0 END AS rejected_cost_usd,
        CASE WHEN task_failed THEN cost_usd ELSE 0 END AS failed_cost_usd,
-       CASE WHEN answer = 'rejected' OR task_failed THEN cost_usd ELSE 0 END AS wasted_cost_usd
+       CASE WHEN answer = 'rejected' OR task_failed THEN cost_usd ELSE 0 END AS wasted_cost_usd, purpose
 FROM tierline.spend_sums_now WHERE kind IS NOT NULL
 UNION ALL
 SELECT day, tenant, feature, workflow, policy_version, NULL, tier, NULL, provider, model,
-       machine, kind, charges, 0, 0, 0, 0, 0, 0, cost_usd, 0, 0, 0
+       machine, kind, charges, 0, 0, 0, 0, 0, 0, cost_usd, 0, 0, 0, purpose
 FROM tierline.ledger_sums_now WHERE NOT has_task;
 
 CREATE VIEW finance.spend AS
@@ -134,8 +142,8 @@ SELECT day, tenant, feature, workflow, policy_version, step, tier, tier_fingerpr
        CASE WHEN sum(lines) > sum(unpriced_charges) THEN trim_scale(sum(cost_usd)) END AS cost_usd,
        trim_scale(sum(rejected_cost_usd)) AS rejected_cost_usd,
        trim_scale(sum(failed_cost_usd)) AS failed_cost_usd,
-       trim_scale(sum(wasted_cost_usd)) AS wasted_cost_usd
-FROM tierline.all_spend_lines GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12 HAVING sum(lines) > 0;
+       trim_scale(sum(wasted_cost_usd)) AS wasted_cost_usd, purpose
+FROM tierline.all_spend_lines GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, purpose HAVING sum(lines) > 0;
 
 -- Charges by the step and tier that caused them. Idle time is a tier's cost, at no step.
 CREATE VIEW tierline.cause_lines AS
@@ -147,11 +155,11 @@ SELECT day, tenant, feature, workflow, policy_version, cause[1] AS step, cause[2
        CASE WHEN is_rework THEN cost_usd ELSE 0 END AS rework_cost_usd,
        is_final AND NOT is_rework AS is_final, input_tokens, cached_input_tokens, output_tokens,
        false AS is_idle
-FROM tierline.spend_sums_now WHERE cause IS NOT NULL OR is_rework
+FROM tierline.spend_sums_now WHERE (cause IS NOT NULL OR is_rework) AND purpose <> 'eval'
 UNION ALL
 SELECT day, tenant, feature, workflow, policy_version, NULL, tier, charges, 0, 0, 0, 0, cost_usd, 0,
        false, 0, 0, 0, true
-FROM tierline.ledger_sums_now WHERE kind = 'idle';
+FROM tierline.ledger_sums_now WHERE kind = 'idle' AND purpose <> 'eval';
 
 CREATE VIEW finance.rework AS
 SELECT day, tenant, feature, workflow, policy_version, step, tier, sum(accepted)::bigint AS accepted,

@@ -18,7 +18,7 @@ BEGIN
 END $$;
 
 CALL tierline.describe_finance($$ {
-"tasks": "One row for each task. To count a task and its redos once, keep the rows whose redo_of is NULL.",
+"tasks": "One row for each task. To count a task and its redos once, keep the rows whose redo_of is NULL; to leave evals out, those whose purpose is serve.",
 "charges": "The ledger: one row for each charge. Rows are never changed.",
 "tier_fingerprints": "What stood behind a tier: a new model is a new row.",
 "task_latency": "Where each task's time went; the parts add up to the total. So far, for an unfinished task.",
@@ -65,6 +65,7 @@ CALL tierline.describe_finance($$ {
 "kind": "model (tokens), hardware (busy time), tool, human, idle or correction.",
 "basis": "reported by the provider, computed from usage, estimated, or unpriced (cost_usd is NULL).",
 "purpose": "serve, audit or eval.",
+"tasks.purpose": "serve, or eval for a case that `tierline eval` ran.",
 
 "task_id": "The task's id.",
 "charges.task_id": "The task's id. NULL for idle time and for differences from a provider's bill.",
@@ -118,12 +119,14 @@ CALL tierline.describe_finance($$ {
 "cost_usd": "The sum of the priced charges, in US dollars.",
 "cost_per_resolved_task.cost_usd": "Direct cost in US dollars: models, busy hardware, tools, people and redos.",
 "closed_unit_costs.cost_usd": "Direct cost in US dollars: models, busy hardware, tools, people and redos.",
-"margin.cost_usd": "Direct cost, idle hardware and adjustments, in US dollars.",
+"margin.cost_usd": "Direct cost, idle hardware, adjustments and evals, in US dollars.",
 "rework.cost_usd": "What the tier's calls for the step cost, with rejected answers and their judges.",
 "savings.cost_usd": "What the tier's calls for the step cost, with rejected answers and their judges.",
 "idle_cost_usd": "Idle hardware posted so far, in US dollars.",
 "idle_pending": "Whether the tasks used own hardware on a day whose idle time is not yet posted in full.",
 "adjustment_usd": "Differences from providers' bills that `tierline reconcile` posted. In neither ratio.",
+"eval_cost_usd": "What evals cost, with their share of idle hardware. In no other column, and in neither ratio.",
+"chargeback.eval_cost_usd": "The part of cost_usd whose purpose is eval.",
 "pending_cost_usd": "The part of cost_usd spent on tasks with no outcome yet.",
 "estimated_cost_usd": "The part of cost_usd that is an estimate.",
 "rejected_cost_usd": "The part of cost_usd spent on answers that were rejected.",

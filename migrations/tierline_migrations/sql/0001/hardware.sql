@@ -181,28 +181,28 @@ DECLARE
           AND incurred_at >= (p_day - 31)::timestamp AT TIME ZONE zone);
 BEGIN
     WITH users AS (
-        SELECT c.tenant, c.feature, c.workflow, t.policy_version, tier, sum(cost_usd) AS busy_usd
+        SELECT c.tenant, c.feature, c.workflow, t.policy_version, tier, t.purpose, sum(cost_usd) AS busy_usd
         FROM tierline.charges c JOIN tierline.tasks t ON t.id = c.task_id
         WHERE machine = p_machine AND incurred_at >= busy_day::timestamp AT TIME ZONE zone
           AND incurred_at < (busy_day + 1)::timestamp AT TIME ZONE zone
-        GROUP BY 1, 2, 3, 4, 5 HAVING sum(cost_usd) > 0),
+        GROUP BY 1, 2, 3, 4, 5, 6 HAVING sum(cost_usd) > 0),
     owed AS (
         -- Rounding the running total makes the parts add up exactly.
-        SELECT tenant, feature, workflow, policy_version, tier,
+        SELECT tenant, feature, workflow, policy_version, tier, purpose,
                round(p_idle_usd * running_usd / all_usd, 12)
                    - round(p_idle_usd * (running_usd - busy_usd) / all_usd, 12) AS usd
-        FROM (SELECT *, sum(busy_usd) OVER (ORDER BY tenant, feature, workflow, policy_version, tier)
+        FROM (SELECT *, sum(busy_usd) OVER (ORDER BY tenant, feature, workflow, policy_version, tier, purpose)
                      AS running_usd, sum(busy_usd) OVER () AS all_usd FROM users) shares
         UNION ALL
-        SELECT NULL, NULL, NULL, NULL, NULL, p_idle_usd WHERE NOT EXISTS (SELECT FROM users)
+        SELECT NULL, NULL, NULL, NULL, NULL, 'serve', p_idle_usd WHERE NOT EXISTS (SELECT FROM users)
         UNION ALL
-        SELECT tenant, feature, workflow, policy_version, tier, -cost_usd FROM tierline.charges
+        SELECT tenant, feature, workflow, policy_version, tier, purpose, -cost_usd FROM tierline.charges
         WHERE machine = p_machine AND kind = 'idle' AND incurred_at >= since AND incurred_at < until)
-    INSERT INTO tierline.charges (tenant, feature, workflow, policy_version, tier, machine, kind, basis,
-                                  price, cost_usd, incurred_at, period)
-    SELECT tenant, feature, workflow, policy_version, tier, p_machine, 'idle', 'computed', p_price,
+    INSERT INTO tierline.charges (tenant, feature, workflow, policy_version, tier, purpose, machine, kind,
+                                  basis, price, cost_usd, incurred_at, period)
+    SELECT tenant, feature, workflow, policy_version, tier, purpose, p_machine, 'idle', 'computed', p_price,
            trim_scale(sum(usd)), since + (least(until, now()) - since) / 2, p_day
-    FROM owed GROUP BY 1, 2, 3, 4, 5 HAVING sum(usd) <> 0 ORDER BY 1, 2, 3, 4, 5;
+    FROM owed GROUP BY 1, 2, 3, 4, 5, 6 HAVING sum(usd) <> 0 ORDER BY 1, 2, 3, 4, 5, 6;
 END $$;
 
 -- Brings the ledger for one machine and day to its bill. Repeating it posts only what has changed.

@@ -146,7 +146,8 @@ CREATE FUNCTION tierline.time_lines(task tierline.tasks, p_zone text) RETURNS TA
                FROM jsonb_array_elements(tierline.breaches_of(task.id))) END,
            1, total_ms, queue_ms, network_ms, inference_ms, tool_ms, waiting_ms, controller_ms, hops,
            network_estimated::integer, tierline.has_latency_budget(task)::integer, breached::integer
-    FROM tierline.task_times WHERE task_id = task.id AND task.finished_at IS NOT NULL
+    FROM tierline.task_times
+    WHERE task_id = task.id AND task.finished_at IS NOT NULL AND task.purpose = 'serve'
 $$;
 CALL tierline.declare_sums('time');
 
@@ -203,6 +204,6 @@ CREATE FUNCTION tierline.distribution_lines(task tierline.tasks, p_zone text) RE
         SELECT NULL, NULL, NULL, 'task',
                greatest(tierline.elapsed_ms(task.submitted_at, task.finished_at) - task.waited_ms, 0),
                NULL, NULL, NULL, NULL, NULL, NULL, NULL) measured
-    WHERE task.finished_at IS NOT NULL
+    WHERE task.finished_at IS NOT NULL AND task.purpose = 'serve'
 $$;
 CALL tierline.declare_sums('distribution');

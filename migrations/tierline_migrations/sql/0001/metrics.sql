@@ -44,7 +44,8 @@ BEGIN
     RETURN NULL;
 END $$;
 CREATE TRIGGER observe AFTER UPDATE OF state ON tierline.attempts FOR EACH ROW
-    WHEN (NEW.model IS NOT NULL AND NEW.state <> OLD.state AND OLD.state IN ('open', 'lost', 'judging'))
+    WHEN (NEW.model IS NOT NULL AND NEW.state <> OLD.state AND OLD.state IN ('open', 'lost', 'judging')
+          AND NEW.purpose <> 'eval')
     EXECUTE FUNCTION tierline.observe_attempt();
 
 -- A call that is inserted as ended ran elsewhere, and says nothing of how a tier does now.
@@ -98,8 +99,8 @@ BEGIN
     RETURN NULL;
 END $$;
 CREATE TRIGGER observe AFTER UPDATE OF finished_at, outcome, reworked ON tierline.tasks FOR EACH ROW
-    WHEN (NEW.finished_at IS NOT NULL AND OLD.finished_at IS NULL
-          OR NEW.outcome <> OLD.outcome OR NEW.reworked <> OLD.reworked)
+    WHEN (NEW.purpose = 'serve' AND (NEW.finished_at IS NOT NULL AND OLD.finished_at IS NULL
+          OR NEW.outcome <> OLD.outcome OR NEW.reworked <> OLD.reworked))
     EXECUTE FUNCTION tierline.observe_task();
 CREATE TRIGGER observe_new AFTER INSERT ON tierline.tasks FOR EACH ROW
     WHEN (NEW.finished_at IS NOT NULL) EXECUTE FUNCTION tierline.observe_task();

@@ -142,6 +142,7 @@ CREATE TABLE tierline.ledger_sums (
     has_task boolean NOT NULL,
     is_overflow boolean NOT NULL,
     is_late boolean NOT NULL,
+    purpose text NOT NULL,
     charges bigint NOT NULL,
     unpriced_charges bigint NOT NULL,
     cost_usd numeric NOT NULL,
@@ -154,11 +155,11 @@ CREATE INDEX ledger_sums_period ON tierline.ledger_sums (period);
 CREATE FUNCTION tierline.ledger_lines(p_charge_ids bigint[], p_zone text)
 RETURNS SETOF tierline.ledger_sums LANGUAGE sql STABLE AS $$
     SELECT md5(json_build_array(period, day, tenant, feature, workflow, policy_version, tier, provider,
-                                model, machine, kind, has_task, is_overflow, is_late)::text)::uuid, *
+                                model, machine, kind, has_task, is_overflow, is_late, purpose)::text)::uuid, *
     FROM (
         SELECT period, (incurred_at AT TIME ZONE p_zone)::date AS day, tenant, feature, workflow,
                policy_version, tier, provider, model, machine, coalesce(undone_kind, kind) AS kind,
-               task_id IS NOT NULL AS has_task, is_overflow, incurred_period < period AS is_late,
+               task_id IS NOT NULL AS has_task, is_overflow, incurred_period < period AS is_late, purpose,
                count(*) - 2 * count(undone_kind) AS charges,
                -- One that is priced in a later month stays unpriced in its own.
                count(*) - count(cost_usd) - count(*) FILTER (WHERE kind <> 'correction' AND period = (
@@ -171,7 +172,7 @@ RETURNS SETOF tierline.ledger_sums LANGUAGE sql STABLE AS $$
                           SELECT kind FROM tierline.charges WHERE id = w.corrects_id AND period = w.period)
                       END AS undone_kind
                       FROM tierline.charges w WHERE id = noted.id OFFSET 0) c
-        GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14) sums
+        GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15) sums
 $$;
 
 CREATE FUNCTION tierline.ledger_unfolded() RETURNS SETOF tierline.ledger_sums

@@ -115,7 +115,10 @@ CREATE TABLE tierline.task_sums (
     resolved_value_usd numeric,
     -- For the interval around cost per resolved task.
     resolved_cost numeric,
-    squared_cost numeric
+    squared_cost numeric,
+    -- An eval's task adds to `lines` and to these, and to nothing else.
+    evals bigint,
+    eval_cost_usd numeric
 ) WITH (fillfactor = 70);
 
 CREATE FUNCTION tierline.task_lines(task tierline.tasks, p_zone text) RETURNS TABLE (
@@ -126,7 +129,8 @@ CREATE FUNCTION tierline.task_lines(task tierline.tasks, p_zone text) RETURNS TA
     unpriced_charges bigint, estimated_charges bigint, hardware_charges bigint,
     over_hold_charges bigint, cost_usd numeric, pending_cost_usd numeric, estimated_cost_usd numeric,
     rejected_cost_usd numeric, failed_cost_usd numeric, rework_cost_usd numeric, value_usd numeric,
-    resolved_value_usd numeric, resolved_cost numeric, squared_cost numeric
+    resolved_value_usd numeric, resolved_cost numeric, squared_cost numeric, evals integer,
+    eval_cost_usd numeric
 ) LANGUAGE sql STABLE AS $$
     SELECT (task.submitted_at AT TIME ZONE p_zone)::date, task.tenant, task.feature, task.workflow,
            task.policy_version, 1, (task.finished_at IS NOT NULL)::integer,
@@ -139,7 +143,7 @@ CREATE FUNCTION tierline.task_lines(task tierline.tasks, p_zone text) RETURNS TA
            c.estimated, c.hardware, c.over_hold, c.usd, c.usd * (task.outcome = 'pending')::integer,
            c.estimated_usd, c.rejected_usd, c.failed_usd, c.rework_usd, task.value_usd,
            task.value_usd * (task.outcome = 'resolved')::integer,
-           c.usd * (task.outcome = 'resolved')::integer, c.usd * c.usd
+           c.usd * (task.outcome = 'resolved')::integer, c.usd * c.usd, 0, 0
     FROM (SELECT count(*) - 1 AS redos, sum(model_steps) AS model_steps,
                  sum(escalated_steps) AS escalated_steps
           FROM tierline.with_redos(task.id) t, LATERAL (
@@ -155,7 +159,12 @@ CREATE FUNCTION tierline.task_lines(task tierline.tasks, p_zone text) RETURNS TA
                  sum((charge).cost_usd) FILTER (WHERE task_failed) AS failed_usd,
                  sum((charge).cost_usd) FILTER (WHERE is_rework) AS rework_usd
           FROM tierline.explained_charges(task.id, task.reworked)) c
-    WHERE task.original_id IS NULL AND NOT task.is_void
+    WHERE task.original_id IS NULL AND NOT task.is_void AND task.purpose = 'serve'
+    UNION ALL
+    SELECT (task.submitted_at AT TIME ZONE p_zone)::date, task.tenant, task.feature, task.workflow,
+           task.policy_version, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0,
+           1, (SELECT sum(cost_usd) FROM tierline.charges WHERE task_id = task.id)
+    WHERE task.original_id IS NULL AND task.purpose = 'eval'
 $$;
 CALL tierline.declare_sums('task');
 
@@ -174,6 +183,7 @@ CREATE TABLE tierline.spend_sums (
     machine text,
     -- Null on the line that counts a reworked task.
     kind text,
+    purpose text,
     task_failed boolean,
     -- accepted or rejected, for a model's answer to a step.
     answer text,
@@ -194,7 +204,7 @@ CREATE TABLE tierline.spend_sums (
 
 CREATE FUNCTION tierline.spend_lines(task tierline.tasks, p_zone text) RETURNS TABLE (
     day date, tenant text, feature text, workflow text, policy_version text, step text, tier text,
-    tier_fingerprint text, provider text, model text, machine text, kind text,
+    tier_fingerprint text, provider text, model text, machine text, kind text, purpose text,
     task_failed boolean, answer text,
     is_final boolean, is_rework boolean, cause text[], lines integer, calls integer,
     input_tokens bigint, cached_input_tokens bigint, output_tokens bigint, unpriced_charges integer,
@@ -203,6 +213,7 @@ CREATE FUNCTION tierline.spend_lines(task tierline.tasks, p_zone text) RETURNS T
     SELECT (task.submitted_at AT TIME ZONE p_zone)::date, task.tenant, task.feature, task.workflow,
            task.policy_version, (charge).step, (charge).tier, (charge).tier_fingerprint,
            (charge).provider, (charge).model, (charge).machine, (charge).kind,
+           coalesce((charge).purpose, task.purpose),
            task_failed, answer, is_final, is_rework,
            cause, 1, ((charge).kind IN ('model', 'hardware', 'tool') AND (charge).corrects_id IS NULL)::integer,
            (charge).input_tokens,

@@ -1,0 +1,1 @@
+"""Runs frozen labelled sets through tiers or policies, and compares the runs."""

@@ -1,0 +1,67 @@
+"""What a set is run on: a tier alone, a policy, or whichever policy is in force."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tierline.config.project import Project
+from tierline.config.shipped import SHIPPED
+from tierline.errors import InvalidRequest, NotFound, suggest
+from tierline.store.database import Database
+from tierline.store.policies import current_version, load_policy, store_policy, stored_versions
+from tierline_policies.policy import Policy, Rule
+
+IN_FORCE = "in-force"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    """Runs are compared under it, so it stays the same across a policy's versions."""
+    policy_version: str
+
+
+def find_targets(
+    database: Database,
+    project: Project,
+    tiers: Sequence[str],
+    policies: Sequence[str],
+    folder: Path,
+) -> list[Target]:
+    """Stores their policies, and puts none into force. Files are looked for from `folder`."""
+    names = policies or ([] if tiers else [IN_FORCE])
+    targets = [_policy(database, project, name, folder) for name in names]
+    for tier in tiers:
+        if tier not in project.config.tiers:
+            fix = suggest(tier, project.config.tiers)
+            raise InvalidRequest(f"tier '{tier}' is not in {project.path.name}; {fix}")
+        policy = Policy(name=f"tier-{tier}"[:100], rules=[Rule(route=[tier])])
+        store_policy(database, policy)
+        targets.append(Target(f"tier {tier}", policy.version))
+    return list(dict.fromkeys(targets))
+
+
+def _policy(database: Database, project: Project, name: str, folder: Path) -> Target:
+    if name in SHIPPED or (folder / name).is_file():
+        file = (
+            project.shipped_policy(name) if name in SHIPPED else project.read_policy(folder / name)
+        )
+        store_policy(database, file.policy)
+        return Target(f"policy {file.policy.name}", file.policy.version)
+    version = current_version(database) if name == IN_FORCE else _stored(database, name)
+    if version is None:
+        raise NotFound("no policy is in force yet; run `tierline policy apply`")
+    policy = load_policy(database, version)
+    project.require_tiers(policy, version)
+    return Target(IN_FORCE if name == IN_FORCE else f"policy {policy.name}", version)
+
+
+def _stored(database: Database, name: str) -> str:
+    matches = sorted(v for v in stored_versions(database) if name in (v, *v.split("@")))
+    if not matches:
+        raise NotFound(
+            f"there is no policy file or version '{name}'; `tierline policy history` lists versions"
+        )
+    if len(matches) > 1:
+        raise InvalidRequest(f"'{name}' is ambiguous; use one of: {', '.join(matches)}")
+    return matches[0]
