@@ -131,6 +131,15 @@ def test_a_floors_and_a_gates_own_history_is_read(shared_servers, tmp_path):
     with School(shared_servers, tmp_path, gated, lambda _: "a", lambda _: "a") as school:
         school.ask({"text": "where is my card"})
         same, plain = replayed(school, gated), replayed(school, routed("frontier"))
+        unguarded = routed("cheap", "frontier", gate={"tier": "learned"}, min_confidence=0.5)
+        (tmp_path / "policy.yaml").write_text(json.dumps({"name": "test", "rules": unguarded}))
+        school.configure()
+        school.ask({"text": "where is my card"}, tenant="acme")
+        untrained = replayed(school, unguarded, "--tenant", "acme")
+        done = school.cli("policy", "tune", "--max-loss", 0.1, "--strong", "learned")
+    assert "give another --strong" in done.stderr
+    assert cost(untrained, "difference", "cost_per_task_usd") == 0 and not untrained["gaps"]
+    assert any("not yet certified, and paid both tiers" in note for note in plain["notes"])
     assert cost(same, "difference", "cost_per_task_usd") == 0
     assert same["floors"][0]["threshold"] is None
     assert cost(plain, name="cost_per_task_usd") == approx(0.00108)

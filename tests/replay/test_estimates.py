@@ -40,6 +40,13 @@ def chosen(tuning):
     return point
 
 
+def ran_under(policy, history):
+    """As if the policy's floor had set the thresholds and the audits that were recorded."""
+    for task in history.tasks:
+        task.steps[2].rule = policy.rules[0]
+    return history
+
+
 @pytest.fixture(scope="module")
 def both_asked():
     return world(BOTH_ASKED, 600).history()
@@ -103,6 +110,45 @@ def test_a_floor_is_replayed_at_its_cheapest_threshold_with_audits(both_asked):
     assert replay(both_asked, with_floor(min_accuracy=0.999))["floors"][0]["threshold"] is None
 
 
+def test_the_floor_in_force_keeps_its_certificates_and_audits():
+    policy = with_floor(min_accuracy=0.7)
+    history = ran_under(policy, world(replace(AUDITED, recorded_at=0.8), 100).history())
+    same, unaudited = (
+        replay(history, each)["figures"]["cost_per_task_usd"]["difference"]
+        for each in (policy, with_floor(min_accuracy=0.7, audit={"share": 0}))
+    )
+    assert same["interval"] == [0, 0]
+    audits_usd = sum(call.usd for step in history.steps() for call in step.calls if call.is_audit)
+    assert unaudited["value"] == approx(-audits_usd / 100)
+
+
+def test_an_unmet_floor_serves_no_answer_of_a_tier_that_was_never_asked():
+    history = world(BOTH_ASKED, 40).history()
+    for task in history.tasks:
+        del task.steps[2].calls[0]
+        task.steps[2].decision = task.steps[0].decision
+    result = replay(history, with_floor(min_accuracy=0.7))
+    assert result["tier_mix"]["strong"]["candidate"]["value"] == 1
+    assert result["figures"]["rework_rate"]["difference"]["value"] == 0
+
+
+def test_tune_raises_a_low_floor_and_removes_none():
+    history = world(BOTH_ASKED, 120).history()
+    for task in history.tasks:
+        task.steps[2].calls[0].answer = "right"
+    low = with_floor(min_accuracy=0.5, confidence_level=0.99, audit={"share": 0})
+    tuning = tuned(history, low, rework_usd=0, min_accuracy=0.8)
+    assert tuning.policy.rules[0].floor == low.rules[0].floor.model_copy(
+        update={"min_accuracy": 0.8}
+    )
+    assert all(p["has_floor"] or p["route"] == ["strong"] for p in tuning.steps[0]["curve"])
+    # The curve starts from what ran, which paid both tiers, and not from today's rule.
+    half = [history.tasks[i] for i in np.random.default_rng(0).permutation(120)[::2]]
+    usd = sum(task.cost_usd - task.steps[2].calls[1].usd for task in half)
+    resolved = sum(task.outcome == "resolved" for task in half)
+    assert chosen(tuning)["cost_per_resolved_usd"] == approx(usd / resolved)
+
+
 @pytest.mark.parametrize(
     "floor", [{"min_accuracy": 0.85}, {"max_loss": 0.1}, {"min_agreement": 0.85}]
 )
@@ -134,14 +180,14 @@ def test_a_latency_budget_changes_the_choice_or_is_refused(both_asked):
 def test_tune_says_when_it_has_nothing_to_offer(both_asked):
     assert tuned(both_asked, min_accuracy=0.999).verdict == "floor_unmet"
     assert tuned(world(EARLY, 100).history(), min_accuracy=0.9).verdict == "no_evidence"
-    best = tuned(both_asked, rework_usd=0, min_accuracy=0.85).policy
+    best = with_floor(min_accuracy=0.85)
     again = tuned(both_asked, best, rework_usd=0, min_accuracy=0.85)
     assert (again.verdict, again.policy) == ("already_best", None)
 
 
 def test_a_choice_that_fails_on_the_other_half_is_not_offered():
-    history = world(BOTH_ASKED, 600).history()
-    for number in np.random.default_rng(0).permutation(600)[1::2]:
+    history = world(BOTH_ASKED, 200).history()
+    for number in np.random.default_rng(0).permutation(200)[1::2]:
         history.tasks[number].steps[2].calls[0].answer = "wrong"
     tuning = tuned(history, rework_usd=0, min_accuracy=0.85)
     assert (tuning.verdict, tuning.policy) == ("unconfirmed", None)

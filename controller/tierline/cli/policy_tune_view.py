@@ -32,8 +32,8 @@ def _print_curve(step: dict[str, Any]) -> None:
     name, curve = MEASURE_NAMES[step["measure"]], step["curve"]
     click.echo(
         harmless(
-            f"Step '{step['step']}' of {step['workflow']} (rule {step['rule']}), on the "
-            f"{step['steps']:,} that chose. A wrong answer costs "
+            f"Step '{step['step']}' of {step['workflow']} (rule {step['rule']}), on "
+            f"{step['steps']:,} steps; the other half is held out. A wrong answer costs "
             f"{dollars(step['rework_usd_per_wrong_answer'])} in rework.\n"
         )
     )
@@ -85,6 +85,7 @@ def _remarks(point: dict[str, Any]) -> str:
     remarks = {
         "chosen": point["is_chosen"],
         "today": point["is_todays"],
-        "misses the floor": not point["meets_floor"],
+        "misses the floor": not (point["meets_floor"] or point["unknown_share"]),
+        "may miss the floor": not point["meets_floor"] and point["unknown_share"],
     }
     return ", ".join(remark for remark, holds in remarks.items() if holds)

@@ -17,7 +17,7 @@ from tierline_policies.replay.history import History, PastStep
 from tierline_policies.replay.plans import Plan, Planner
 from tierline_policies.replay.resampling import Figure, Resampling, figure, ratio
 from tierline_policies.replay.times import latencies_ms
-from tierline_policies.replay.walk import follow
+from tierline_policies.replay.walk import as_it_was, follow
 
 Comparison = dict[str, Figure]
 """`today`, `candidate` and `difference`."""
@@ -58,7 +58,7 @@ def replay(
         "floors": notes.floors(settings),
         "estimates": notes.estimates(effects),
         "gaps": notes.gaps(effects),
-        "notes": [*history.notes, *_cautions(history, effects, rework_usd)],
+        "notes": [*history.notes, *_cautions(history, planner, effects, rework_usd)],
     }
 
 
@@ -68,7 +68,12 @@ def _replay_step(
     setting = settings.get((plan.decision.rule or 0, step.key))
     if setting is None or plan.rule is None:
         return Replayed(step, follow(step, plan, guesses), plan.compare)
-    walk = follow(step, replace(plan, threshold=setting.threshold), guesses)
+    if not plan.has_the_floor_of(step):
+        walk = follow(step, replace(plan, threshold=setting.threshold), guesses)
+    elif step.rule and step.rule.floor == setting.floor:
+        return Replayed(step, as_it_was(step, with_audits=True), plan.compare)
+    else:
+        walk = as_it_was(step, with_audits=False)
     cheap, strong = plan.rule.route
     share = setting.audit_share * (cheap in walk.last_tiers)
     return Replayed(step, walk, plan.compare, share, audit_of(step, strong, guesses))
@@ -175,13 +180,24 @@ def _compare(today: Floats, candidate: Floats, *plain: Floats) -> Comparison:
     }
 
 
-def _cautions(history: History, effects: Effects, rework_usd: float | None) -> list[str]:
+def _cautions(
+    history: History, planner: Planner, effects: Effects, rework_usd: float | None
+) -> list[str]:
     tasks, cautions = history.tasks, []
     if len(tasks) < FEW_TASKS:
         cautions.append(f"With under {FEW_TASKS} tasks, the intervals may be too narrow.")
     if pending := sum(task.outcome == "pending" for task in tasks):
         cautions.append(
             f"Tasks with no outcome yet: {pending:,}. As in reports, they add only cost."
+        )
+    if uncertified := sum(
+        not (step.decision.certificate or planner.plan(step).has_the_floor_of(step))
+        for step in history.steps()
+        if step.rule and step.rule.floor
+    ):
+        cautions.append(
+            f"{uncertified:,} of today's steps had a floor that was not yet certified, and paid "
+            "both tiers. That flatters the candidate; leave them out with --since."
         )
     may_add_rework = effects.reworked[1, 0] > 0
     if may_add_rework and rework_usd is None and not any(task.rework_usd for task in tasks):

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 from tierline_policies.policy import Policy, Rule
 from tierline_policies.quality import Floor
-from tierline_policies.replay.curve import NEVER, Curve, Floats, Quality
+from tierline_policies.replay.curve import FEWEST_RESULTS, NEVER, Curve, Floats, Quality
 from tierline_policies.replay.floors import cheapest_threshold
 from tierline_policies.replay.guesses import Guesses
-from tierline_policies.replay.history import PastStep
+from tierline_policies.replay.history import PastStep, agree
 from tierline_policies.replay.plans import Planner
 
 # Standard errors: one-sided 95%. The cheapest of many that only just pass would fail on new tasks.
@@ -61,6 +63,21 @@ class Menu:
         choice = self._choice(rule, threshold, curve)
         return choice and replace(choice, is_todays=True)
 
+    @cached_property
+    def recorded_usd(self) -> float:
+        """What a step's calls really cost."""
+        return fmean(step.charged_usd for step in self.steps)
+
+    @cached_property
+    def recorded_wrong_share(self) -> float | None:
+        """None with too few labels."""
+        are_wrong = [
+            not (step.served and agree(step.served.answer, step.label, self.rule.compare))
+            for step in self.steps
+            if step.label is not None
+        ]
+        return fmean(are_wrong) if len(are_wrong) >= FEWEST_RESULTS else None
+
     def others(self) -> Iterator[Choice]:
         answered = {c.tier for step in self.steps for c in step.calls if c.state != "failed"}
         tiers = sorted(answered.intersection(self.steps[0].facts.tiers) - {self.strong})
@@ -71,21 +88,21 @@ class Menu:
                 kept |= {"gate": None}
             plain = self.rule.model_copy(update=kept)
             curve = self.curve(plain)
-            yield from filter(None, [self._choice(plain, curve.own_threshold, curve)])
+            # No cheap answer loses its floor. A learned tier's default threshold is only a guess.
+            if route == [self.strong] or not (self.rule.floor or curve.own_threshold):
+                yield from filter(None, [self._choice(plain, curve.own_threshold, curve)])
             if len(route) == 2:
                 yield from self._with_thresholds(plain)
 
     def _with_thresholds(self, plain: Rule) -> Iterator[Choice]:
         # Steps that may not go to the strong tier would fail until the floor is certified.
         is_barred = any(step.facts.tiers[self.strong].bar for step in self.steps)
-        takes_floor = not (plain.judge or is_barred)
+        takes_floor = bool(self.rule.floor) or not (plain.judge or is_barred)
         floor = self.floor
-        if self.rule.floor:
-            floor = floor.model_copy(
-                update={k: getattr(self.rule.floor, k) for k in ("audit", "confidence_level")}
-                if self.rule.floor.audit.share and self.rule.floor.audit.max_per_day
-                else {}
-            )
+        if old := self.rule.floor:
+            floor = floor.model_copy(update={"confidence_level": old.confidence_level})
+            if not floor.min_agreement or (old.audit.share and old.audit.max_per_day):
+                floor = floor.model_copy(update={"audit": old.audit})
         guard = {"floor": floor} if takes_floor else {"min_confidence": 1.0}
         guarded = plain.model_copy(update=guard)
         curve, is_cheapest = self.curve(guarded), True

@@ -21,6 +21,9 @@ class Setting:
     quality: Quality | None
     cheap_share: float
     audit_share: float
+    steps: int
+    steps_as_they_ran: int
+    """Under this very floor, so that the threshold here is not for them."""
 
 
 def cells_of(history: History, planner: Planner) -> dict[Cell, list[PastStep]]:
@@ -55,5 +58,7 @@ def settle_floors(
                 curve.quality(floor.measure, threshold),
                 curve.cheap_share(threshold),
                 curve.audit_share(threshold, floor.audit, steps_per_day),
+                len(steps),
+                sum(plan.has_the_floor_of(step) for step, plan in zip(steps, plans, strict=True)),
             )
     return settings

@@ -81,6 +81,7 @@ def floors(settings: Mapping[Cell, Setting]) -> list[dict[str, Any]]:
             "quality": setting.quality and as_written(setting.floor.measure, setting.quality.mean),
             "cheap_share": setting.cheap_share,
             "audit_share": setting.audit_share,
+            "steps_as_they_ran": setting.steps_as_they_ran,
             "message": _on_floor(setting),
         }
         for (number, key), setting in settings.items()
@@ -88,6 +89,15 @@ def floors(settings: Mapping[Cell, Setting]) -> list[dict[str, Any]]:
 
 
 def _on_floor(setting: Setting) -> str:
+    if setting.steps_as_they_ran == setting.steps:
+        return "the floor is as it was, so its steps keep the certificates that they had"
+    if count := setting.steps_as_they_ran:
+        kept = f"the steps that ran under this floor ({count:,}) keep their certificates"
+        return f"{kept}. For the others, {_on_threshold(setting)}"
+    return _on_threshold(setting)
+
+
+def _on_threshold(setting: Setting) -> str:
     floor, quality = setting.floor, setting.quality
     fate = "so the strong tier answers every step, after the cheap one"
     if quality is None:

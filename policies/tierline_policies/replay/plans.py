@@ -18,6 +18,22 @@ class Plan:
     def compare(self) -> str | None:
         return self.rule.compare if self.rule else None
 
+    def has_the_floor_of(self, step: PastStep) -> bool:
+        """Then it would have had the same certificates at the same times, whatever its `audit`."""
+        then, now = step.rule, self.rule
+        if not (then and then.floor and now and now.floor):
+            return False
+        return (
+            then.floor.model_copy(update={"audit": now.floor.audit}) == now.floor
+            and (then.route, then.gate, then.compare) == (now.route, now.gate, now.compare)
+            and self.goes_the_way_of(step)
+        )
+
+    def goes_the_way_of(self, step: PastStep) -> bool:
+        """Apart from thresholds and gates."""
+        names = ("route", "fallback", "judge", "repairs", "out_of_money")
+        return all(getattr(step.decision, name) == getattr(self.decision, name) for name in names)
+
 
 class Planner:
     def __init__(self, policy: Policy) -> None:

@@ -65,6 +65,10 @@ class Options:
 
     def allow(self, level: float) -> None:
         meeting = [choice for choice in self.all if choice.quality.mean >= level]
+        own = self.todays.rule.floor
+        if own and own.measure == self.menu.floor.measure and own.level < level:
+            # However well it does now, a lower floor is free to sink to its own level.
+            meeting = [choice for choice in meeting if not choice.is_todays] or meeting
         sure = [choice for choice in meeting if choice.is_todays or choice.sure_quality >= level]
         best = sorted(meeting, key=lambda choice: -choice.quality.mean)[:1]
         self.allowed = sorted(sure or best, key=self.rank)
@@ -140,8 +144,11 @@ class Search:
     def point(self, options: Options, choice: Choice) -> dict[str, Any]:
         """Cost per resolved task is with only this step changed."""
         steps, todays, measure = len(options.menu.steps), options.todays, self._goal.floor.measure
-        more_wrong = steps * (choice.wrong_share - todays.wrong_share)
-        usd = self._usd + steps * (choice.calls_usd - todays.calls_usd)
+        # The totals are of what really ran, which may be far from today's rule once certified.
+        was_wrong = options.menu.recorded_wrong_share
+        was_wrong = todays.wrong_share if was_wrong is None else was_wrong
+        more_wrong = steps * (choice.wrong_share - was_wrong)
+        usd = self._usd + steps * (choice.calls_usd - options.menu.recorded_usd)
         resolved = self._resolved - more_wrong * options.lost_resolutions
         at = choice.threshold or NEVER
         return {

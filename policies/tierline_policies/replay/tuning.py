@@ -93,6 +93,8 @@ def tune(
                 f"Step '{key.step}' gets a stricter floor than you gave, {own.measure} "
                 f"{abs(own.level):g}, since that costs less with rework or keeps to the budget."
             )
+        if not (choice.is_todays or choice.rule.floor or choice.rule.route == [goal.strong]):
+            notes.append(f"Step '{key.step}' gets no `floor`, so nothing will watch its quality.")
         if quality and quality.mean < goal.floor.level:
             found = f"'{key.step}' has {_in_words(quality, goal)} on the held-out half"
             if quality.mean + _Z * quality.error < goal.floor.level:

@@ -54,9 +54,13 @@ class Walk:
 
 def follow(step: PastStep, plan: Plan, guesses: Guesses) -> Walk:
     if _is_as_it_was(step, plan):
-        usd, ms = step.spent(with_audits=False)
-        return Walk(usd, usd, ms, ms, [step.served], {step.last_tier} if step.last_tier else set())
+        return as_it_was(step, with_audits=False)
     return _Walker(step, plan, guesses).follow()
+
+
+def as_it_was(step: PastStep, *, with_audits: bool) -> Walk:
+    usd, ms = step.spent(with_audits=with_audits)
+    return Walk(usd, usd, ms, ms, [step.served], {step.last_tier} if step.last_tier else set())
 
 
 def score_of(step: PastStep, call: Call, plan: Plan) -> float | None:
@@ -64,6 +68,9 @@ def score_of(step: PastStep, call: Call, plan: Plan) -> float | None:
     then, now = step.rule and step.rule.gate, plan.rule and plan.rule.gate
     if (then and then.tier) != (now and now.tier):
         return None
+    if then and call.score is None and call.tier not in step.decision.min_confidence:
+        # The gate had not yet learned. It then lets every answer by, and under a floor none.
+        return 0.0 if plan.rule and plan.rule.floor else 1.0
     was_asked = call.tier in step.decision.min_confidence or (step.rule and step.rule.floor)
     return 0.0 if call.score is None and was_asked else call.score
 
@@ -72,13 +79,12 @@ def _is_as_it_was(step: PastStep, plan: Plan) -> bool:
     """Then so were the things that leave no call behind, such as an empty budget."""
     then, now = step.decision, plan.decision
     return (
-        then.route == now.route
+        plan.goes_the_way_of(step)
         and plan.threshold is None
         and then.min_confidence.keys() & then.route == now.min_confidence.keys() & now.route
         and all(then.min_confidence.get(t) == now.min_confidence.get(t) for t in now.route)
-        and (then.fallback, then.judge, then.repairs, then.out_of_money)
-        == (now.fallback, now.judge, now.repairs, now.out_of_money)
-        and not any(rule and (rule.floor or rule.gate) for rule in (step.rule, plan.rule))
+        and not any(rule and rule.floor for rule in (step.rule, plan.rule))
+        and (step.rule and step.rule.gate) == (plan.rule and plan.rule.gate)
     )
 
 
@@ -129,6 +135,9 @@ class _Walker:
         if step.gating and step.rule and step.rule.gate and step.rule.gate.tier == rule.gate.tier:
             self._pay(step.gating)
             is_skipped = step.gate_score is not None and step.gate_score < rule.gate.skip_below
+            if step.rule.gate == rule.gate and not (rule.floor or step.rule.floor):
+                # A gate tries a few steps that it would skip, and would try the same ones.
+                is_skipped &= all(call.tier != rule.route[0] for call in step.calls)
             if is_skipped and len(route) > 1:
                 route.remove(rule.route[0])
         else:
@@ -205,6 +214,10 @@ class _Walker:
     def _guess(self, tier: str, lack: Lack, most_calls: int) -> None:
         self._lack(lack, tier)
         judge = self._plan.decision.judge
+        if tier in self._plan.decision.min_confidence and (self._plan.threshold or 0) > 1:
+            # Whatever it answers is rejected.
+            self._pay_unknown(tier)
+            return
         for _ in range(most_calls):
             self._pay_unknown(tier)
             self._walk.endings.append(UNSEEN)
