@@ -30,6 +30,7 @@ from tierline_policies.replay.history import (
     Tokens,
 )
 
+LEAST_COVERED = 0.93
 STEPS = ("classify", "extract", "answer")
 USD_PER_TOKEN = {"cheap": (1e-7, 4e-7), "strong": (2e-6, 8e-6)}
 TIERS = {
@@ -155,30 +156,49 @@ def policy_at(case, threshold):
     return Policy.model_validate({"name": "desk", "repairs": 0, "rules": rules})
 
 
-def true_cost_usd(case, tasks=2_000_000):
-    random, usd, resolved = np.random.default_rng(2**32), 0, 0
+def true_costs_usd(case, tasks=2_000_000):
+    """Per resolved task: the candidate's, and that of the policy that was recorded."""
+    random, totals = np.random.default_rng(2**32), np.zeros((2, 2))
     for _ in range(10):
-        ran = World(tasks // 10, case, random).run(case.candidate_at, with_audits=False)
-        usd, resolved = usd + ran["cost_usd"].sum(), resolved + ran["is_resolved"].sum()
-    return usd / resolved
+        world = World(tasks // 10, case, random)
+        runs = world.run(case.candidate_at, False), world.run(case.recorded_at, True)
+        totals += [(ran["cost_usd"].sum(), ran["is_resolved"].sum()) for ran in runs]
+    return totals[:, 0] / totals[:, 1]
 
 
-def coverage(case, histories, tasks, truth_usd):
+def coverage(case, histories, tasks):
     """Widths and errors are shares of the truth."""
+    truth_usd, todays_usd = true_costs_usd(case)
     candidate, rows = policy_at(case, case.candidate_at), []
     for seed in range(1000, 1000 + histories):
         history = World(tasks, case, np.random.default_rng(seed)).history()
         cost = replay(history, candidate, seed=seed)["figures"]["cost_per_resolved_usd"]
-        ends = [*cost["candidate"]["interval"], *cost["candidate"]["bounds"]]
+        ends = [end for side in cost.values() for end in side["interval"]]
+        ends += cost["candidate"]["bounds"]
         today_width = np.ptp(cost["today"]["interval"]) / cost["today"]["value"] * truth_usd
         rows.append([*(np.inf if end is None else end for end in ends), today_width])
-    low, high, least, most, today_width = np.array(rows).T / truth_usd
+    table = np.array(rows).T / truth_usd
+    today, interval, difference, bounds = table[:8].reshape(4, 2, -1)
+    true_difference = 1 - todays_usd / truth_usd
+
+    def covered(ends, truth):
+        return float(((ends[0] <= truth) & (ends[1] >= truth)).mean())
+
+    def median_width(ends):
+        return round(float(np.median(ends[1] - ends[0])), 3)
+
     return {
-        "covered": float(((low <= 1) & (high >= 1)).mean()),
-        "too_low": float((high < 1).mean()),
-        "median_width": round(float(np.median(high - low)), 3),
-        "median_width_of_todays": round(float(np.median(today_width)), 3),
-        "median_bounds": np.median([least, most], axis=1).round(3).tolist(),
+        "covered": covered(interval, 1),
+        # A control: what a replay would score that ignored the candidate.
+        "covered_by_todays": covered(today, 1),
+        "too_low": float((interval[1] < 1).mean()),
+        "median_width": median_width(interval),
+        "median_width_of_todays": round(float(np.median(table[8])), 3),
+        "median_bounds": np.median(bounds, axis=1).round(3).tolist(),
+        # The sharper test, since the noise that both sides share cancels.
+        "true_difference": round(float(true_difference), 3),
+        "difference_covered": covered(difference, true_difference),
+        "median_width_of_difference": median_width(difference),
     }
 
 
@@ -218,11 +238,15 @@ def main():
     if given.real:
         print(json.dumps(against_a_real_run(given.tasks or 1000), indent=2))
         return
+    missed = []
     for name, case in CASES.items():
         if given.case not in name:
             continue
-        found = coverage(case, given.histories, given.tasks or 400, true_cost_usd(case))
+        found = coverage(case, given.histories, given.tasks or 400)
         print(name, json.dumps(found), flush=True)
+        missed += [name] * (min(found["covered"], found["difference_covered"]) < LEAST_COVERED)
+    if missed:
+        raise SystemExit(f"under {LEAST_COVERED:.0%} covered: {'; '.join(missed)}")
 
 
 if __name__ == "__main__":
