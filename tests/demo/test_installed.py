@@ -21,7 +21,6 @@ import pytest
 from tests.demo.support import descendants, dollars, is_alive, paid_flags, printed, sql
 from tests.support.cluster import clean_environment, eventually
 from tests.support.model_server import ModelServer, last_text
-from tierline.demo.setup import write_project
 from tierline.demo.stream import made_up_tickets
 from tierline.local.servers import discard
 
@@ -89,24 +88,10 @@ def respond(request):
     return facts if is_reply else re.search(r"\d{4}", text)[0]
 
 
-def leave_an_older_demo(folder):
-    """With none of the learned tier's files, keys or tables."""
-    config_path = write_project(folder, None, 8001)
-    config_path.write_text(config_path.read_text().replace("\nlearning:", "\nunknown:"))
-    for name in ("triage.py", "learned.yaml", "examples.csv"):
-        (folder / name).unlink()
-    sql(
-        folder,
-        "SELECT 1; CREATE SCHEMA tierline; "
-        "CREATE TABLE tierline.alembic_version AS SELECT '0001' AS version_num",
-    )
-
-
 @pytest.fixture(scope="module")
 def runs(home, shell):
     """A whole run, then one with little of its cap left; and the ledger after both."""
     folder = home / "my demo"
-    leave_an_older_demo(folder)
     with ModelServer(respond) as server:
         demo = [home / "venv/bin/tierline", "demo", "--dir=my demo", *paid_flags(server)]
         first = output_of(*demo, "--tickets=1", "--stream=150", **shell)
@@ -150,10 +135,6 @@ def test_a_paid_run_says_what_it_will_do(runs):
     assert "stand-in" not in runs.outputs[0]
     assert "The tickets and their labels are made up." in runs.outputs[0]
     assert {headers["authorization"] for headers in runs.server.headers} == {"Bearer demo-secret"}
-
-
-def test_an_older_folders_database_is_set_aside_once(runs):
-    assert ["kept as `tierline_before`" in output for output in runs.outputs] == [True, False]
 
 
 @pytest.mark.parametrize(("run", "tickets"), [(0, 1), (1, 4)])

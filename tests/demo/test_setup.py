@@ -4,7 +4,6 @@ from tierline import ConfigError
 from tierline.config.project import Project
 from tierline.demo import messages
 from tierline.demo.models import fetch_models
-from tierline.demo.older import set_old_database_aside
 from tierline.demo.setup import PaidApi, write_project
 from tierline.local.state import project_lock
 
@@ -20,7 +19,6 @@ def test_edits_are_kept_but_a_paid_api_is_not(folder):
 def test_another_project_is_left_alone(folder):
     folder.mkdir()
     (folder / "tierline.yaml").write_text("mine")
-    set_old_database_aside(folder)
     with pytest.raises(ConfigError, match="is not the demo's"):
         write_project(folder, None, 8001)
     assert [(file.name, file.read_text()) for file in folder.iterdir()] == [

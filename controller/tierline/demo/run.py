@@ -15,7 +15,6 @@ from tierline.config.project import Project
 from tierline.demo import messages, setup
 from tierline.demo.comparison import print_comparison
 from tierline.demo.models import fetch_models
-from tierline.demo.older import set_old_database_aside
 from tierline.demo.takeover import run_takeover
 from tierline.demo.tickets import LEGEND, Task, print_failures, read_tickets, run_tickets
 from tierline.local.stack import Stack, answers_ok, running_stack
@@ -69,7 +68,6 @@ def _services(
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     with listen("127.0.0.1", 0) as trial:
         stand_in_port = trial.getsockname()[1]
-    set_old_database_aside(folder)
     project = Project(setup.write_project(folder, paid, stand_in_port))
     click.echo(messages.introduction(paid) + plan)
     if not paid:

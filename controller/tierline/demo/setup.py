@@ -15,7 +15,7 @@ from tierline.local.state import project_lock
 LOCAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 STAND_IN_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-HEADER = "# Written anew by each `tierline demo`. Its other files are left as you edit them.\n"
+_HEADER = "# Written anew by each `tierline demo`. Its other files are left as you edit them.\n"
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def write_project(folder: Path, paid: PaidApi | None, stand_in_port: int) -> Pat
     """Returns the config's path."""
     config_path = folder / "tierline.yaml"
     try:
-        if config_path.exists() and not config_path.read_text(errors="replace").startswith(HEADER):
+        if config_path.exists() and not config_path.read_text(errors="replace").startswith(_HEADER):
             raise ConfigError(f"{config_path} is not the demo's; give another folder with --dir")
         folder.mkdir(parents=True, exist_ok=True)
         for file in (files("tierline.demo") / "project").iterdir():
@@ -40,7 +40,7 @@ def write_project(folder: Path, paid: PaidApi | None, stand_in_port: int) -> Pat
         config = yaml.safe_dump(_config(paid, stand_in_port), sort_keys=False)
         # A demo that is running here must keep its config.
         with project_lock(environment.state_dir(config_path)):
-            config_path.write_text(HEADER + config)
+            config_path.write_text(_HEADER + config)
     except OSError as error:
         raise ConfigError(
             f"cannot write to {folder}: {error.strerror}; give another --dir"
