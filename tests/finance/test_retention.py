@@ -182,7 +182,8 @@ def test_erasing_a_tenant_leaves_no_trace_and_spares_the_others(talks, client):
     talks.sql("ANALYZE " + ", ".join(f"tierline.{table}" for table in retention.TABLES))
     assert found(talks) == EVERYWHERE
     erasure = client._send("DELETE", "/v1/tenants/acme/content").json()
-    assert erasure == {"tasks": 2, "cancelled": 0, "refused_messages": 1, "unfinished": []}
+    counts = {"tasks": 2, "cancelled": 0, "refused_messages": 1, "imported_examples": 0}
+    assert erasure == counts | {"unfinished": []}
     assert found(talks) == set()
     assert found(talks, "Octavia") == EVERYWHERE
     assert talks.value("SELECT count(*) FROM tierline.spans WHERE attributes ? 'kept'") == 4

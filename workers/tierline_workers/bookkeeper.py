@@ -1,4 +1,4 @@
-"""A runner's share of the work on the books. Every runner does it, and none depends on another."""
+"""A runner's share of the background work. Every runner does it, and none depends on another."""
 
 import threading
 import time
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tierline.broker import Broker
 from tierline.config.model import Config
 from tierline.config.project import Project
+from tierline.evals.schedule import keep_evals
 from tierline.metrics.counting import count_observations, keep_starts
 from tierline.metrics.labels import Labels
 from tierline.steps.engine import Engine
@@ -83,6 +84,15 @@ def keep_learning(
         until.wait((time.monotonic() - started_s) * _REST_PER_SECOND_OF_LEARNING)
 
     repeat(learn, _LEARN_S, until)
+
+
+def keep_schedule(
+    database: Database, broker: Broker, project: Project, until: threading.Event
+) -> None:
+    def tend_evals() -> None:
+        keep_evals(database, broker, project)
+
+    repeat(tend_evals, _FOLD_S, until)
 
 
 def keep_counters(

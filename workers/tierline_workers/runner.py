@@ -15,7 +15,7 @@ from tierline.steps.tool_call import count_abandoned_calls
 from tierline.store.database import Database, outlast_outage
 from tierline.store.leases import Lease, Leases, sweep, unpark_due_tasks
 from tierline.store.submissions import submit_message
-from tierline_workers.bookkeeper import keep_books, keep_counters, keep_learning
+from tierline_workers.bookkeeper import keep_books, keep_counters, keep_learning, keep_schedule
 from tierline_workers.celery_worker import repeat, run_worker, worker_name
 from tierline_workers.span_exporter import SpanExporter
 from tierline_workers.task_runner import TaskRunner
@@ -96,6 +96,7 @@ class Runner:
         keep_books(self._database, self._broker, self._project.config, until=self._stopping)
         keep_counters(self._database, self._broker, self._project, until=self._stopping)
         keep_learning(self._database, self._project, self._tasks.engines, until=self._stopping)
+        keep_schedule(self._database, self._broker, self._project, until=self._stopping)
         for sender in self._senders:
             repeat(sender.send_due, _OUTBOX_POLL_S, until=self._stopping)
 

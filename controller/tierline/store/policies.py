@@ -167,7 +167,9 @@ def stored_versions(database: Database) -> list[str]:
 
 
 def tasks_by_version(database: Database) -> dict[str, int]:
-    rows = database.rows("SELECT policy_version, count(*) FROM tierline.tasks GROUP BY 1")
+    rows = database.rows(
+        "SELECT policy_version, count(*) FROM tierline.tasks WHERE purpose = 'serve' GROUP BY 1"
+    )
     return {row["policy_version"]: row["count"] for row in rows}
 
 

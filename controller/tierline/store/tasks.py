@@ -118,7 +118,7 @@ def _read_steps(database: Database, task_id: UUID) -> list[dict[str, Any]]:
     attempts_of = defaultdict(list)
     for row in database.rows(
         """
-        SELECT step_id, tier, model, region, role, state, reason, problem, answer,
+        SELECT step_id, tier, model, region, role, a.purpose, state, reason, problem, answer,
                score AS confidence, is_overflow AS overflow,
                a.input_tokens, a.cached_input_tokens, a.output_tokens, queue_ms, network_ms,
                inference_ms, tool_ms, c.cost_usd, c.basis, started_at, on_critical_path,
@@ -144,7 +144,7 @@ def _read_steps(database: Database, task_id: UUID) -> list[dict[str, Any]]:
 
 def _with_attempts(step: dict[str, Any], attempts: list[dict[str, Any]]) -> dict[str, Any]:
     del step["id"]
-    answering = [attempt["tier"] for attempt in attempts if attempt["role"] != "judge"]
+    answering = [a["tier"] for a in attempts if a["role"] != "judge" and a["purpose"] != "audit"]
     return step | {
         "tier": answering[-1] if answering else None,
         "input_tokens": sum(attempt["input_tokens"] or 0 for attempt in attempts),
