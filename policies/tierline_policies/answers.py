@@ -32,9 +32,11 @@ def comparable(answer: Any, compare: str | None = None) -> str:
 def _parsed(text: str) -> Any:
     fenced = _FENCED.fullmatch(text.strip())
     try:
-        return json.loads(fenced[1] if fenced else text)
+        value = json.loads(fenced[1] if fenced else text)
     except (ValueError, RecursionError):
         return text
+    # As text, 3.1 and 3.10 are two versions.
+    return text if isinstance(value, float) and not value.is_integer() else value
 
 
 def _with_whole_numbers(value: Any) -> Any:
@@ -64,6 +66,14 @@ def choices_in(schema: dict[str, Any] | None) -> dict[str, Choice]:
         choices[comparable(answer)] = Choice(json.dumps(answer), words)
     # Choices that differ only in case could not be told apart in a label.
     return choices if len(choices) == count else {}
+
+
+def with_defaults(text: str, schema: dict[str, Any]) -> str:
+    """A model's answer, with the fields that it was free to leave out."""
+    fields = schema.get("properties", {}).items()
+    defaults = {name: field["default"] for name, field in fields if "default" in field}
+    answer = _parsed(text)
+    return json.dumps(defaults | answer) if defaults and isinstance(answer, dict) else text
 
 
 def _options(field: Any, definitions: dict[str, Any]) -> list[Any]:

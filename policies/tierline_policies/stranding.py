@@ -95,14 +95,18 @@ class _Routes:
         self._decisions: dict[object, Decision] = {}
 
     def follow(self, rule: Rule, limits: _Limits) -> Decision:
-        helpers = (rule.judge and rule.judge.tier, rule.gate and rule.gate.tier)
+        helpers = (rule.judge and rule.judge.tier, rule.gate and rule.gate.tier, bool(rule.floor))
         key = (tuple(rule.route), repr(rule.fallback), helpers, limits)
         if key not in self._decisions:
             bars = limits.bars(self._around)
             tiers = {tier: TierFacts(bar=bars.get(tier)) for tier in self._around.tier_instances}
             always = rule.model_copy(update={"when": When()})
             policy = self._policy.model_copy(update={"rules": [always]})
-            self._decisions[key] = decide(policy, facts_from({}, tiers))
+            decision = decide(policy, facts_from({}, tiers))
+            if rule.floor and rule.route[-1] not in decision.route:
+                # The cheap tier serves only once certified, and until then nothing does.
+                decision = decision.model_copy(update={"route": []})
+            self._decisions[key] = decision
         return self._decisions[key]
 
     def is_at_fault(self, rule: Rule, limits: _Limits) -> bool:

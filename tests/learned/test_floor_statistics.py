@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.floors import labels_to_alarm, labels_to_certify, steps
-from tierline_policies.answers import choices_in, comparable
+from tierline_policies.answers import choices_in, comparable, with_defaults
 from tierline_policies.floors import drift, trials
 from tierline_policies.floors.evidence import Evidence, known_results, sound_results
 from tierline_policies.quality import Floor
@@ -88,5 +88,8 @@ def test_choices_come_from_enums_booleans_and_their_products():
     }
     schema["properties"]["urgent"] = {"type": "boolean"}
     assert len(choices_in(schema)) == 4
+    schema["properties"]["urgent"]["default"] = False
+    assert comparable(with_defaults('{"kind": null}', schema)) in choices_in(schema)
+    assert len(choices_in({"properties": {"v": {"enum": ["3.1", "3.10"]}}})) == 2
     schema["properties"]["why"] = {"type": "string"}
     assert choices_in(schema) == choices_in({"properties": {"v": {"enum": ["a", "A"]}}}) == {}

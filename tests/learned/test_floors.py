@@ -271,3 +271,10 @@ def test_a_verdict_on_the_cheap_answer_says_nothing_of_a_strong_one_that_differs
     rows = [row | {"label": verdict} for verdict in (True, False)]
     evidence = evidence_from(setup, rows, ["mine"] * 2, [1, 1], None)
     assert list(known_results(Floor(max_loss=0.1), evidence, 0.5)) == [0, -1]
+
+
+def test_a_misnamed_label_and_a_barred_strong_tier_are_pointed_out(open_school, tickets):
+    school = open_school(ACCURACY, residency={"pii": ["onprem"]})
+    school.outcome(school.ask(tickets.make())[0], step="clasify", label="login", source="census")
+    assert "labels for 'clasify' are not used" in school.cli("policy", "status").stdout
+    assert "pii" in school.cli("policy", "check").stdout

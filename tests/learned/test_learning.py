@@ -2,12 +2,14 @@
 
 import io
 import json
+import zlib
 
 import numpy as np
 import pytest
 
 from tests.learned.tickets import TOPICS, teach, topic_of
 from tierline.errors import ConfigError
+from tierline.steps.tutor import input_text
 from tierline.store.retention import expire
 
 
@@ -48,6 +50,19 @@ def test_it_abstains_on_unfamiliar_input_and_is_never_given_an_open_step(open_sc
     assert [attempt["tier"] for attempt in last_attempts(school)] == ["frontier"]
 
 
+def test_no_version_serves_on_one_answer_or_on_answers_that_it_cannot_predict(open_school, tickets):
+    school = open_school()
+    teach(school, tickets, 32, ticket={"topic": "login"}, tenant="one")
+    school.engines["frontier"].respond = lambda text: TOPICS[zlib.crc32(text.encode()) % 3]
+    teach(school, tickets, 32, tenant="two")
+    assert school.value("SELECT count(*) FROM tierline.learned_versions") == 0
+
+
+def test_only_the_last_of_several_turns_is_read():
+    turns = [("system", "Sort."), ("user", "shown"), ("assistant", "login"), ("user", "asked")]
+    assert input_text([{"role": role, "content": text} for role, text in turns]) == "asked"
+
+
 def test_labels_outrank_the_strong_tier(open_school, tickets):
     swapped = {"billing": "login", "login": "billing", "delivery": "delivery"}
     school = open_school(strong=lambda text: swapped[topic_of(text)])
@@ -57,7 +72,7 @@ def test_labels_outrank_the_strong_tier(open_school, tickets):
 
 
 def test_examples_teach_before_any_answer_does(open_school, tickets, tmp_path):
-    rows = [f"{tickets.text(topic)},{topic.upper()}" for topic in TOPICS * 8]
+    rows = [f"{tickets.text(topic)},{topic.upper()}" for topic in TOPICS * 10]
     (tmp_path / "examples.csv").write_text("\n".join(["message,label", *rows]))
     examples = {"sort/classify": {"file": "examples.csv", "text": "message"}}
     school = open_school(learning={"examples": examples})
@@ -102,7 +117,7 @@ def test_another_embedding_model_starts_from_the_same_examples(open_school, tick
 
 def test_an_unreadable_version_fails_no_task_and_is_replaced(open_school, tickets):
     school = open_school()
-    teach(school, tickets, 20)
+    teach(school, tickets, 30)
     school.sql("UPDATE tierline.learned_versions SET weights = 'rubbish'")
     assert school.ask(tickets.make("login"))[1] == "login"
     school.learn()
@@ -144,8 +159,8 @@ def test_erased_content_leaves_the_examples_and_every_version(open_school, ticke
 
 def test_a_rollback_holds_until_training_is_resumed(open_school, tickets):
     school = open_school()
-    teach(school, tickets, 20, label=topic_of)
-    teach(school, tickets, 60, label=lambda text: "login" if "billing" in text else topic_of(text))
+    teach(school, tickets, 30, label=topic_of)
+    teach(school, tickets, 80, label=lambda text: "login" if "billing" in text else topic_of(text))
     assert school.ask(tickets.make("billing"))[1] == "login"
 
     done = school.cli("learned", "rollback", "classify")
@@ -164,7 +179,7 @@ def test_a_rollback_holds_until_training_is_resumed(open_school, tickets):
 
 def test_with_its_worker_down_the_strong_tier_answers_and_training_says_why(open_school, tickets):
     school = open_school()
-    for _ in range(5):
+    for _ in range(3):
         school.ask(tickets.make())
     school.engines["learned"].is_down = True
     assert teach(school, tickets, 2) == 2

@@ -17,7 +17,7 @@ def test_the_examples_do_what_the_pages_say(shared_servers, tmp_path, tickets):
     for example in (gated, *map(yaml.safe_load, blocks("docs/floors.md", "yaml"))):
         Policy.model_validate(example)
     for name in ("examples.csv", "history.csv"):
-        rows = [f"{tickets.text(topic)},{topic}" for topic in TOPICS * 5]
+        rows = [f"{tickets.text(topic)},{topic}" for topic in TOPICS * 10]
         (tmp_path / name).write_text("\n".join(["text,label", *rows]))
     with School(
         shared_servers, tmp_path, policy["rules"], topic_of, learning=config["learning"]
@@ -30,6 +30,6 @@ def test_the_examples_do_what_the_pages_say(shared_servers, tmp_path, tickets):
         done = [school.cli(*line.split()[1:]) for line in "".join(scripts).splitlines()]
     assert [result.exit_code for result in done] == [0] * 6
     assert "Labels: 1 census" in done[0].stdout
-    assert "15 added" in done[1].stdout
+    assert "30 added" in done[1].stdout
     assert "0 steps added, 10 known" in done[2].stdout
     assert "back at version 1" in done[4].stdout

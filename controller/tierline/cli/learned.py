@@ -155,6 +155,7 @@ def import_history(
     from tierline.cli.import_results import print_results
     from tierline.cli.policy_sources import Sources
     from tierline.imports import labelled
+    from tierline.imports.stored_steps import import_stored
     from tierline.store.policies import current_version
     from tierline.store.submissions import DEFAULT_TENANT
     from tierline.wire import to_json
@@ -176,7 +177,7 @@ def import_history(
         )
         print_results(file, results, sheet.notes, _WORDS, dry_run=False, as_json=as_json)
     else:
-        counts = labelled.import_stored(database, project, policy, target, last, tenant)
+        counts = import_stored(database, project, policy, target, last, tenant)
         said = "{added} steps added, {known} known, {left_out} not for this rule or its tiers."
         click.echo(to_json(counts, indent=2) if as_json else said.format(**counts))
     if not as_json:

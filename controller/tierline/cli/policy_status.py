@@ -46,7 +46,9 @@ def status(tenant: str | None, as_json: bool) -> None:
         whole = {"version": found.version, "floors": shown, "rules_with_no_step": unused}
         click.echo(to_json(whole, indent=2))
         return
-    click.echo(f"{found.version} is in force." + ("" if numbers else " It has no `floor`."))
+    click.echo(
+        f"{found.version} is in force." + ("" if numbers or floors else " It has no `floor`.")
+    )
     for rule, entry in zip(rules, floors, strict=True):
         click.echo("\n" + "\n  ".join(map(harmless, _lines(entry, rule))))
     for number in unused:
@@ -101,10 +103,8 @@ def _trial(entry: "FloorStatus", trial: "Trial", unit: str) -> str:
     evidence = f"no later {unit} yet"
     if trial.mean_result is not None:
         evidence = f"{_result(entry, trial.mean_result)} on {trial.results} later {unit}"
-    return (
-        f"{version}threshold {trial.threshold:.2f}, {evidence}, "
-        f"{trial.escalation_rate:.1%} escalated"
-    )
+    threshold = f"threshold {trial.threshold:.2f}" if trial.threshold >= 0.005 else "any confidence"
+    return f"{version}{threshold}, {evidence}, {trial.escalation_rate:.1%} escalated"
 
 
 def _result(entry: "FloorStatus", mean: float) -> str:

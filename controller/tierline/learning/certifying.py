@@ -1,22 +1,19 @@
-"""Runs one floor: opens trials, weighs them, serves the cheapest certificate, and watches it."""
+"""Runs one floor: opens trials, weighs them, and serves the cheapest certificate."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
 from typing import Any
 
-import numpy as np
 from sqlalchemy import RowMapping
 
-from tierline.learning.examples import Subject, evidence_from, said
-from tierline.learning.scoring import UNKNOWN, Scored, score
+from tierline.learning.floor_records import FloorRecords
+from tierline.learning.scoring import Scored, score
 from tierline.learning.training import Trained
 from tierline.steps.tutor import Version
 from tierline.store.database import record
 from tierline.store.tutor import load_version
 from tierline_policies.floors import drift, trials
 from tierline_policies.floors.evidence import Evidence
-from tierline_policies.quality import Floor
 
 # So many results that the floor has not read are split, to train on some and test on the rest.
 _FEWEST_TO_SPLIT = 300
@@ -36,20 +33,11 @@ TrialCache = dict[int, Remembered]
 
 
 class Certifying:
-    def __init__(self, subject: Subject, floor: Floor, cheap_fingerprint: str) -> None:
-        self._subject = subject
-        self._floor = floor
+    def __init__(self, records: FloorRecords, cheap_fingerprint: str) -> None:
+        self._records = records
+        self._subject = records.subject
+        self._floor = records.floor
         self._cheap_fingerprint = cheap_fingerprint
-
-    @cached_property
-    def _strong_fingerprint(self) -> str | None:
-        """A hosted model can change under its name, and only its answers tell."""
-        newest = self._subject.examples(
-            "population = :population AND strong_answer IS NOT NULL "
-            "AND strong_fingerprint IS NOT NULL",
-            most=1,
-        )
-        return newest[0]["strong_fingerprint"] if newest else None
 
     def split_unread(self) -> int | None:
         """The id to train up to, if there are enough unread results to test on the later half."""
@@ -62,8 +50,8 @@ class Certifying:
 
     def try_to_open(self, trained: Trained | None, version_id: int | None, through: int) -> None:
         """Nothing after the example `through` may have a part in this."""
-        subject, floor, known = self._subject, self._floor, self._trials()
-        if subject.setup.strong_tier and self._strong_fingerprint is None:
+        subject, floor, known = self._subject, self._floor, self._records.trials()
+        if subject.setup.strong_tier and self._records.strong_fingerprint is None:
             return
         results = self._count_results(through)
         running = [trial for trial in known if trial["state"] == "testing"]
@@ -93,10 +81,10 @@ class Certifying:
         subject.value(
             """
             INSERT INTO tierline.trials (setup_id, version_id, threshold, bet, stake, progress,
-                cheap_fingerprint, strong_fingerprint, starts_after, results_before)
-            SELECT :setup, :version_id, :threshold, :bet, :stake, :progress, :cheap, :strong,
-                   :through, :results
-            WHERE (SELECT count(*) FROM tierline.trials WHERE setup_id = :setup) = :known
+                cheap_fingerprint, strong_fingerprint, starts_after, results_before, number)
+            VALUES (:setup, :version_id, :threshold, :bet, :stake, :progress, :cheap, :strong,
+                    :through, :results, :known + 1)
+            ON CONFLICT DO NOTHING
             """,
             version_id=version_id,
             threshold=plan.threshold,
@@ -104,7 +92,7 @@ class Certifying:
             stake=stake,
             progress=record(asdict(progress)),
             cheap=self._cheap_fingerprint,
-            strong=self._strong_fingerprint,
+            strong=self._records.strong_fingerprint,
             through=through,
             results=results,
             known=len(known),
@@ -112,14 +100,14 @@ class Certifying:
 
     def weigh_and_serve(self, cache: TrialCache) -> None:
         subject = self._subject
-        for trial in self._trials():
+        for trial in self._records.trials():
             if trial["state"] in ("testing", "certified") and (why := self._why_lapsed(trial)):
                 # A certificate holds again if its version or its tiers come back.
                 if trial["state"] == "testing" or trial["version_state"] == "withdrawn":
-                    self._update(trial, state="lapsed", why=why)
+                    self._records.update(trial, state="lapsed", why=why)
             elif trial["state"] == "testing":
                 self._weigh(trial, cache.setdefault(trial["id"], Remembered()))
-        known = self._trials()
+        known = self._records.trials()
         for trial in known:
             if trial["state"] != "testing":
                 cache.pop(trial["id"], None)
@@ -134,45 +122,6 @@ class Certifying:
             certificate_id=serving and serving["id"],
         )
 
-    def watch(self) -> bool:
-        """True if it found drift."""
-        subject = self._subject
-        trial = next(
-            (t for t in self._trials() if t["id"] == subject.state["certificate_id"]), None
-        )
-        if trial is None:
-            return False
-        served: dict[int, RowMapping] = {}
-        for condition in ("is_sampled", "label IS NOT NULL AND label_source <> 'complaint'"):
-            rows = subject.examples(
-                f"{condition} AND id > :after AND setup_id = :setup AND certificate_id IS NOT NULL",
-                most=drift.WINDOW,
-                after=max(subject.state["drifted_after"], self._first_certified_after()),
-            )
-            served |= {row["id"]: row for row in rows}
-        rows = [served[key] for key in sorted(served)]
-        given = {r["id"]: (said(subject.setup, r["cheap_answer"]), r["is_served"]) for r in rows}
-        evidence = self._evidence(rows, given)
-        # A certificate's baselines say nothing of what an earlier one served.
-        own = evidence[np.array([row["certificate_id"] == trial["id"] for row in rows], dtype=bool)]
-        levels = drift.baselines(self._floor, own, 1) | trial["baselines"]
-        if levels != trial["baselines"]:
-            self._update(trial, baselines=record(levels))
-        what = drift.find_drift(self._floor, evidence, 1, {})
-        if not (what := what or drift.find_drift(self._floor, own, 1, levels)):
-            return False
-        until = f"{subject.setup.strong_tier} answers until the floor is certified again"
-        message = f"{subject.learner}: {what}; {until}"
-        details = subject.learner.model_dump(include={"workflow", "step", "tenants"})
-        subject.database.call(
-            "note_drift",
-            setup_id=subject.setup.id,
-            why=what,
-            message=message,
-            details=record(details),
-        )
-        return True
-
     def _weigh(self, trial: RowMapping, known: Remembered) -> None:
         subject, floor, scored = self._subject, self._floor, known.scored
         rows = self._later_examples(trial["starts_after"])
@@ -182,14 +131,14 @@ class Certifying:
                 if known.version is None:
                     return
             scored |= score(subject, known.version, unscored)
-        later = self._evidence(rows, scored)
+        later = self._records.evidence(rows, scored)
         progress = trials.weigh(floor, later, trial["threshold"], trial["bet"], trial["stake"])
         if progress.results < trials.FEWEST_TO_PLAN and progress.state == "testing":
             # The plan's estimates are still the better ones.
             kept = {key: trial["progress"][key] for key in ("escalation_rate", "results_needed")}
-            self._update(trial, progress=record(asdict(progress) | kept))
+            self._records.update(trial, progress=record(asdict(progress) | kept))
             return
-        self._update(
+        self._records.update(
             trial,
             state=progress.state,
             progress=record(asdict(progress)),
@@ -233,7 +182,7 @@ class Certifying:
             through=through,
             after=subject.state["drifted_after"],
         )
-        current = (None, self._cheap_fingerprint, self._strong_fingerprint)
+        current = (None, self._cheap_fingerprint, self._records.strong_fingerprint)
         changes = [
             index
             for index, row in enumerate(rows, start=1)
@@ -242,14 +191,9 @@ class Certifying:
         rows = rows[max(changes, default=0) :]
         held_out = trained.held_out if trained else {}
         others = [row for row in rows if row["id"] not in held_out]
-        return self._evidence(
+        return self._records.evidence(
             rows, held_out | score(subject, trained.version if trained else None, others)
         )
-
-    def _evidence(self, rows: Sequence[RowMapping], scored: Mapping[int, Scored]) -> Evidence:
-        results = [scored.get(row["id"], UNKNOWN) for row in rows]
-        answers, scores = [answer for answer, _ in results], [number for _, number in results]
-        return evidence_from(self._subject.setup, rows, answers, scores, self._strong_fingerprint)
 
     def _cheapest(self, known: Sequence[RowMapping]) -> RowMapping | None:
         usable = [t for t in known if t["state"] == "certified" and not self._why_lapsed(t)]
@@ -264,13 +208,9 @@ class Certifying:
             return "its first steps expired"
         if trial["cheap_fingerprint"] != self._cheap_fingerprint:
             return f"{self._subject.learner.cheap_tier} changed its model"
-        if trial["strong_fingerprint"] != self._strong_fingerprint:
+        if trial["strong_fingerprint"] != self._records.strong_fingerprint:
             return f"{self._subject.setup.strong_tier} changed its model"
         return None
-
-    def _first_certified_after(self) -> int:
-        after = [t["starts_after"] for t in self._trials() if t["state"] == "certified"]
-        return int(min(after, default=0))
 
     def _count_results(self, through: int, after: int = 0) -> int:
         return int(
@@ -285,25 +225,4 @@ class Certifying:
                 after=max(after, self._subject.state["drifted_after"]),
                 most=trials.MOST_STEPS,
             )
-        )
-
-    def _trials(self) -> list[RowMapping]:
-        return self._subject.database.rows(
-            "SELECT t.*, v.state AS version_state, "
-            "opened_at < now() - (SELECT keep_content FROM tierline.settings) AS is_expiring "
-            "FROM tierline.trials t "
-            "LEFT JOIN tierline.learned_versions v ON v.id = version_id "
-            "WHERE setup_id = :setup ORDER BY t.id",
-            setup=self._subject.setup.id,
-        )
-
-    def _update(self, trial: RowMapping, **columns: Any) -> None:
-        changes = [f"{name} = :{name}" for name in columns]
-        if columns.get("state") == "certified":
-            changes.append("certified_at = now()")
-        self._subject.database.rows(
-            f"UPDATE tierline.trials SET {', '.join(changes)} WHERE id = :id AND state = :was",
-            id=trial["id"],
-            was=trial["state"],
-            **columns,
         )

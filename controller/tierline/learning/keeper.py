@@ -13,7 +13,9 @@ from tierline.learning import training
 from tierline.learning.certifying import Certifying, TrialCache
 from tierline.learning.embedding import Embedding
 from tierline.learning.examples import Subject
+from tierline.learning.floor_records import FloorRecords
 from tierline.learning.seeds import examples_for, seeds_for
+from tierline.learning.watching import watch
 from tierline.steps.engine import Engine, EngineError
 from tierline.steps.payloads import fingerprint
 from tierline.steps.tutor import Learner, Setup
@@ -23,12 +25,12 @@ log = logging.getLogger(__name__)
 
 # A prompt that is never the same twice cannot be learned.
 FEWEST_STEPS = 3
-_RECENT_STEPS = 2000
+STEPS_LOOKED_AT = 2000
 _STEPS_TO_BE_LIVE = 300
 _MOST_SETUPS = 8
 _MOST_CACHED_TRIALS = 16
 _CLAIM = """
-    UPDATE tierline.learners SET busy_until = now() + interval '5 minutes' WHERE id = (
+    UPDATE tierline.learners SET busy_until = now() + interval '2 minutes' WHERE id = (
         SELECT id FROM tierline.learners l
         WHERE busy_until < now() AND id <> ALL (:done) AND seen_change < (
             SELECT max(change) FROM tierline.examples WHERE learner_id = l.id)
@@ -40,7 +42,7 @@ _RELEASE = """
     UPDATE tierline.learners SET problem = :problem,
         busy_until = now() + CASE WHEN :has_failed THEN interval '10 seconds' ELSE '-1 ms' END,
         seen_change = CASE WHEN :is_done AND seen_change = :seen THEN :change ELSE seen_change END
-    WHERE id = :id
+    WHERE id = :id AND busy_until = :claimed_until
 """
 
 
@@ -67,6 +69,7 @@ class Keeper:
             self._database.rows(
                 _RELEASE,
                 id=row["id"],
+                claimed_until=row["busy_until"],
                 problem=problem and storable(problem),
                 has_failed=problem is not None,
                 is_done=is_done,
@@ -82,10 +85,10 @@ class Keeper:
         if {learner.cheap_tier, learner.embedding_tier} - {None, *config.tiers}:
             return True
         recent = self._database.rows(
-            "SELECT setup_id, embedder, cheap_fingerprint FROM tierline.examples "
+            "SELECT setup_id, change, embedder, cheap_fingerprint FROM tierline.examples "
             "WHERE learner_id = :id AND setup_id IS NOT NULL ORDER BY id DESC LIMIT :most",
             id=learner.id,
-            most=_RECENT_STEPS,
+            most=STEPS_LOOKED_AT,
         )
         counts = Counter(step["setup_id"] for step in recent)
         setup_ids = [key for key, count in counts.items() if count >= FEWEST_STEPS][:_MOST_SETUPS]
@@ -96,6 +99,10 @@ class Keeper:
         if embedder and not self._embedding.catch_up(self._database, config, learner, embedder):
             return False
         live = {step["setup_id"] for step in recent[:_STEPS_TO_BE_LIVE]}
+        # A rule with little traffic, as a canary's, is live while it has news of its own.
+        query = "SELECT id, fit_change FROM tierline.setups WHERE id = ANY (:ids)"
+        fitted = {s["id"]: s["fit_change"] for s in self._database.rows(query, ids=setup_ids)}
+        live |= {s["setup_id"] for s in recent if s["change"] > fitted.get(s["setup_id"], 0)}
         is_done = True
         for setup_id in setup_ids:
             fingerprints = (s["cheap_fingerprint"] for s in recent if s["setup_id"] == setup_id)
@@ -119,10 +126,12 @@ class Keeper:
         """`change` is the newest that there is to train on; None if it is not to train."""
         if (subject := self._subject(learner, setup_id)) is None:
             return True
-        floor = subject.setup.floor
-        certifying = Certifying(subject, floor, cheap) if floor else None
-        if certifying and certifying.watch():
-            return False
+        certifying = None
+        if subject.setup.floor:
+            records = FloorRecords(subject, subject.setup.floor)
+            if watch(records):
+                return False
+            certifying = Certifying(records, cheap)
         split = certifying.split_unread() if certifying and change else None
         if change:
             self._train(subject, certifying, embedder or "", cheap, split, change)

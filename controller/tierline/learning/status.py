@@ -8,7 +8,7 @@ from typing import Any, Literal
 from sqlalchemy import RowMapping
 
 from tierline.learning.examples import Subject, right_answer, said
-from tierline.learning.keeper import FEWEST_STEPS
+from tierline.learning.keeper import FEWEST_STEPS, STEPS_LOOKED_AT
 from tierline.steps.tutor import Learner, Setup
 from tierline.store.database import Database
 from tierline_policies.floors import trials
@@ -16,10 +16,18 @@ from tierline_policies.quality import Floor
 
 # Counts go this far back, so that a status is quick however long the history.
 RECENT_STEPS = 20_000
-_STEPS_TO_BE_LIVE = 300
 _MOST_SETUPS = 4
 _MOST_TRIALS_SHOWN = 8
 EXAMPLE_MARGIN = 0.05
+_UNMATCHED_LABELS = """
+    SELECT step, max(steps) AS steps, count(*) AS labels FROM (
+        SELECT r.step, (SELECT count(*) FROM tierline.steps s WHERE s.task_id = r.task_id
+                        AND r.step IN (path, name) AND kind = 'model' AND NOT superseded) AS steps
+        FROM tierline.outcome_records r WHERE label IS NOT NULL AND task_id IN (
+            SELECT task_id FROM tierline.examples WHERE setup_id = :setup
+            ORDER BY id DESC LIMIT 500)
+    ) named WHERE steps <> 1 GROUP BY step ORDER BY labels DESC LIMIT 2
+"""
 
 
 @dataclass(frozen=True)
@@ -75,13 +83,13 @@ def floor_statuses(database: Database) -> list[FloorStatus]:
             ORDER BY newest DESC
             """,
             id=learner.id,
-            most=_STEPS_TO_BE_LIVE,
+            most=STEPS_LOOKED_AT,
         )
         steady = [state for state in setups if state["steps"] >= FEWEST_STEPS]
         notes = [f"Training is held up: {row['problem']}."] if row["problem"] else []
         if row["is_paused"]:
             notes.append("Training is paused by a rollback; `tierline learned resume` ends that.")
-        if not steady and len(setups) > FEWEST_STEPS:
+        if len(setups) > FEWEST_STEPS and all(s not in steady for s in setups[: FEWEST_STEPS + 1]):
             notes.append(
                 "Its system prompt or its choices differ from task to task, and a certificate "
                 "covers one prompt. Move what varies into the user's message."
@@ -95,7 +103,7 @@ def floor_statuses(database: Database) -> list[FloorStatus]:
 
 def _status(subject: Subject, floor: Floor, notes: list[str]) -> FloorStatus:
     rows = subject.database.rows(
-        "SELECT t.*, number, v.state AS version_state FROM tierline.trials t "
+        "SELECT t.*, v.number AS version, v.state AS version_state FROM tierline.trials t "
         "LEFT JOIN tierline.learned_versions v ON v.id = version_id "
         "WHERE setup_id = :setup ORDER BY t.id",
         setup=subject.setup.id,
@@ -131,7 +139,7 @@ def _status(subject: Subject, floor: Floor, notes: list[str]) -> FloorStatus:
 
 def _trial(row: RowMapping) -> Trial:
     own = {name: row[name] for name in Trial.__dataclass_fields__ if name in row}
-    return Trial(**(row["progress"] | own), version=row["number"])
+    return Trial(**(row["progress"] | own))
 
 
 def _counts(subject: Subject) -> dict[str, int]:
@@ -171,12 +179,21 @@ def _obstacles(
             f"{awaited} steps lack their census label, and count as wrong until it comes. "
             "If only some tasks get labels, send them with `source: sample`."
         )
+    for stray in subject.database.rows(_UNMATCHED_LABELS, setup=setup.id):
+        fix = "Check the name, or give a branch's whole path."
+        if stray["steps"]:
+            fix = "Give a branch's whole path. An agent's turns take no label: use min_agreement."
+        notes.append(
+            f"{stray['labels']} recent labels for {stray['step']!r:.60} are not used, since "
+            f"{'several steps have' if stray['steps'] else 'no step has'} that name. {fix}"
+        )
     recent = subject.examples("population = :population AND label IS NOT NULL", most=500)
     strays = Counter(a for row in recent if (a := right_answer(setup, row)) not in setup.choices)
     if setup.choices and strays:
         notes.append(
             f"{strays.total()} recent labels, such as {strays.most_common(1)[0][0]!r:.60}, "
-            "are none of the step's choices, so every answer to them counts as wrong."
+            f"are none of the step's choices, such as {next(iter(setup.choices))!r:.60}, "
+            "so every answer to them counts as wrong."
         )
     answered = subject.examples("population = :population AND strong_answer IS NOT NULL", most=50)
     is_long = [len(said(setup, row["strong_answer"]) or "") > 80 for row in answered]

@@ -14,8 +14,12 @@ from tierline.learning.seeds import Seed
 from tierline.steps.tutor import Version
 from tierline.store.database import record
 from tierline_policies.learned import gate, head
+from tierline_policies.quality import LEARNED_MIN_CONFIDENCE
 
 _FEWEST_NEW = 5
+_FEWEST_ANSWERS = 30
+_ENOUGH_ANSWERS = 500
+_MOST_BOAST = 0.1
 # Under a floor a version serves only after its trial, so frequent ones would be of no use.
 _GROWTH = 0.02
 _GROWTH_UNDER_A_FLOOR = 0.08
@@ -80,7 +84,8 @@ def train(subject: Subject, materials: Materials, through: int) -> Trained | Non
     if subject.learner.kind == "gate":
         return _train_gate(subject, materials, through)
     taught = _taught(subject, materials, through)
-    whole = _fit_head(materials, taught)
+    is_first = not (subject.setup.floor or subject.state["fit_size"])
+    whole = _fit_head(materials, taught, is_first=is_first)
     recent = [entry for entry in taught if entry[0]["id"] > subject.state["drifted_after"]]
     if not (whole and _FEWEST_SINCE_DRIFT <= len(recent) < len(taught)):
         return whole
@@ -131,15 +136,26 @@ def _taught(subject: Subject, materials: Materials, through: int) -> list[_Taugh
     return list(by_text.values())
 
 
-def _fit_head(materials: Materials, taught: Sequence[_Taught]) -> Trained | None:
+def _fit_head(
+    materials: Materials, taught: Sequence[_Taught], *, is_first: bool = False
+) -> Trained | None:
+    """The first to serve with no floor must be about as often right as it claims.
+
+    Later ones cannot be held to that, since the strong tier then answers only the hard cases.
+    """
     seeds = materials.seeds
     answers = [seed.answer for seed in seeds] + [answer for _, answer, _ in taught]
     origins = [seed.origin for seed in seeds] + [origin for _, _, origin in taught]
-    # A head that has seen one answer, or only names, would be sure of everything.
-    if len(set(answers) - {None}) < 2 or set(origins) <= {"name", "seen"}:
+    real = [i for i, origin in enumerate(origins) if origin not in ("name", "seen")]
+    # A head that has seen one answer, or a handful, would be sure of everything.
+    if len(real) < _FEWEST_ANSWERS or len({answers[index] for index in real}) < 2:
         return None
     rows: list[Any] = [{"embedding": embedding} for embedding in materials.seed_embeddings]
     model, guesses = head.fit(vectors_of(rows + [row for row, _, _ in taught]), answers, origins)
+    sure = [index for index in real if guesses.scores[index] >= LEARNED_MIN_CONFIDENCE]
+    boasts = [guesses.scores[index] - (guesses.answers[index] == answers[index]) for index in sure]
+    if is_first and len(real) < _ENOUGH_ANSWERS and sure and np.mean(boasts) > _MOST_BOAST:
+        return None
     held_out: dict[int, Scored] = {
         row["id"]: (guesses.answers[index], float(guesses.scores[index]))
         for index, (row, _, _) in enumerate(taught, start=len(seeds))

@@ -98,14 +98,14 @@ def resume(database: Database, learner: Learner) -> None:
 def _versions(database: Database, learner_id: str) -> list[VersionEntry]:
     rows = database.rows(
         """
-        SELECT number, v.state, trained_at, taught_by, octet_length(weights) AS size_bytes,
+        SELECT v.number, v.state, trained_at, taught_by, octet_length(weights) AS size_bytes,
                count(t.id) > 0 AS is_certified,
                bool_or(t.id = s.certificate_id AND v.state = 'ready') IS TRUE AS serves_a_floor
         FROM tierline.learned_versions v
         LEFT JOIN (tierline.trials t JOIN tierline.setups s ON s.id = setup_id)
             ON s.learner_id = :id AND version_id = v.id AND t.state = 'certified'
         WHERE v.learner_id = :id AND v.state <> 'pruned'
-        GROUP BY v.id ORDER BY weights IS NULL, number DESC LIMIT :most
+        GROUP BY v.id ORDER BY weights IS NULL, v.number DESC LIMIT :most
         """,
         id=learner_id,
         most=_MOST_LISTED,

@@ -10,6 +10,7 @@ from tierline.steps.execution import Execution
 from tierline.steps.model_call import ModelCall
 from tierline.steps.tier_call import tier_fingerprint
 from tierline.steps.tutor import Example, Learner, Setup, conditions_of, input_text, written
+from tierline_policies.answers import with_defaults
 from tierline_policies.decision import Decision
 from tierline_policies.facts import Facts
 from tierline_policies.policy import Rule
@@ -48,6 +49,7 @@ class Lesson:
         self.learner = learner
         self.setup = _setup(execution, call, rule, learner, decision)
         self._tiers = execution.config.tiers
+        self._schema = call.request.output_schema or {}
         self._tutor = execution.tutor
         self._teaches = execution.task.purpose == "serve"
         self._standing = self._tutor.standing(learner, self.setup)
@@ -148,8 +150,11 @@ class Lesson:
     def note_strong_answer(self, answer: ModelAnswer) -> None:
         if self._teaches and self.setup.strong_tier:
             identity = self._tiers[self.setup.strong_tier].identity(answer.weights)
+            text = written(answer)
+            if self.setup.choices:
+                text = with_defaults(text, self._schema)
             self._tutor.keep_strong_answer(
-                self._example.source_id, written(answer), tier_fingerprint(identity)
+                self._example.source_id, text, tier_fingerprint(identity)
             )
 
     def _amended(self, decision: Decision) -> Decision:

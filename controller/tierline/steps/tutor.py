@@ -92,6 +92,7 @@ class Setup(_Frozen):
 class Version:
     embedder: str
     model: "Head | GateModel"
+    size_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -152,9 +153,10 @@ def conditions_of(rule: Rule) -> str:
 
 
 def input_text(messages: list[Message]) -> str:
-    """What varies from step to step: all but the instructions."""
+    """The user's last message, and what follows it. Earlier turns are mostly fixed examples."""
+    last = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
     texts = []
-    for message in messages:
+    for message in messages[last:]:
         content = None if message["role"] in ("system", "developer") else message.get("content")
         parts = content if isinstance(content, list) else [{"text": content}]
         texts += [text for part in parts if isinstance(text := part.get("text"), str)]

@@ -1,9 +1,9 @@
 """The Tutor that runners use: reads what has been learned now and then, and keeps examples."""
 
 import logging
+import random
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +15,7 @@ from tierline.store.database import Database, record
 
 log = logging.getLogger(__name__)
 
-_MOST_VERSIONS_IN_MEMORY = 64
+_MOST_BYTES_IN_MEMORY = 2**30
 _MOST_STANDINGS = 4096
 _STANDING = """
     SELECT s.id IS NOT NULL AS is_known, t.id, t.threshold, t.cheap_fingerprint,
@@ -42,7 +42,7 @@ def load_version(database: Database, version_id: int) -> Version | None:
     ):
         model = Head if row["kind"] == "head" else GateModel
         try:
-            return Version(row["embedder"], model.from_bytes(row["weights"]))
+            return Version(row["embedder"], model.from_bytes(row["weights"]), len(row["weights"]))
         except ValueError as error:
             log.error("a learned version is withdrawn: %s", error)
             database.call("withdraw_version", version_id=version_id)
@@ -58,7 +58,7 @@ class PostgresTutor(Tutor):
         self._database = database
         self._fresh_for_s = fresh_for_s
         self._standings: dict[str, tuple[float, Any]] = {}
-        self._versions: OrderedDict[int, Version] = OrderedDict()
+        self._versions: dict[int, Version] = {}
         self._loading = threading.Lock()
 
     def standing(self, learner: Learner, setup: Setup) -> Standing:
@@ -124,19 +124,20 @@ class PostgresTutor(Tutor):
             )
 
     def _version(self, version_id: int) -> Version | None:
+        if version := self._versions.get(version_id):
+            return version
         with self._loading:
-            if version_id not in self._versions:
-                if (version := load_version(self._database, version_id)) is None:
-                    return None
-                # What no step asks for any more may hold erased content.
-                in_use = {row["version_id"] for _, row in list(self._standings.values())}
-                for unused in self._versions.keys() - in_use:
-                    del self._versions[unused]
-                self._versions[version_id] = version
-                if len(self._versions) > _MOST_VERSIONS_IN_MEMORY:
-                    self._versions.popitem(last=False)
-            self._versions.move_to_end(version_id)
-            return self._versions[version_id]
+            version = self._versions.get(version_id) or load_version(self._database, version_id)
+            if version is None:
+                return None
+            # What no step asks for any more may hold erased content.
+            in_use = {row["version_id"] for _, row in list(self._standings.values())}
+            kept = {key: other for key, other in self._versions.items() if key in in_use}
+            while kept and sum(v.size_bytes for v in kept.values()) > _MOST_BYTES_IN_MEMORY:
+                # Not the oldest: with tenants taking turns, that is always the next one needed.
+                del kept[random.choice(list(kept))]
+            self._versions = kept | {version_id: version}
+            return version
 
 
 @contextmanager

@@ -32,6 +32,7 @@ _LARGEST_STAKE = 0.3
 _BET_SCALES = np.array([0.5, 1, 1.6])
 _BET_WEIGHTS = np.array([0.3, 0.45, 0.25])
 _MOST_AT_RISK = 0.9
+_DOUBT_RESULTS = 15
 _HOPELESS_LOG_WEALTH = -3
 _PATIENCE_RESULTS = 2000
 _ESCALATION_RATES = np.array([0.5, 1, 2, 3, 5, 7.5, 10, 15, 20, 25, 30, *range(40, 100, 10)]) / 100
@@ -146,6 +147,8 @@ def _plan(floor: Floor, past: Evidence, threshold: float, stake: float) -> Plan:
     # The best of many thresholds looks better than it is, so the estimate is shaded down.
     growths = _growths(floor, _chances(results, caution=0.5), bets)
     bet = float(bets[_growths(floor, _chances(results, caution=0), bets).argmax()])
+    # A short run with no error would else stake nearly all on each result.
+    bet *= len(results) / (len(results) + _DOUBT_RESULTS)
     needed = _log_goal(floor, stake) / growths.max() if growths.max() > 0 else math.inf
     return Plan(threshold, bet, float(results.mean()), past.escalation_rate(threshold), needed)
 

@@ -81,6 +81,7 @@ CREATE INDEX examples_changed ON tierline.examples (learner_id, change);
 CREATE INDEX examples_labelled ON tierline.examples (learner_id, id) WHERE label IS NOT NULL;
 CREATE INDEX examples_answered ON tierline.examples (learner_id, id)
     WHERE strong_answer IS NOT NULL OR is_sampled;
+CREATE INDEX examples_prompt ON tierline.examples (learner_id, prompt_fingerprint, id);
 CREATE INDEX examples_task ON tierline.examples (task_id);
 CREATE INDEX examples_setup ON tierline.examples (setup_id, id);
 CREATE INDEX examples_not_taken_up ON tierline.examples (learner_id) WHERE population IS NULL;
@@ -114,6 +115,8 @@ ALTER TABLE tierline.learned_versions ALTER weights SET STORAGE EXTERNAL, ALTER 
 CREATE TABLE tierline.trials (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     setup_id text NOT NULL REFERENCES tierline.setups,
+    -- Unique, so that two keepers cannot both take the same stake.
+    number integer NOT NULL,
     version_id bigint REFERENCES tierline.learned_versions,
     threshold double precision NOT NULL,
     bet double precision NOT NULL,
@@ -131,7 +134,7 @@ CREATE TABLE tierline.trials (
     opened_at timestamptz NOT NULL DEFAULT now(),
     certified_at timestamptz
 );
-CREATE INDEX trials_setup ON tierline.trials (setup_id);
+CREATE UNIQUE INDEX trials_setup ON tierline.trials (setup_id, number);
 
 CREATE FUNCTION tierline.today() RETURNS date LANGUAGE sql STABLE AS $$
     SELECT (now() AT TIME ZONE tierline.timezone())::date

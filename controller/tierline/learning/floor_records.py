@@ -1,0 +1,54 @@
+"""What is stored of one floor: its trials, and the evidence in its examples."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from sqlalchemy import RowMapping
+
+from tierline.learning.examples import Subject, evidence_from
+from tierline.learning.scoring import UNKNOWN, Scored
+from tierline_policies.floors.evidence import Evidence
+from tierline_policies.quality import Floor
+
+
+class FloorRecords:
+    def __init__(self, subject: Subject, floor: Floor) -> None:
+        self.subject = subject
+        self.floor = floor
+
+    @cached_property
+    def strong_fingerprint(self) -> str | None:
+        """A hosted model can change under its name, and only its answers tell."""
+        newest = self.subject.examples(
+            "population = :population AND strong_answer IS NOT NULL "
+            "AND strong_fingerprint IS NOT NULL",
+            most=1,
+        )
+        return newest[0]["strong_fingerprint"] if newest else None
+
+    def evidence(self, rows: Sequence[RowMapping], scored: Mapping[int, Scored]) -> Evidence:
+        results = [scored.get(row["id"], UNKNOWN) for row in rows]
+        answers, scores = [answer for answer, _ in results], [number for _, number in results]
+        return evidence_from(self.subject.setup, rows, answers, scores, self.strong_fingerprint)
+
+    def trials(self) -> list[RowMapping]:
+        return self.subject.database.rows(
+            "SELECT t.*, v.state AS version_state, "
+            "opened_at < now() - (SELECT keep_content FROM tierline.settings) AS is_expiring "
+            "FROM tierline.trials t "
+            "LEFT JOIN tierline.learned_versions v ON v.id = version_id "
+            "WHERE setup_id = :setup ORDER BY t.id",
+            setup=self.subject.setup.id,
+        )
+
+    def update(self, trial: RowMapping, **columns: Any) -> None:
+        changes = [f"{name} = :{name}" for name in columns]
+        if columns.get("state") == "certified":
+            changes.append("certified_at = now()")
+        self.subject.database.rows(
+            f"UPDATE tierline.trials SET {', '.join(changes)} WHERE id = :id AND state = :was",
+            id=trial["id"],
+            was=trial["state"],
+            **columns,
+        )

@@ -1,0 +1,52 @@
+"""Looks for drift in what a floor's certificates have served."""
+
+import numpy as np
+from sqlalchemy import RowMapping
+
+from tierline.learning.examples import said
+from tierline.learning.floor_records import FloorRecords
+from tierline.store.database import record
+from tierline_policies.floors import drift
+
+
+def watch(records: FloorRecords) -> bool:
+    """True if it found drift."""
+    subject = records.subject
+    trial = next((t for t in records.trials() if t["id"] == subject.state["certificate_id"]), None)
+    if trial is None:
+        return False
+    served: dict[int, RowMapping] = {}
+    for condition in ("is_sampled", "label IS NOT NULL AND label_source <> 'complaint'"):
+        rows = subject.examples(
+            f"{condition} AND id > :after AND setup_id = :setup AND certificate_id IS NOT NULL",
+            most=drift.WINDOW,
+            after=max(subject.state["drifted_after"], _first_certified_after(records)),
+        )
+        served |= {row["id"]: row for row in rows}
+    rows = [served[key] for key in sorted(served)]
+    given = {r["id"]: (said(subject.setup, r["cheap_answer"]), r["is_served"]) for r in rows}
+    evidence = records.evidence(rows, given)
+    # A certificate's baselines say nothing of what an earlier one served.
+    own = evidence[np.array([row["certificate_id"] == trial["id"] for row in rows], dtype=bool)]
+    levels = drift.baselines(records.floor, own, 1) | trial["baselines"]
+    if levels != trial["baselines"]:
+        records.update(trial, baselines=record(levels))
+    what = drift.find_drift(records.floor, evidence, 1, {})
+    if not (what := what or drift.find_drift(records.floor, own, 1, levels)):
+        return False
+    until = f"{subject.setup.strong_tier} answers until the floor is certified again"
+    message = f"{subject.learner}: {what}; {until}"
+    details = subject.learner.model_dump(include={"workflow", "step", "tenants"})
+    subject.database.call(
+        "note_drift",
+        setup_id=subject.setup.id,
+        why=what,
+        message=message,
+        details=record(details),
+    )
+    return True
+
+
+def _first_certified_after(records: FloorRecords) -> int:
+    after = [t["starts_after"] for t in records.trials() if t["state"] == "certified"]
+    return int(min(after, default=0))
