@@ -1,6 +1,8 @@
 """Workflows that use a tool in every way there is."""
 
 import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Literal
 
@@ -9,6 +11,7 @@ from pydantic import BaseModel
 from tierline import Run, as_step, tool, workflow
 
 acts = []
+pool = ThreadPoolExecutor(1)
 
 
 class Ticket(BaseModel):
@@ -50,6 +53,17 @@ def _caught(run):
     return "caught"
 
 
+def _on_a_thread(run):
+    def work():
+        with suppress(Exception):
+            asyncio.run(send("A1"))
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    return "caught"
+
+
 def _poll(run):
     while run.wait("paid", timeout="1h") is None:
         pass
@@ -62,6 +76,8 @@ WAYS = {
     "agent": lambda run: run.agent("help", "Refund A1", tools=[refund]),
     "as_step": lambda run: asyncio.run(send("A1")),
     "plain": lambda run: refund("A1"),
+    "thread": _on_a_thread,
+    "pool": lambda run: pool.submit(refund, "A1").result(),
     "nested": lambda run: run.call(careless, "A1"),
     "safe": lambda run: run.call(look_up, "A1"),
     "draft": lambda run: (run.sleep("3d"), run.human("approve", "draft"))[1],

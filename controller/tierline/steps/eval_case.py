@@ -1,7 +1,6 @@
 """What an eval's task has in place of the outside world, and how its answers are judged."""
 
 from collections.abc import Mapping
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -30,6 +29,7 @@ class Case:
     signals: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.is_running = False
         self._answers: dict[str, str] = {}
         self._skipped_waits: list[str] = []
         self._refusal: str | None = None
@@ -45,8 +45,8 @@ class Case:
 
     def refuse_plain_call(self, tool: str) -> NoReturn:
         self._refusal = (
-            f"an eval does not run tool '{tool}', which was called as a plain function; "
-            "call it with `run.call`, or declare it with `@tool(safe_in_evals=True)`"
+            f"an eval does not run tool '{tool}', which was called as a plain function or on "
+            "another thread; use `run.call`, or declare it with `@tool(safe_in_evals=True)`"
         )
         # An Exception, so that an enclosing tool is still settled.
         raise ToolError(self._refusal)
@@ -87,9 +87,6 @@ class Case:
 @dataclass(frozen=True)
 class EvalTask(Task):
     case: Case = field(default_factory=Case)
-
-
-current_case: ContextVar[Case | None] = ContextVar("tierline_case", default=None)
 
 
 def case_of(task: Task) -> Case | None:

@@ -21,7 +21,7 @@ from pydantic_core import to_json
 from tierline.durations import Duration, Seconds
 from tierline.errors import ConfigError, one_line
 from tierline.steps.engine import ToolSpec
-from tierline.steps.eval_case import current_case
+from tierline.steps.eval_threads import current_case
 from tierline.steps.payloads import refuse_hidden_fields, to_json_value
 from tierline.validation import Name, Strict, Usd, describe
 
@@ -58,7 +58,7 @@ class Tool(Generic[P, R]):
             raise ConfigError(f"tool '{self.name}': {describe(error, _Options)}") from None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
-        if not self.options.safe_in_evals and (case := current_case.get()):
+        if not self.options.safe_in_evals and (case := current_case()):
             case.refuse_plain_call(self.name)
         return self.function(*args, **kwargs)
 

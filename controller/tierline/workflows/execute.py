@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
 
-from tierline.steps.eval_case import VERDICT_STEP, case_of, current_case
+from tierline.steps.eval_case import VERDICT_STEP, case_of
+from tierline.steps.eval_threads import running_case
 from tierline.steps.execution import Execution
 from tierline.steps.journal import WorkflowFault
 from tierline.steps.payloads import to_json_value
@@ -27,11 +28,8 @@ def execute(workflow: Workflow, execution: Execution) -> Completion:
     resolution = Resolution()
     scope = Scope(execution)
     task_input = workflow.parse_input(execution.task.input)
-    token = current_case.set(case := case_of(execution.task))
-    try:
+    with running_case(case := case_of(execution.task)):
         output = scope.run_body(lambda: workflow.function(Run(scope, resolution), task_input))
-    finally:
-        current_case.reset(token)
     if case:
         # Judged here, since retention may drop the answers as the task ends.
         place = scope.next_place(VERDICT_STEP)
