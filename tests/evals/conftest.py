@@ -31,6 +31,8 @@ class _Engine:
         rest = {"usage": Usage(input_tokens=10, output_tokens=5), "timing": Timing(inference_ms=36)}
         if "all" in self._errs_on:
             raise EngineError("connection", "it is down", retryable=True)
+        if "busy" in self._errs_on and last["content"].endswith("1"):
+            raise EngineError("rate_limited", "too many requests")
         if last["role"] == "tool":
             return ModelAnswer(text=last["content"], **rest)
         if request.tools:

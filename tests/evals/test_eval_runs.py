@@ -9,10 +9,11 @@ import pytest
 from tests.evals import flows
 from tests.evals.conftest import TICKETS
 from tests.support.books import CHEAP_PRICE, api_tier
+from tierline.errors import InvalidRequest
 from tierline.evals.schedule import keep_evals
 from tierline.store.bookkeeping import fold_changes
 from tierline.store.submissions import Submission, submit
-from tierline.store.tasks import TaskFilter, list_tasks
+from tierline.store.tasks import TaskFilter, list_tasks, retry_task
 
 HOOKS = {"desk": {"url": "http://desk.invalid/", "secret_env": "UNUSED"}}
 UNFINISHED = "SELECT count(*) FROM tierline.tasks WHERE finished_at IS NULL"
@@ -74,7 +75,7 @@ def test_targets_and_a_new_policy_in_force(evals):
     assert evals.eval()[0]["results"][1]["why"] == "the workflow did not resolve it"
 
 
-def test_nothing_acts_waits_or_tells_anyone(evals):
+def test_nothing_acts_waits_or_tells_anyone(evals, monkeypatch):
     given = {"refund": "done", "send": "done"}
     by_order = [
         {"tool": "refund", "with": {"order": "A2", "rush": False}, "returns": "two"},
@@ -93,7 +94,18 @@ def test_nothing_acts_waits_or_tells_anyone(evals):
         {"input": "wait", "signals": {"paid": 7}, "expected": 7},
         {"input": "timeout", "expected": None},
     ]
-    ways = ("call", "caught", "map", "agent", "as_step", "plain", "nested", "wait")
+    ways = (
+        "call",
+        "caught",
+        "map",
+        "agent",
+        "as_step",
+        "plain",
+        "thread",
+        "pool",
+        "nested",
+        "wait",
+    )
     wrong = [{"input": way, "expected": "caught"} for way in ways]
     evals.configure(webhooks=HOOKS)
     evals.define("\n".join(map(json.dumps, right + wrong)), "set.jsonl", "acting")
@@ -107,8 +119,19 @@ def test_nothing_acts_waits_or_tells_anyone(evals):
     assert not evals.sql("SELECT 1 FROM tierline.deliveries")
     assert not evals.sql("SELECT 1 FROM tierline.events WHERE type = 'question'")
 
+    failed = evals.value("SELECT id FROM tierline.tasks WHERE input::text ~ 'plain'")
+    redo = Submission(workflow="acting", input="call", redo_of=str(failed))
+    with pytest.raises(InvalidRequest, match="redo_of"):
+        submit(evals.database, evals.project, redo)
+    retry_task(evals.database, evals.project.catalog, failed, fresh=True, budget_usd=None)
+    evals.run_queued()
+    assert (flows.acts, evals.value(UNFINISHED)) == ([], 0)
 
-def test_a_loop_of_waits_ends(evals, monkeypatch):
+    # The pool's one worker was started by the eval.
+    submit(evals.database, evals.project, Submission(workflow="acting", input="pool"))
+    evals.run_queued()
+    assert flows.acts.pop() == "A1"
+
     monkeypatch.setattr("tierline.steps.eval_case._MOST_SKIPPED_WAITS", 5)
     evals.define("way,expected\npoll,x\n", workflow="acting")
     done = evals.cli("eval")
@@ -184,6 +207,8 @@ def test_what_cannot_run_ends_cleanly_with_its_own_status(evals, monkeypatch):
     evals.configure(tiers={"frontier": api_tier("big", CHEAP_PRICE, retries=0)})
     evals.errs_on["frontier"] = ["all"]
     assert "a tier was down" in problem()
+    evals.errs_on["frontier"] = ["busy"]
+    assert "a tier was down for t1" in problem()
     monkeypatch.setattr(evals, "run_queued", lambda: None)
     assert "did not end in time" in problem("--timeout", "1ms")
 
@@ -198,6 +223,25 @@ def test_what_cannot_run_ends_cleanly_with_its_own_status(evals, monkeypatch):
     assert "no runner is left" in problem()
     refused = evals.cli("eval")
     assert (refused.exit_code, "no runner has version 1" in refused.stderr) == (2, True)
+
+
+def test_a_gate_does_not_judge_a_stand_in(evals):
+    evals.define("text,expected\na0,A\n")
+    own, down = api_tier("own", {"usd_per_hour": 1}), api_tier("big", CHEAP_PRICE, retries=0)
+    evals.configure(tiers={"frontier": down, "cheap": own})
+    (evals.folder / "p.yaml").write_text(
+        "name: p\nout_of_money: local\nrules: [{route: [frontier, cheap]}]"
+    )
+
+    def problem(*flags):
+        return evals.eval("--policy", "p.yaml", *flags, status=2)[0]["problem"]
+
+    assert "the run's cap" in problem("--budget-usd", "0.0000001")
+    evals.errs_on["frontier"] = ["all"]
+    assert "a tier was down" in problem()
+    evals.errs_on["frontier"] = []
+    evals.sql("UPDATE tierline.tier_health SET failures = 5, probe_at = now() + interval '1 h'")
+    assert "a tier was down" in problem()
 
 
 def test_a_schedule_runs_once_among_runners_and_alerts(evals):

@@ -123,29 +123,40 @@ BEGIN
 END $$;
 
 -- Why a case's end says nothing of the target's quality, or null. It quotes no text of the case.
+-- A fault counts even if another tier then answered, which is not the target that was asked for.
 CREATE FUNCTION tierline.why_unscored(task tierline.tasks, ended tierline.eval_cases)
 RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
-    step record;
+    words text;
+    down text := format('a tier was down for %s; see `tierline show %s`', ended.name, task.id);
 BEGIN
     IF task.state = 'cancelled' THEN
         RETURN format('%s was cancelled; run the eval again', ended.name);
     END IF;
-    FOR step IN SELECT id, error ->> 'type' AS type, error ->> 'message' AS message FROM tierline.steps
-                WHERE task_id = task.id AND error IS NOT NULL AND NOT superseded
+    -- A call that was not let through leaves no attempt, only its refusal's words.
+    FOR words IN
+        SELECT error ->> 'message' FROM tierline.steps
+        WHERE task_id = task.id AND error ->> 'type' IN ('BudgetExceeded', 'TierUnavailable', 'AnswerRejected')
+        UNION ALL SELECT concat(reason, ' ', problem) FROM tierline.attempts WHERE task_id = task.id
     LOOP
-        IF step.type = 'BudgetExceeded' AND step.message NOT LIKE '%the task''s budget%' THEN
+        IF words ~ 'is left of the (daily|monthly) cap' THEN
             RETURN format('%s met a cap; see `tierline budget list`, and raise it', ended.name);
-        ELSIF step.type = 'BudgetExceeded' AND ended.is_capped_by_run THEN
+        ELSIF words LIKE '%is left of the task''s budget%' AND ended.is_capped_by_run THEN
             RETURN format('%s did not fit its part, $%s, of what was left of the run''s cap; '
                           'raise `budget_usd`, or lower `concurrency`', ended.name, round(task.budget_usd, 6));
-        ELSIF step.type = 'TierUnavailable' AND EXISTS (
-            SELECT FROM tierline.attempts JOIN tierline.tier_health USING (tier)
-            WHERE task_id = task.id AND step_id = step.id AND state = 'failed' AND failures > 0)
-        THEN
-            RETURN format('a tier was down for %s; see `tierline show %s`', ended.name, task.id);
+        ELSIF words LIKE '%could not serve: it has failed % times in a row%' THEN
+            RETURN down;
         END IF;
     END LOOP;
+    IF EXISTS (
+        SELECT FROM (SELECT DISTINCT ON (step_id, tier) state, error_code FROM tierline.attempts
+                     WHERE task_id = task.id AND tier IS NOT NULL
+                     ORDER BY step_id, tier, started_at DESC) last
+        -- These three are about the request, and would come again.
+        WHERE state = 'failed' AND error_code NOT IN ('bad_request', 'context_overflow', 'unsupported'))
+    THEN
+        RETURN down;
+    END IF;
     RETURN NULL;
 END $$;
 

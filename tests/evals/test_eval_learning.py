@@ -1,0 +1,59 @@
+import json
+from unittest.mock import Mock
+
+from tests.learned.tickets import ROUTE, Tickets, teach, topic_of
+from tests.support.school import School
+from tierline.cli import evals_run
+from tierline.steps.tutor import Certificate, Standing
+from tierline.store.policies import load_policy
+
+LEARNING = (
+    "SELECT (SELECT count(*) FROM tierline.examples) AS examples, "
+    "(SELECT max(change) FROM tierline.examples) AS change, "
+    "(SELECT sum(audits) FROM tierline.setups) AS audits"
+)
+
+
+def test_a_floor_serves_an_eval_and_neither_learns_nor_audits(
+    shared_servers, tmp_path, monkeypatch
+):
+    rule = ROUTE | {"floor": {"min_accuracy": 0.7, "audit": {"share": 0.5}}}
+    with School(shared_servers, tmp_path, [rule], topic_of) as school:
+        tickets = Tickets()
+        teach(school, tickets, 30)
+        cases = [tickets.make(topic, expected=topic) for topic in ("login", "billing")]
+        (tmp_path / "set.jsonl").write_text("\n".join(map(json.dumps, cases)))
+        school.configure(evals={"tickets": {"workflow": "sort", "file": "set.jsonl"}})
+        school.leases.renew([])
+        monkeypatch.setenv("TIERLINE_BROKER_URL", "unused")
+        monkeypatch.setattr(evals_run, "Broker", Mock())
+
+        def run_on_target(seconds):
+            version = school.value("SELECT policy_version FROM tierline.eval_runs ORDER BY id DESC")
+            school.project = Mock(policy=load_policy(school.database, version))
+            school.run_queued()
+
+        monkeypatch.setattr(evals_run, "time", Mock(sleep=run_on_target))
+
+        def strong_calls(*flags):
+            before = school.engines["frontier"].calls
+            [run] = json.loads(school.cli("eval", "--json", *flags).stdout)["runs"]
+            assert run["figures"]["right"] == 2, run
+            return school.engines["frontier"].calls - before
+
+        learned = school.sql(LEARNING)
+        assert strong_calls() == 2
+        assert strong_calls("--tier", "learned") == 0
+
+        # Earning a certificate takes 75 tasks.
+        standing = school.tutor.standing
+        head = school.value("SELECT cheap_fingerprint FROM tierline.examples")
+        school.tutor.standing = lambda *step: Standing(
+            standing(*step).version, Certificate(1, 0.01, head)
+        )
+        assert strong_calls() == 0
+        assert school.sql(LEARNING) == learned
+        decision = school.value(
+            "SELECT decision FROM tierline.steps WHERE decision ->> 'certificate' = '1'"
+        )
+        assert decision["call_probability"]["frontier"] == 0
