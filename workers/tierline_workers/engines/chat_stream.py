@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -11,6 +11,8 @@ from uuid import uuid4
 
 from tierline.steps.engine import ModelAnswer, Timing, ToolCall, Usage
 from tierline_workers.models.confidence import ConfidenceMeter
+
+OnText = Callable[[str], None]
 
 _FINISH_REASONS = {
     "eos_token": "stop",
@@ -42,8 +44,9 @@ def sse_data(pieces: Iterable[bytes]) -> Iterator[bytes]:
 class Completion:
     """Gathers chunks into an answer."""
 
-    def __init__(self, meter: ConfidenceMeter | None = None) -> None:
+    def __init__(self, meter: ConfidenceMeter | None = None, on_text: OnText | None = None) -> None:
         self._meter = meter
+        self._on_text = on_text
         self.error: Any = None
         self.finish_reason: str | None = None
         self.first_token_at_s: float | None = None
@@ -114,6 +117,8 @@ class Completion:
         if isinstance(content, list):
             content = "".join(part.get("text") or "" for part in content)
         self._text.append("" + content)
+        if content and self._on_text:
+            self._on_text(content)
         reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
         self._reasoning_bytes += len(str(reasoning).encode(errors="replace"))
         if refusal := delta.get("refusal"):

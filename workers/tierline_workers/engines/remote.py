@@ -7,7 +7,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import httpx2
 import openai
@@ -17,12 +18,15 @@ from tierline.config.tier import Tier
 from tierline.steps.engine import EngineError, Load, ModelAnswer, ModelRequest, Timing
 from tierline.traces.context import current_headers
 from tierline_workers.engines.chat_request import chat_body, with_logprobs
-from tierline_workers.engines.chat_stream import Completion, sse_data
+from tierline_workers.engines.chat_stream import Completion, OnText, sse_data
 from tierline_workers.engines.dialects import DIALECTS
 from tierline_workers.engines.http_errors import classify, classify_in_reply, message_in
 from tierline_workers.engines.server_load import LoadWatch
 from tierline_workers.engines.truncation import check_prompt_was_read
 from tierline_workers.models.confidence import ConfidenceMeter
+
+if TYPE_CHECKING:
+    from tierline_workers.drafts import DraftWriter
 
 _CONNECT_TIMEOUT_S = 5
 _NOT_A_COMPLETION = "the reply is not a chat completion; check `base_url`"
@@ -60,8 +64,11 @@ def make_client(tier: Tier, api_key: str | None) -> openai.OpenAI:
 
 
 class RemoteEngine:
-    def __init__(self, tier: Tier, api_key: str | None) -> None:
+    def __init__(
+        self, tier: Tier, api_key: str | None, drafts: "DraftWriter | None" = None
+    ) -> None:
         self._tier = tier
+        self._drafts = drafts
         self._api_key = api_key
         self._client = make_client(tier, api_key)
         self._dialect = DIALECTS[tier.dialect_name]
@@ -77,34 +84,38 @@ class RemoteEngine:
 
     def call(self, request: ModelRequest, *, attempt_id: str, timeout_s: float) -> ModelAnswer:
         body = chat_body(self._tier, self._dialect, request)
-        if request.wants_confidence and self._gives_logprobs[bool(request.tools)]:
-            answer = self._send_for_confidence(request, body, timeout_s)
-        else:
-            answer = self._send(body, timeout_s)
+        on_text = partial(self._drafts.write, attempt_id) if self._drafts else None
+        try:
+            if request.wants_confidence and self._gives_logprobs[bool(request.tools)]:
+                answer = self._send_for_confidence(request, body, timeout_s, on_text)
+            else:
+                answer = self._send(body, timeout_s, Completion(on_text=on_text))
+        finally:
+            if self._drafts:
+                self._drafts.finish(attempt_id)
         if self._dialect.cuts_long_prompts:
             check_prompt_was_read(self._tier, request, answer)
         return answer
 
     def _send_for_confidence(
-        self, request: ModelRequest, body: dict[str, Any], timeout_s: float
+        self, request: ModelRequest, body: dict[str, Any], timeout_s: float, on_text: OnText | None
     ) -> ModelAnswer:
         meter = ConfidenceMeter(expects_json=request.output_schema is not None)
         try:
-            return self._send(with_logprobs(body), timeout_s, meter)
+            return self._send(with_logprobs(body), timeout_s, Completion(meter, on_text))
         except EngineError as error:
             if error.partial or error.retryable or not _ABOUT_LOGPROBS.search(str(error)):
                 raise
             refused_ms = error.timing.network_ms
         # No model worked, so the one call is still to be made.
-        answer = self._send(body, max(timeout_s - refused_ms / 1000, 0.001))
+        left_s = max(timeout_s - refused_ms / 1000, 0.001)
+        answer = self._send(body, left_s, Completion(on_text=on_text))
         self._gives_logprobs[bool(request.tools)] = False
         both = {"network_ms": answer.timing.network_ms + refused_ms, "hops": 2}
         return answer.model_copy(update={"timing": answer.timing.model_copy(update=both)})
 
-    def _send(
-        self, body: dict[str, Any], timeout_s: float, meter: ConfidenceMeter | None = None
-    ) -> ModelAnswer:
-        exchange = _Exchange(timeout_s, Completion(meter))
+    def _send(self, body: dict[str, Any], timeout_s: float, completion: Completion) -> ModelAnswer:
+        exchange = _Exchange(timeout_s, completion)
         failure: tuple[str, str] | None = None
         try:
             exchange.run(self._client, body)
@@ -129,7 +140,6 @@ class RemoteEngine:
             failure = ("bad_reply", _NOT_A_COMPLETION)
             exchange.has_ended = True
 
-        completion = exchange.completion
         answer = completion.answer(self._timing(exchange))
         if completion.error and (
             refusal := classify_in_reply(completion.error, answer.timing, self._api_key)

@@ -92,7 +92,9 @@ BEGIN
         (p_attempt #>> '{admission,tokens}')::bigint, now() + p_lifetime,
         CASE WHEN (p_attempt -> 'is_audit')::boolean THEN 'audit' ELSE task.purpose END);
     PERFORM tierline.add_event(task.id, 'attempt_started', jsonb_build_object(
-        'step', p_step ->> 'path', 'tier', given.tier, 'reason', given.reason));
+        'attempt_id', given.id, 'step', p_step ->> 'path', 'tier', given.tier, 'reason', given.reason,
+        'role', nullif(given.role, 'answer'),
+        'purpose', CASE WHEN (p_attempt -> 'is_audit')::boolean THEN 'audit' END));
     RETURN answer;
 END $$;
 
@@ -119,7 +121,7 @@ BEGIN
         ended_at = excluded.ended_at, attributes = excluded.attributes, content = excluded.content,
         task_id = excluded.task_id, is_own = true;
     PERFORM tierline.add_event(task.id, 'attempt_finished', p_event || jsonb_build_object(
-        'step', (SELECT path FROM tierline.steps WHERE id = attempt.step_id),
+        'attempt_id', attempt.id, 'step', (SELECT path FROM tierline.steps WHERE id = attempt.step_id),
         'tier', attempt.tier, 'cost_usd', cost_usd::text));
 END $$;
 
@@ -191,9 +193,15 @@ BEGIN
     UPDATE tierline.attempts SET problem = p_problem,
         state = CASE WHEN p_problem IS NULL THEN 'accepted' ELSE 'rejected' END
     WHERE id = p_attempt_id AND state = 'judging' RETURNING * INTO attempt;
-    IF FOUND AND p_problem IS NULL THEN
+    IF NOT FOUND THEN
+        RETURN true;
+    END IF;
+    PERFORM tierline.add_event(p_task_id, 'attempt_judged', jsonb_build_object(
+        'attempt_id', attempt.id, 'step', (SELECT path FROM tierline.steps WHERE id = attempt.step_id),
+        'state', attempt.state, 'problem', p_problem));
+    IF p_problem IS NULL THEN
         PERFORM tierline.finish_step(p_task_id, attempt.step_id, p_result, NULL);
-    ELSIF FOUND THEN
+    ELSE
         UPDATE tierline.steps SET escalated = true WHERE id = attempt.step_id;
     END IF;
     RETURN true;
