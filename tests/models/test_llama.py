@@ -1,5 +1,7 @@
+import gc
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Literal
 
@@ -13,6 +15,7 @@ from tierline_workers.models.llama import LlamaModel
 from tierline_workers.models.params import SamplingParams
 from tierline_workers.models.prompt import Turn, build_prompt
 
+MAPS = Path("/proc/self/maps")
 FRANCE = "What is the capital of France?"
 STORY = "Tell me a long story."
 FIND_ORDER = ToolSpec(
@@ -206,3 +209,19 @@ def test_a_damaged_file_is_one_line_and_no_log(model_path, tmp_path, capfd):
     with pytest.raises(ConfigError, match=r"^llama.cpp cannot load .*cut.gguf \(.+\); fetch.*$"):
         LlamaModel(tmp_path / "cut.gguf", context_tokens=None, threads=1, params={})
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.skipif(not MAPS.exists(), reason="needs Linux's /proc")
+def test_closing_frees_the_weights_at_once(model_path):
+    def mappings():
+        return MAPS.read_text().count(model_path.name)
+
+    gc.collect()
+    before = mappings()
+    model = LlamaModel(model_path, context_tokens=64, threads=1, params={})
+    assert mappings() > before
+    model.close()
+    model.close()
+    assert mappings() == before
+    with pytest.raises(RuntimeError, match="closed"):
+        model.generate(ask(FRANCE), timeout_s=60)

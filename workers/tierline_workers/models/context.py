@@ -37,7 +37,8 @@ class Context:
         resources = ExitStack()
         resources.callback(llama_cpp.llama_model_free, model)
         # Not at exit: another thread may still be generating then.
-        weakref.finalize(self, resources.close).atexit = False
+        self._free = weakref.finalize(self, resources.close)
+        self._free.atexit = False
         if native.is_embedding_model(model):
             raise ConfigError(
                 f"{path.name} is an embedding model, and cannot write answers; "
@@ -68,6 +69,10 @@ class Context:
         resources.callback(llama_cpp.llama_free, handle)
         self.tokens: list[int] = []
         self._saved: list[_Saved] = []
+
+    def close(self) -> None:
+        self._saved.clear()
+        self._free()
 
     def reuse(self, prompt: list[int]) -> int:
         """Leave in the cache the longest known start of `prompt`, and return its length."""

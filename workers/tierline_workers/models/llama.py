@@ -79,6 +79,13 @@ class LlamaModel:
         self._context = Context(path, context_tokens=context_tokens, threads=threads)
         self._vocabulary = Vocabulary(self._context.model, str(path))
         self._lock = threading.Lock()
+        self._is_closed = False
+
+    def close(self) -> None:
+        """Free the model and its caches now, after any generation under way. May be repeated."""
+        with self._lock:
+            self._is_closed = True
+            self._context.close()
 
     @property
     def context_tokens(self) -> int:
@@ -110,6 +117,8 @@ class LlamaModel:
                 ),
             )
         try:
+            if self._is_closed:
+                raise RuntimeError("the model was closed; load it again")
             started_s = time.monotonic()
             prompt = build_prompt(request)
             tokens = self._vocabulary.encode_chat(prompt.turns)
