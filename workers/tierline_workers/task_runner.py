@@ -21,6 +21,7 @@ from tierline.store.policies import load_policy
 from tierline.store.tutor import PostgresTutor
 from tierline.traces.tool_spans import listen_to_users_spans
 from tierline.workflows.execute import execute
+from tierline_workers.drafts import DraftWriter
 from tierline_workers.engines.local import LocalEngine
 from tierline_workers.engines.remote import RemoteEngine
 
@@ -45,8 +46,9 @@ class TaskRunner:
         listen_to_users_spans()
         # A version never changes.
         self._policy = lru_cache(maxsize=64)(partial(load_policy, database))
+        drafts = DraftWriter(broker.redis, project.config)
         self.engines: dict[str, Engine] = {
-            name: RemoteEngine(tier, project.api_key(name))
+            name: RemoteEngine(tier, project.api_key(name), drafts)
             if tier.engine == "openai"
             else LocalEngine(name, broker, stopping)
             for name, tier in project.config.tiers.items()

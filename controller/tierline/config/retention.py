@@ -39,8 +39,10 @@ class Retention(Strict):
     output: Keep | None = None
     """The task's own result. By default, as `content`."""
     spans: Keep = "forever"
+    drafts: bool = True
+    """Whether the text of a call in flight goes through Redis to the task's event feed."""
 
     def lengths(self) -> dict[str, timedelta | None]:
         """By part. None is for ever, and zero is the task's end."""
-        written = dict(self) | {"output": self.output or self.content}
+        written = self.model_dump(exclude={"drafts"}) | {"output": self.output or self.content}
         return {part: _to_timedelta(keep) for part, keep in written.items()}
