@@ -11,8 +11,10 @@ from redis import Redis
 LIFETIME_S = 10
 MOST_BYTES = 256 * 2**10
 
-# A piece is added only at the offset that its writer expects, so a draft never has a gap or a repeat.
+# A piece is added only at the offset that its writer expects, so a draft has no gap and no repeat.
+# REPL_NONE keeps it out of Redis's append-only file and replicas, which erasure cannot reach.
 _UPDATE = """
+redis.set_repl(redis.REPL_NONE)
 for n = 1, #KEYS / 2 do
     local draft, bar, offset, piece = KEYS[2 * n - 1], KEYS[2 * n], ARGV[2 * n], ARGV[2 * n + 1]
     if piece == '' then
@@ -35,12 +37,14 @@ def update_drafts(
     redis.eval(_UPDATE, len(keys), *keys, LIFETIME_S, *values)
 
 
-def read_drafts(redis: Redis, wanted: Sequence[tuple[str, int]]) -> list[str]:
-    """What each attempt's draft has from an offset in bytes."""
+def read_drafts(redis: Redis, wanted: Sequence[Mapping[str, int]]) -> list[dict[str, str]]:
+    """For each reader, what its attempts' drafts have past the bytes that it has read."""
+    places = list({place for read_bytes_of in wanted for place in read_bytes_of.items()})
     reading = redis.pipeline(transaction=False)
-    for attempt_id, offset_bytes in wanted:
-        reading.getrange(_key(attempt_id), offset_bytes, MOST_BYTES)
-    return list(reading.execute())
+    for attempt_id, read_bytes in places:
+        reading.getrange(_key(attempt_id), read_bytes, MOST_BYTES)
+    piece_at = dict(zip(places, reading.execute(), strict=True))
+    return [{place[0]: piece_at[place] for place in one.items()} for one in wanted]
 
 
 def bar_drafts(redis: Redis, left_s_of: Mapping[str, float]) -> None:

@@ -17,7 +17,7 @@ _FLUSH_S = 0.05
 
 
 class DraftWriter:
-    """One for a process. Callers only append to a queue, so Redis can neither slow nor fail them."""
+    """One for a process. Callers only add to a queue, so Redis cannot slow or fail them."""
 
     def __init__(self, redis: Redis, config: Config) -> None:
         self._redis = redis

@@ -7,7 +7,7 @@ from fastapi import BackgroundTasks, Depends, FastAPI, Header, Query
 from fastapi.security import HTTPBearer
 from starlette.responses import Response, StreamingResponse
 
-from tierline.api.events import stream_events
+from tierline.api.events import EventStreams
 from tierline.api.gate import Gate
 from tierline.api.otlp import receive_traces
 from tierline.api.responses import handle_errors, reply
@@ -18,6 +18,7 @@ from tierline.health import find_obstacles
 from tierline.metrics.scrape import CONTENT_TYPE, Scraper
 from tierline.store import retention, signals, submissions, tasks
 from tierline.store.database import Database
+from tierline.store.draft_erasure import erase_drafts
 from tierline.store.outcomes import OutcomeRecord, record_outcome
 from tierline.validation import Strict, Usd
 
@@ -40,6 +41,7 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
     app.add_middleware(Gate, admin_key=admin_key)
     handle_errors(app)
     receive_traces(app, project.config, database)
+    streams = EventStreams(project.config, database, broker.redis)
 
     @app.get("/healthz")
     def health() -> Response:
@@ -95,14 +97,17 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
         # Read first, so that an unknown task is a 404 and not an empty stream.
         task = tasks.read_task(database, tasks.parse_task_id(task_id), with_steps=False)
         return StreamingResponse(
-            stream_events(database, task["id"], last_event_id),
+            streams.follow(task["id"], last_event_id),
             media_type="text/event-stream",
             headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
         )
 
     @app.post("/v1/tasks/{task_id}/cancel")
-    def cancel_task(task_id: str) -> Response:
+    def cancel_task(task_id: str, after: BackgroundTasks) -> Response:
+        scope = retention.task_scope(database, tasks.parse_task_id(task_id))
         tasks.cancel_task(database, tasks.parse_task_id(task_id))
+        # Its content may expire while a call is still in flight.
+        after.add_task(erase_drafts, database, scope, lambda: broker)
         return reply({"id": task_id, "state": "cancelled"})
 
     @app.post("/v1/tasks/{task_id}/retry", status_code=202)
@@ -114,15 +119,18 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
         after.add_task(broker.wake_runners)
         return reply({"id": task_id, "state": "queued"}, 202)
 
+    def erased(scope: retention.Scope, cancel: bool) -> Response:
+        erasure = retention.erase(database, scope, cancel=cancel)
+        erase_drafts(database, scope, lambda: broker)
+        return reply(vars(erasure))
+
     @app.delete("/v1/tasks/{task_id}/content")
     def erase_task(task_id: str, cancel: bool = False) -> Response:
-        scope = retention.task_scope(database, tasks.parse_task_id(task_id))
-        return reply(vars(retention.erase(database, scope, cancel=cancel)))
+        return erased(retention.task_scope(database, tasks.parse_task_id(task_id)), cancel)
 
     @app.delete("/v1/tenants/{tenant:path}/content")
     def erase_tenant(tenant: str, cancel: bool = False) -> Response:
-        scope = retention.tenant_scope(database, tenant)
-        return reply(vars(retention.erase(database, scope, cancel=cancel)))
+        return erased(retention.tenant_scope(database, tenant), cancel)
 
     def signalled(receipt: signals.SignalReceipt, after: BackgroundTasks) -> Response:
         if receipt.recorded and receipt.state == "queued":

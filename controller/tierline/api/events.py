@@ -1,40 +1,72 @@
-"""A task's events as a server-sent event stream."""
+"""Tasks' events as server-sent event streams."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from functools import partial
 from uuid import UUID
 
-from starlette.concurrency import run_in_threadpool
+from redis import Redis
 
+from tierline.api.batching import Batcher
+from tierline.api.feed import Event, Feed
+from tierline.broker import BROKER_ERRORS
+from tierline.config.model import Config
+from tierline.drafts import read_drafts
 from tierline.errors import Unavailable
 from tierline.store.database import Database
-from tierline.store.tasks import read_events
+from tierline.store.tasks import EventPage, read_events
 from tierline.wire import to_json
 
 # Polled, because NOTIFY would make every step's commit queue on one lock in Postgres.
 _FASTEST_POLL_S = 0.05
+_SLOWEST_POLL_IN_A_CALL_S = 0.1
 _SLOWEST_POLL_S = 0.5
+_REDIS_PATIENCE_S = 0.5
 _KEEP_ALIVE_S = 10
 
 
-async def stream_events(database: Database, task_id: UUID, after_id: int) -> AsyncIterator[str]:
-    """From the start or from `after_id`, until the task has ended."""
-    poll_s = _FASTEST_POLL_S
-    spoke_at_s = time.monotonic()
-    while True:
+class EventStreams:
+    """All open streams share one query at a time to Postgres, and one to Redis."""
+
+    def __init__(self, config: Config, database: Database, redis: Redis) -> None:
+        self._shows_drafts = config.retention.drafts
+        self._events = Batcher(partial(read_events, database))
+        self._drafts = Batcher(partial(read_drafts, redis))
+
+    async def follow(self, task_id: UUID, after_id: int) -> AsyncIterator[str]:
+        """From the start or from `after_id`, until the task has ended."""
+        feed = Feed(after_id, shows_drafts=self._shows_drafts)
+        poll_s = _FASTEST_POLL_S
+        spoke_at_s = time.monotonic()
+        while True:
+            # Redis first, so that Postgres has the last word on what was withdrawn or erased.
+            pieces = await self._read_pieces(feed)
+            try:
+                page = await self._events.ask((task_id, feed.last_id))
+            except Unavailable:
+                page, pieces = EventPage(), {}
+            events = [event for stored in page.events for event in feed.take_event(stored)]
+            events += [] if page.has_more else feed.take_pieces(pieces)
+            if events or time.monotonic() - spoke_at_s > _KEEP_ALIVE_S:
+                spoke_at_s = time.monotonic()
+                yield "".join(map(_framed, events)) or ": still here\n\n"
+            if page.has_more:
+                continue
+            if page.has_task_ended:
+                return
+            slowest_s = _SLOWEST_POLL_IN_A_CALL_S if feed.drafts_in_flight() else _SLOWEST_POLL_S
+            poll_s = _FASTEST_POLL_S if events else min(poll_s * 1.2, slowest_s)
+            await asyncio.sleep(poll_s)
+
+    async def _read_pieces(self, feed: Feed) -> dict[str, str]:
+        if not (wanted := feed.drafts_in_flight()):
+            return {}
         try:
-            events, has_ended = await run_in_threadpool(read_events, database, task_id, after_id)
-        except Unavailable:
-            events, has_ended = [], False
-        for event in events:
-            after_id = event["id"]
-            data = {"id": after_id, "type": event["type"], "at": event["at"], **event["details"]}
-            yield f"id: {after_id}\nevent: {event['type']}\ndata: {to_json(data)}\n\n"
-        if has_ended:
-            return
-        if time.monotonic() - spoke_at_s > _KEEP_ALIVE_S:
-            spoke_at_s = time.monotonic()
-            yield ": still here\n\n"
-        poll_s = _FASTEST_POLL_S if events else min(poll_s * 1.2, _SLOWEST_POLL_S)
-        await asyncio.sleep(poll_s)
+            return await asyncio.wait_for(self._drafts.ask(wanted), _REDIS_PATIENCE_S)
+        except (*BROKER_ERRORS, TimeoutError):
+            return {}
+
+
+def _framed(event: Event) -> str:
+    return f"id: {event['id']}\nevent: {event['type']}\ndata: {to_json(event)}\n\n"

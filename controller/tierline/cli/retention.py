@@ -23,8 +23,11 @@ def erase(
     task_id: str | None, key: str | None, tenant: str | None, cancel: bool, yes: bool, as_json: bool
 ) -> None:
     """Erase inputs, prompts, answers and outputs for good. Costs and outcomes stay."""
+    from tierline.broker import Broker
     from tierline.cli.display import harmless
+    from tierline.config import environment
     from tierline.store import retention as store
+    from tierline.store.draft_erasure import erase_drafts
     from tierline.store.migrate import open_database
     from tierline.store.tasks import parse_task_id
     from tierline.wire import to_json
@@ -55,6 +58,7 @@ def erase(
         what = harmless(f"{_amount(*amount)} of tenant {scope.tenant}")
         click.confirm(f"Erase the content of {what}? It cannot be undone.", abort=True, err=True)
     erasure = store.erase(database, scope, cancel=cancel)
+    erase_drafts(database, scope, lambda: Broker(environment.setting(environment.BROKER_URL)))
     if as_json:
         click.echo(to_json(vars(erasure), indent=2))
     else:

@@ -67,18 +67,18 @@ def list_tasks(limit: int, refused: bool, as_json: bool, **filters: str | None) 
 @click.command()
 @config_option
 @click.argument("task_id")
-@click.option("--follow", "-f", is_flag=True, help="Print its events live until it ends.")
+@click.option("--follow", "-f", is_flag=True, help="Print its events and text until it ends.")
 @json_option
 def show(task_id: str, follow: bool, as_json: bool) -> None:
     """Show each step's tier, reason, tokens, time and cost."""
     from tierline.api.client import Client
-    from tierline.cli.task_view import print_event, print_task
+    from tierline.cli.feed_view import print_feed
+    from tierline.cli.task_view import print_task
 
     with Client() as client:
         handle = client.task(task_id)
         if follow:
-            for event in handle.events():
-                print_event(event, to_stderr=as_json)
+            print_feed(handle.events(), to_stderr=as_json)
         task = handle.get()
     if as_json:
         click.echo(json.dumps(task, indent=2))

@@ -1,6 +1,9 @@
 """Reads tasks, and cancels and retries them."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
 from decimal import Decimal
 from typing import Any, Literal
 from uuid import UUID
@@ -21,6 +24,7 @@ _SUMMARY = """
     t.outcome, t.reworked, t.error, f.cost_usd, t.submitted_at, t.finished_at, t.purpose
 """
 _TASKS = "tierline.tasks t JOIN finance.tasks f ON f.task_id = t.id"
+_EVENTS_AT_ONCE = 500
 
 
 class TaskFilter(Strict):
@@ -33,6 +37,26 @@ class TaskFilter(Strict):
     purpose: Literal["serve", "eval"] = "serve"
     before: UUID | None = Field(default=None, description="The last id of the page before.")
     limit: int = Field(default=50, ge=1, le=1000)
+
+
+@dataclass(frozen=True)
+class StoredEvent:
+    id: int
+    type: str
+    at: datetime
+    details: dict[str, Any]
+    answer_text: str | None
+    """Of the attempt that it ends, unless that was rejected or its content is gone."""
+
+
+@dataclass
+class EventPage:
+    events: list[StoredEvent] = field(default_factory=list)
+    has_task_ended: bool = False
+
+    @property
+    def has_more(self) -> bool:
+        return len(self.events) == _EVENTS_AT_ONCE
 
 
 def parse_task_id(written: str) -> UUID:
@@ -153,20 +177,34 @@ def _with_attempts(step: dict[str, Any], attempts: list[dict[str, Any]]) -> dict
     }
 
 
-def read_events(database: Database, task_id: UUID, after_id: int) -> tuple[list[RowMapping], bool]:
-    """Newer events, and whether the task has ended. One statement, so that the two agree."""
-    rows = database.rows(
+def read_events(database: Database, wanted: Sequence[tuple[UUID, int]]) -> list[EventPage]:
+    """Each task's events after an id. One statement, so that they agree with its state."""
+    pages = {place: EventPage() for place in wanted}
+    for row in database.rows(
         """
-        SELECT t.state, e.id, e.type, e.at, e.details
-        FROM tierline.tasks t LEFT JOIN tierline.events e ON e.task_id = t.id AND e.id > :after_id
-        WHERE t.id = :id ORDER BY e.id
+        SELECT w.task_id, w.after_id, e.id, e.type, e.at, e.details,
+               (SELECT state FROM tierline.tasks WHERE id = w.task_id) AS state,
+               CASE WHEN e.type IN ('attempt_finished', 'attempt_judged') THEN (
+                   SELECT answer FROM tierline.attempts
+                   WHERE id = (e.details ->> 'attempt_id')::uuid AND tier IS NOT NULL
+                     AND state IN ('accepted', 'judging')) END AS answer
+        FROM unnest(CAST(:task_ids AS uuid[]), CAST(:after_ids AS bigint[])) w (task_id, after_id)
+        LEFT JOIN LATERAL (
+            SELECT id, type, at, details FROM tierline.events
+            WHERE task_id = w.task_id AND id > w.after_id ORDER BY id LIMIT :most) e ON true
+        ORDER BY e.id
         """,
-        id=task_id,
-        after_id=after_id,
-    )
-    if not rows:
-        raise no_such_task(task_id)
-    return [row for row in rows if row["id"] is not None], rows[0]["state"] in FINAL_STATES
+        task_ids=[task_id for task_id, _ in pages],
+        after_ids=[after_id for _, after_id in pages],
+        most=_EVENTS_AT_ONCE,
+    ):
+        page = pages[row["task_id"], row["after_id"]]
+        page.has_task_ended = row["state"] in (*FINAL_STATES, None)
+        if row["id"] is not None:
+            # Taken out here, since SQL cannot take a NUL out of JSON.
+            text = None if row["answer"] is None else row["answer"].get("text", "")
+            page.events.append(StoredEvent(row["id"], row["type"], row["at"], row["details"], text))
+    return [pages[place] for place in wanted]
 
 
 def _refuse_if_outside(database: Database, task_id: UUID, verb: str) -> None:
