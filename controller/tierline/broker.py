@@ -1,5 +1,7 @@
 """Names and settings that the controller and the workers share on Redis."""
 
+import base64
+import json
 import logging
 from urllib.parse import urlsplit
 from uuid import uuid4
@@ -85,6 +87,20 @@ class Broker:
 
     def send(self, task_name: str, queue: str, **kwargs: str) -> None:
         self.app.send_task(task_name, kwargs=kwargs, queue=queue, ignore_result=True)
+
+    def take_waiting(self, queue: str, most: int) -> list[dict[str, str]]:
+        """The arguments of a queue's oldest messages, in one round trip and with no wait.
+
+        They are never offered again, so their sender must notice if this process dies.
+        """
+        taken = []
+        for message in self.redis.rpop(queue, most) or []:
+            try:
+                _, kwargs, _ = json.loads(base64.b64decode(json.loads(str(message))["body"]))
+                taken.append(dict(kwargs))
+            except (ValueError, TypeError, KeyError):
+                log.warning("dropped a message on %s that is not a Celery task", queue)
+        return taken
 
     def ping(self) -> None:
         try:

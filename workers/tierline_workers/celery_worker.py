@@ -2,13 +2,14 @@
 
 import logging
 import os
+import signal
 import socket
 import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-from celery import Celery, signals
+from celery import Celery, bootsteps, signals
 from celery.exceptions import SecurityWarning
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,36 @@ def run_worker(
         redirect_stdouts=False,
         **options,
     ).start()
+
+
+def stop_worker() -> None:
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def between_tasks(app: Celery, queue: str, wants_more: Callable[[], bool], every_s: float) -> None:
+    """Has the worker's own thread call `wants_more`, and leave `queue` to others while it is false."""
+
+    class Intake(bootsteps.StartStopStep):
+        """Started again with each new connection to Redis."""
+
+        requires = ("celery.worker.consumer.tasks:Tasks",)
+        _ticking: Any = None
+
+        def start(self, consumer: Any) -> None:
+            self._ticking = consumer.timer.call_repeatedly(every_s, self._tick, (consumer,))
+
+        def stop(self, consumer: Any) -> None:
+            if self._ticking:
+                self._ticking.cancel()
+
+        shutdown = stop
+
+        def _tick(self, consumer: Any) -> None:
+            is_taking = consumer.task_consumer.consuming_from(queue)
+            if wants_more() != is_taking:
+                (consumer.cancel_task_queue if is_taking else consumer.add_task_queue)(queue)
+
+    app.steps["consumer"].add(Intake)
 
 
 def repeat(action: Callable[[], None], every_s: float, until: threading.Event) -> None:

@@ -1,36 +1,36 @@
 """A Celery worker that serves one local tier. It needs no workflow code and no database."""
 
-import hashlib
 import logging
 import threading
-from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from uuid import uuid4
 
-import psutil
-from opentelemetry.trace import SpanKind, StatusCode
-
 from tierline.broker import BROKER_ERRORS, GENERATE, Broker, tier_queue
-from tierline.config.model import Config
 from tierline.config.project import Project
-from tierline.config.tier import Tier
-from tierline.errors import ConfigError, one_line, suggest
-from tierline.steps.engine import EngineError, ModelAnswer, ModelRequest
-from tierline.traces.context import context_from
-from tierline.traces.tracer import columns_of, tracer
-from tierline_workers.celery_worker import repeat, run_worker, worker_name
-from tierline_workers.mailbox import Mailbox, Reply
-from tierline_workers.models.embedder import Embedder
+from tierline.errors import ConfigError, suggest
+from tierline_workers.celery_worker import (
+    between_tasks,
+    repeat,
+    run_worker,
+    stop_worker,
+    worker_name,
+)
+from tierline_workers.cores import CoreClaim, claim_for_tier
+from tierline_workers.drafts import DraftWriter
 from tierline_workers.models.files import resolve_model
-from tierline_workers.models.llama import LlamaModel
-from tierline_workers.models.params import SamplingParams, parse_params
+from tierline_workers.processor import this_processor
+from tierline_workers.reserve import Reserve
+from tierline_workers.seat import Seat
+from tierline_workers.served_model import ServedModel, has_several_workers
+from tierline_workers.serving import Server
 
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 1
 _PRESUMED_DEAD_AFTER_S = 5
-_SAMPLE_BYTES = 2**20
+# An unloaded worker notices a request within this time.
+_TEND_EVERY_S = 0.1
+_MOST_EMBEDDED_TOGETHER = 16
 
 
 def run_model_worker(project: Project, broker: Broker, tier_name: str) -> None:
@@ -39,59 +39,89 @@ def run_model_worker(project: Project, broker: Broker, tier_name: str) -> None:
         raise ConfigError(
             f"'{tier_name}' is not a llama.cpp or learned tier; {suggest(tier_name, local)}"
         )
-    tier = project.config.tiers[tier_name]
     # Before the model loads, which is where a worker most often dies.
     broker.note_start(tier_name)
+    cores = CoreClaim(this_processor())
+    threads = claim_for_tier(cores, project.config, tier_name)
+    cores.report(threads)
+    tier = project.config.tiers[tier_name]
     try:
         path = resolve_model(tier.model, base_dir=project.folder, progress=log.info)
-        serve = _load(path, tier, project.config)
+        is_shared = has_several_workers(project.config, tier.model)
+        model = ServedModel(path, tier, threads, is_shared=is_shared)
+        model.load()
+        log.info("loaded and warmed %s in %.2f s", path.name, model.load_s)
+        _serve(project, broker, tier_name, model, cores)
     except ConfigError as error:
         raise project.file.error(["tiers", tier_name], str(error)) from None
-    weights = _identify(path)
-    worker_id, name = uuid4().hex, worker_name(tier_name)
-    exited = threading.Event()
+
+
+def _serve(
+    project: Project, broker: Broker, tier_name: str, model: ServedModel, cores: CoreClaim
+) -> None:
+    tier, queue = project.config.tiers[tier_name], tier_queue(tier_name)
+    name = worker_name(tier_name)
+    # Containers repeat hostnames and pids. A health check knows its own by the ending.
+    worker_id = f"{uuid4().hex}-{name}"
+    reserve = Reserve(
+        broker.redis,
+        tier_name,
+        worker_id,
+        keep_warm=tier.keep_warm,
+        lapses_after_s=_PRESUMED_DEAD_AFTER_S,
+    )
+    seat = Seat(model, cores, reserve, tier.unload_after)
+    server = Server(
+        broker.redis,
+        model,
+        DraftWriter(broker.redis, project.config),
+        worker_id,
+        span_name=f"generate {tier.model}",
+        span_attributes={"tierline.tier": tier_name, "tierline.worker": name},
+    )
+    exited, beating = threading.Event(), threading.Lock()
+    failures: list[Exception] = []
 
     @broker.app.task(name=GENERATE, shared=False)
-    def generate(attempt_id: str, request: str, traceparent: str = "", **newer: str) -> None:
-        mailbox = Mailbox(broker.redis, attempt_id)
-        left_s = mailbox.take_ticket(worker_id)
-        if left_s is None:
-            return
-        span = tracer.start_span(
-            f"generate {tier.model}",
-            context_from(traceparent),
-            SpanKind.SERVER,
-            {"tierline.tier": tier_name, "tierline.worker": name},
-        )
+    def generate(**message: str) -> None:
+        # After a freeze, or in an emptied Redis, a runner would take the ticket's holder for dead.
+        with suppress(*BROKER_ERRORS):
+            broker.join_pool(tier_name, worker_id, _PRESUMED_DEAD_AFTER_S)
+        messages = [message]
+        if tier.engine == "learned":
+            with suppress(*BROKER_ERRORS):
+                messages += broker.take_waiting(queue, _MOST_EMBEDDED_TOGETHER - 1)
+        server.serve(messages)
+        seat.note_use()
+
+    def wants_requests() -> bool:
         try:
-            answer = serve(ModelRequest.model_validate_json(request), left_s)
-            reply = Reply(answer=answer.model_copy(update={"weights": weights}))
-        except EngineError as error:
-            reply = Reply.failure(error)
+            with suppress(*BROKER_ERRORS):
+                seat.tend()
         except Exception as error:
-            log.exception("attempt %s failed", attempt_id)
-            reply = Reply(error_code="worker_error", error_message=one_line(error))
-        span.set_status(StatusCode.ERROR if reply.error_code else StatusCode.OK)
-        span.end()
-        if reply.answer and traceparent:
-            # The runner stores it, since this process has no database.
-            reply.answer = reply.answer.model_copy(update={"spans": [columns_of(span)]})
-        mailbox.send_reply(reply)
+            # Alive but unable to load, it would keep requests from going down their routes.
+            failures.append(error)
+            stop_worker()
+        return model.is_loaded
 
     def heartbeat() -> None:
-        broker.join_pool(tier_name, worker_id, _PRESUMED_DEAD_AFTER_S)
+        with beating:
+            if not exited.is_set():
+                reserve.renew()
+                broker.join_pool(tier_name, worker_id, _PRESUMED_DEAD_AFTER_S)
 
     def announce() -> None:
         repeat(heartbeat, _HEARTBEAT_S, until=exited)
-        log.info("tier '%s' is served by %s", tier_name, path.name)
+        log.info("tier '%s' is served by %s", tier_name, model.path.name)
 
+    between_tasks(broker.app, queue, wants_requests, _TEND_EVERY_S)
     try:
         run_worker(
             broker.app,
             on_ready=announce,
             on_stop=lambda: None,
             hostname=name,
-            queues=[tier_queue(tier_name)],
+            queues=[queue],
             # In this process: llama.cpp does not survive a fork, and takes one call at a time.
             pool_cls="solo",
             concurrency=1,
@@ -99,43 +129,9 @@ def run_model_worker(project: Project, broker: Broker, tier_name: str) -> None:
         )
     finally:
         exited.set()
-        with suppress(*BROKER_ERRORS):
+        # A heartbeat under way would put the worker back.
+        with beating, suppress(*BROKER_ERRORS):
             broker.leave_pool(tier_name, worker_id)
-
-
-def _load(path: Path, tier: Tier, config: Config) -> Callable[[ModelRequest, float], ModelAnswer]:
-    if tier.engine == "learned":
-        # An embedding is brief, so this pool takes no share of the cores from the chat models.
-        embedder = Embedder(path, threads=tier.threads or 1)
-        return lambda request, left_s: embedder.answer(request, timeout_s=left_s)
-    model = LlamaModel(
-        path,
-        context_tokens=tier.context_tokens,
-        threads=tier.threads or _share_of_cores(config),
-        params=tier.params,
-    )
-
-    def generate(request: ModelRequest, left_s: float) -> ModelAnswer:
-        known = {k: v for k, v in request.params.items() if k in SamplingParams.model_fields}
-        return model.generate(request, timeout_s=left_s, sampling=parse_params(known | tier.params))
-
-    return generate
-
-
-def _share_of_cores(config: Config) -> int:
-    """llama.cpp's threads wait for each other, so more threads than cores is very slow."""
-    instances = sum(tier.instances for tier in config.tiers.values() if tier.engine == "llama.cpp")
-    cores = psutil.cpu_count(logical=False) or 1
-    with suppress(AttributeError):
-        cores = min(cores, len(psutil.Process().cpu_affinity()))
-    return max(cores // instances, 1)
-
-
-def _identify(path: Path) -> str:
-    """The header names the quantisation and the tail samples the weights; all would take long."""
-    size_bytes = path.stat().st_size
-    with path.open("rb") as file:
-        head = file.read(_SAMPLE_BYTES)
-        file.seek(max(size_bytes - _SAMPLE_BYTES, 0))
-        digest = hashlib.sha256(head + file.read()).hexdigest()[:12]
-    return f"{path.name} ({size_bytes} bytes, {digest})"
+            reserve.leave()
+    if failures:
+        raise failures[0]

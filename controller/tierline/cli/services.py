@@ -32,6 +32,8 @@ def up(port: int) -> None:
             version = current_version(stack.database)
             logs = environment.state_dir(project.path) / "logs"
             command = "submit" if names else "traces import"
+            for name, warning in stack.core_warnings().items():
+                say(f"{name}: {warning}")
             say(f"Tierline is up at {stack.url}" + (f", with policy {version}" if version else ""))
             say(f"Workflows: {names or 'none'}. Logs: {logs}")
             say(f"In another terminal, try `tierline {command}`. Ctrl-C stops everything.")

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, tzinfo
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, JsonValue, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
 from tierline.config.prices import PRICE_FORMS, Price, Prices, by_the_hour, in_force
 from tierline.durations import Seconds
@@ -37,7 +37,7 @@ _ENGINE_KEYS = {
         "price_provider",
         "price_model",
     ),
-    "llama.cpp": ("threads",),
+    "llama.cpp": ("threads", "unload_after", "keep_warm"),
 }
 # An embedding model samples nothing, writes nothing, and reads a text of any length.
 _NOT_FOR_LEARNED = ("params", "context_tokens", "max_output_tokens")
@@ -106,6 +106,10 @@ class Tier(Strict):
     metrics_url: HttpAddress | None = None
     threads: PositiveInt | None = None
     instances: PositiveInt = 1
+    unload_after: Seconds | None = None
+    """A model worker that has been idle this long frees its memory, until it is needed again."""
+    keep_warm: NonNegativeInt = 0
+    """Workers of the pool that stay loaded all the same."""
     max_queue_depth: PositiveInt | None = None
     max_concurrency: PositiveInt | None = None
     max_requests_per_minute: PositiveInt | None = None
@@ -128,6 +132,10 @@ class Tier(Strict):
             raise ValueError("add `base_url`, such as https://api.openai.com/v1")
         if self.has_workers and self.images:
             raise ValueError(f"the {self.engine} engine takes no images; remove `images`")
+        if self.keep_warm and self.unload_after is None:
+            raise ValueError(
+                "without `unload_after` every worker stays loaded; add it, or remove `keep_warm`"
+            )
         if reserved := sorted(RESERVED_PARAMS.intersection(self.params)):
             raise ValueError(f"Tierline sets `{reserved[0]}` itself; remove it from `params`")
         return self

@@ -55,6 +55,10 @@ class Stack:
                 raise Unavailable(f"{what} did not start in time; see the logs in {logs}")
             time.sleep(0.1)
 
+    def core_warnings(self) -> dict[str, str]:
+        """Of the model workers that found too few free cores, by name."""
+        return self._supervisor.logged("WARNING tierline_workers.cores: ")
+
     def tend(self) -> None:
         """Restart whatever has died."""
         self._servers.revive()

@@ -78,6 +78,12 @@ class Supervisor:
                 if not service.child.alive
             }
 
+    def logged(self, mark: str) -> dict[str, str]:
+        """What follows `mark` in each child's last line that has it, by name."""
+        with self._guard:
+            lines = {name: service.log.last_line(mark) for name, service in self._services.items()}
+        return {name: line.partition(mark)[2] for name, line in lines.items() if mark in line}
+
     def pids(self) -> dict[str, int]:
         """The pid of each child that is now alive, by name."""
         with self._guard:

@@ -14,6 +14,7 @@ _POLL_S = 0.5
 _EMPTY_POOL_GRACE_S = 10
 # A worker stops itself at the deadline, and its reply says how long it worked.
 _REPLY_GRACE_S = 3
+_WITHDRAWN = "withdrawn"
 
 
 class LocalEngine:
@@ -29,7 +30,7 @@ class LocalEngine:
         if time.monotonic() - self._counted_at_s > _POLL_S:
             self._counted_at_s = time.monotonic()
             with suppress(*BROKER_ERRORS):
-                self._load = Load(instances=len(self._broker.pool(self._tier_name)) or None)
+                self._load = Load(instances=len(self._pool()) or None)
         return self._load
 
     def call(self, request: ModelRequest, *, attempt_id: str, timeout_s: float) -> ModelAnswer:
@@ -78,7 +79,8 @@ class LocalEngine:
                 holder = mailbox.holder()
                 pool = self._live_pool(wait)
                 if holder == QUEUED:
-                    if self._stopping.is_set():
+                    # If a worker has just taken it, its answer is paid for and worth the wait.
+                    if self._stopping.is_set() and mailbox.take_ticket(_WITHDRAWN) is not None:
                         raise wait.failure("stopping", "the runner is stopping")
                 elif holder in pool:
                     wait.taken_at_s = wait.taken_at_s or wait.elapsed_s
@@ -95,13 +97,16 @@ class LocalEngine:
                         wait.taken_at_s = wait.taken_at_s or wait.elapsed_s - _POLL_S
                     raise wait.failure("worker_lost", "its model worker, or its message, was lost")
         except EngineError:
-            mailbox.take_ticket("withdrawn")
+            mailbox.take_ticket(_WITHDRAWN)
             raise
 
-    def _live_pool(self, wait: "_Wait") -> frozenset[str]:
-        pool = self._broker.pool(self._tier_name)
-        if pool:
+    def _pool(self) -> frozenset[str]:
+        if pool := self._broker.pool(self._tier_name):
             self._empty_since_s = None
+        return pool
+
+    def _live_pool(self, wait: "_Wait") -> frozenset[str]:
+        if pool := self._pool():
             return pool
         since_s = self._empty_since_s = self._empty_since_s or time.monotonic()
         if time.monotonic() - since_s > _EMPTY_POOL_GRACE_S:

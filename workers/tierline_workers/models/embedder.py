@@ -8,7 +8,9 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import llama_cpp
 import numpy as np
@@ -32,8 +34,37 @@ _POOLINGS = (
     llama_cpp.LLAMA_POOLING_TYPE_LAST,
 )
 
-_Window = tuple[int, list[int]]
-"""A text's position in the call, and some of its tokens."""
+
+@dataclass(eq=False)
+class _Job:
+    """One caller's texts, and its progress."""
+
+    number: int
+    texts: Sequence[str]
+    timeout_s: float
+    sums: NDArray[np.float32]
+    input_tokens: int = 0
+    busy_s: float = 0
+    is_late: bool = False
+
+    def outcome(self) -> ModelAnswer | EngineError:
+        timing = Timing(inference_ms=self.busy_s * 1000)
+        if self.is_late:
+            message = f"the embedding model did not finish in {self.timeout_s:g} s"
+            return EngineError("timeout", message, timing=timing)
+        rows = _unit(self.sums).astype("<f2")
+        return ModelAnswer(
+            embeddings=[base64.b64encode(row.tobytes()).decode() for row in rows],
+            usage=Usage(input_tokens=self.input_tokens, output_tokens=0),
+            timing=timing,
+        )
+
+
+class _Window(NamedTuple):
+    job: _Job
+    row: int
+    tokens: list[int]
+    ends_job: bool
 
 
 class Embedder:
@@ -43,7 +74,8 @@ class Embedder:
         """Raises ConfigError."""
         resources = ExitStack()
         # Not at exit: another thread may still be embedding then.
-        weakref.finalize(self, resources.close).atexit = False
+        self._free = weakref.finalize(self, resources.close)
+        self._free.atexit = False
         model = native.load_model(path)
         resources.callback(llama_cpp.llama_model_free, model)
         if not native.is_embedding_model(model):
@@ -76,39 +108,74 @@ class Embedder:
         self._opening, self._closing = self._marks()
         self._lock = threading.Lock()
 
+    def close(self) -> None:
+        """Free the model now. No call may be under way, or follow."""
+        self._free()
+
     def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
         """One row for each text."""
-        return self._embed(texts, math.inf)[0]
+        [job] = self._work([self._job(0, texts, math.inf)])
+        return _unit(job.sums)
 
     def answer(self, request: ModelRequest, *, timeout_s: float) -> ModelAnswer:
         """Each message's content is one text. Raises EngineError."""
-        started_s = time.monotonic()
-        texts = [message.get("content") or "" for message in request.messages]
-        if not all(isinstance(text, str) for text in texts):
-            raise EngineError("unsupported", "a learned tier reads plain text only")
-        vectors, input_tokens = self._embed(texts, timeout_s)
-        return ModelAnswer(
-            embeddings=[base64.b64encode(row.tobytes()).decode() for row in vectors.astype("<f2")],
-            usage=Usage(input_tokens=input_tokens, output_tokens=0),
-            timing=Timing(inference_ms=(time.monotonic() - started_s) * 1000),
-        )
+        [(_, outcome)] = self.answer_together([(request, timeout_s)])
+        if isinstance(outcome, EngineError):
+            raise outcome
+        return outcome
 
-    def _embed(self, texts: Sequence[str], timeout_s: float) -> tuple[NDArray[np.float32], int]:
-        started_s = time.monotonic()
-        sums = np.zeros((len(texts), self.dimensions), dtype=np.float32)
-        input_tokens = 0
-        windows = ((row, part) for row, text in enumerate(texts) for part in self._windows(text))
-        with self._lock:
-            for batch in _batches(windows):
-                if (spent_s := time.monotonic() - started_s) >= timeout_s:
-                    raise EngineError(
-                        "timeout",
-                        f"the embedding model did not finish in {timeout_s:g} s",
-                        timing=Timing(inference_ms=spent_s * 1000),
-                    )
-                np.add.at(sums, [row for row, _ in batch], _unit(self._read(batch)))
-                input_tokens += sum(len(tokens) for _, tokens in batch)
-        return _unit(sums), input_tokens
+    def answer_together(
+        self, requests: Sequence[tuple[ModelRequest, float]]
+    ) -> Iterator[tuple[int, ModelAnswer | EngineError]]:
+        """Takes requests with their timeouts, and gives each one's place and outcome when known.
+
+        A batch's time is divided by tokens, so the outcomes' times add up to the time worked.
+        """
+        jobs = []
+        for number, (request, timeout_s) in enumerate(requests):
+            texts = [message.get("content") or "" for message in request.messages]
+            if all(isinstance(text, str) for text in texts):
+                jobs.append(self._job(number, texts, timeout_s))
+            else:
+                yield number, EngineError("unsupported", "a learned tier reads plain text only")
+        for job in self._work(jobs):
+            yield job.number, job.outcome()
+
+    def _job(self, number: int, texts: Sequence[str], timeout_s: float) -> _Job:
+        return _Job(number, texts, timeout_s, np.zeros((len(texts), self.dimensions), np.float32))
+
+    def _work(self, jobs: list[_Job]) -> Iterator[_Job]:
+        """Each job, as soon as it is done or late."""
+        if not self._free.alive:
+            raise RuntimeError("the model was closed; load it again")
+        yield from (job for job in jobs if not job.texts)
+        started_s = resumed_s = time.monotonic()
+        for batch in _batches(window for job in jobs for window in self._windows_of(job)):
+            ended = []
+            for window in batch:
+                if not window.job.is_late and time.monotonic() - started_s >= window.job.timeout_s:
+                    window.job.is_late = True
+                    ended.append(window.job)
+            if wanted := [window for window in batch if not window.job.is_late]:
+                with self._lock:
+                    vectors = _unit(self._read([window.tokens for window in wanted]))
+                token_s = (time.monotonic() - resumed_s) / sum(len(w.tokens) for w in wanted)
+                for (job, row, tokens, ends_job), vector in zip(wanted, vectors, strict=True):
+                    job.sums[row] += vector
+                    job.input_tokens += len(tokens)
+                    job.busy_s += token_s * len(tokens)
+                    if ends_job:
+                        ended.append(job)
+            yield from ended
+            resumed_s = time.monotonic()
+
+    def _windows_of(self, job: _Job) -> Iterator[_Window]:
+        for row, text in enumerate(job.texts):
+            if job.is_late:
+                return
+            parts = self._windows(text)
+            for tokens in parts:
+                yield _Window(job, row, tokens, row == len(job.texts) - 1 and tokens is parts[-1])
 
     def _windows(self, text: str) -> list[list[int]]:
         """Evenly spaced from the text's start to its end, overlapping or with gaps."""
@@ -141,9 +208,9 @@ class Embedder:
             tokens = (llama_cpp.llama_token * -count)()
         return list(tokens[:count])
 
-    def _read(self, windows: list[_Window]) -> NDArray[np.float32]:
+    def _read(self, windows: list[list[int]]) -> NDArray[np.float32]:
         batch, slot = self._batch, 0
-        for sequence, (_, tokens) in enumerate(windows):
+        for sequence, tokens in enumerate(windows):
             for position, token in enumerate(tokens):
                 batch.token[slot], batch.pos[slot] = token, position
                 batch.n_seq_id[slot], batch.seq_id[slot][0] = 1, sequence
@@ -166,7 +233,7 @@ class Embedder:
 def _batches(windows: Iterator[_Window]) -> Iterator[list[_Window]]:
     batch: list[_Window] = []
     for window in windows:
-        size_tokens = sum(len(tokens) for _, tokens in [*batch, window])
+        size_tokens = sum(len(each.tokens) for each in [*batch, window])
         if batch and (size_tokens > _BATCH_TOKENS or len(batch) == _BATCH_TEXTS):
             yield batch
             batch = []

@@ -11,6 +11,7 @@ from tierline.errors import ConfigError
 
 _LEVEL_ERROR = 4
 _errors: deque[str] = deque(maxlen=8)
+_shares_weights = False
 
 
 def _keep_errors(level: int, text: bytes, _user_data: object) -> None:
@@ -36,12 +37,21 @@ def take_error() -> str:
     return cause
 
 
+def share_weights(is_wanted: bool) -> None:
+    """Whether later loads keep every weight in the mapped file, which processes share.
+
+    Otherwise llama.cpp copies some quantisations into private memory, laid out for quicker prefill.
+    """
+    global _shares_weights
+    _shares_weights = is_wanted
+
+
 def load_model(path: Path) -> llama_cpp.llama_model_p:
     """The caller frees it. Raises ConfigError."""
     start()
-    model = llama_cpp.llama_model_load_from_file(
-        os.fsencode(path), llama_cpp.llama_model_default_params()
-    )
+    params = llama_cpp.llama_model_default_params()
+    params.use_extra_bufts = not _shares_weights
+    model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
     if not model:
         raise ConfigError(
             f"llama.cpp cannot load {path} ({take_error()}); "
@@ -55,6 +65,15 @@ def metadata(model: llama_cpp.llama_model_p, key: str) -> str | None:
     value = ctypes.create_string_buffer(128)
     size = llama_cpp.llama_model_meta_val_str(model, key.encode(), value, len(value))
     return None if size < 0 else value.value.decode(errors="replace")
+
+
+def holds_embedding_model(path: Path) -> bool:
+    """Raises ConfigError."""
+    model = load_model(path)
+    try:
+        return is_embedding_model(model)
+    finally:
+        llama_cpp.llama_model_free(model)
 
 
 def is_embedding_model(model: llama_cpp.llama_model_p) -> bool:
