@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import json
 import sys
 from pathlib import Path
 
@@ -14,14 +15,20 @@ from tierline.logs import log_to_stderr
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tierline_workers")
-    parser.add_argument("job", choices=["runner", "model", "fetch-models", "check-tiers"])
+    parser.add_argument("job", choices=["runner", "model", "fetch-models", "check-tiers", "bench"])
     parser.add_argument("--config", type=Path)
     parser.add_argument("--tier")
+    parser.add_argument("--model")
     arguments = parser.parse_args()
     # At the default, a quarter of the start goes on searching the new modules for garbage.
     gc.set_threshold(50_000)
     try:
-        _do(arguments.job, Project(arguments.config), arguments.tier)
+        if arguments.job == "bench":
+            from tierline_workers.bench import bench
+
+            print(json.dumps(bench(arguments.config, arguments.tier, arguments.model)))
+        else:
+            _do(arguments.job, Project(arguments.config), arguments.tier)
     except TierlineError as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:

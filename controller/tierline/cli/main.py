@@ -5,6 +5,7 @@ import gc
 import click
 
 from tierline.cli import (
+    bench,
     books,
     budget,
     demo,
@@ -61,6 +62,7 @@ for _command in (
     services.migrate,
     services.serve,
     services.worker,
+    bench.bench,
     submit.submit,
     tasks.list_tasks,
     tasks.show,
