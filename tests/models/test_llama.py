@@ -74,6 +74,17 @@ def test_steps_that_take_turns_keep_their_prefixes(model):
     assert 20 < other.usage.cached_input_tokens < other.usage.input_tokens - 3
 
 
+def test_another_tenant_cannot_tell_how_much_of_a_message_it_guessed(model, vocabulary):
+    def cached(text, tenant):
+        request = ask(text, "Keep secrets.", max_output_tokens=1)
+        return model.generate(request, timeout_s=60, tenant=tenant).usage.cached_input_tokens
+
+    opening = vocabulary.encode("<|im_start|>system\nKeep secrets.<|im_end|>\n<|im_start|>user\n")
+    cached("My PIN is 4711", "acme")
+    assert cached("My PIN is 4712", "acme") > len(opening) + 4
+    assert cached("My PIN is 4712", "globex") == cached("Hello", "initech") == len(opening)
+
+
 def test_threads_take_turns(model):
     capitals = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo"}
 

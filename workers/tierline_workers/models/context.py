@@ -4,7 +4,7 @@ import ctypes
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import llama_cpp
@@ -13,19 +13,11 @@ from numpy.typing import NDArray
 
 from tierline.errors import ConfigError
 from tierline_workers.models import native
+from tierline_workers.models.prefixes import Prefix, PrefixStore, Text
 
 DEFAULT_CONTEXT_TOKENS = 8192
 # A deadline is checked between batches, so a batch must not take long on a CPU.
 BATCH_TOKENS = 256
-_SAVED_BYTES = 256 * 2**20
-# Every prompt opens with the template's few tokens; reading them again is as quick as a restore.
-_WORTH_SAVING_TOKENS = 16
-
-
-@dataclass(frozen=True, eq=False)
-class _Saved:
-    tokens: list[int]
-    state: ctypes.Array[ctypes.c_uint8]
 
 
 class Context:
@@ -59,6 +51,9 @@ class Context:
         params.n_ctx = max(context_tokens, BATCH_TOKENS)
         params.n_batch = params.n_ubatch = BATCH_TOKENS
         params.n_threads = params.n_threads_batch = threads
+        if not llama_cpp.llama_supports_gpu_offload():
+            # On a CPU, llama.cpp's flash attention is the slower for short batches.
+            params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
         handle = llama_cpp.llama_init_from_model(model, params)
         if not handle:
             raise ConfigError(
@@ -67,80 +62,93 @@ class Context:
             )
         self._handle = handle
         resources.callback(llama_cpp.llama_free, handle)
+        memory = llama_cpp.llama_get_memory(handle)
+        vocabulary = llama_cpp.llama_model_get_vocab(model)
+        assert memory is not None and vocabulary is not None
+        self._memory = memory
+        self._vocabulary_size = llama_cpp.llama_vocab_n_tokens(vocabulary)
+        self.can_rewind = not (
+            llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
+        )
         self.tokens: list[int] = []
-        self._saved: list[_Saved] = []
+        self._prompt = Text(np.empty(0, dtype=np.int32))
+        """The latest. `tokens` belong to its tenant."""
+        self._store = PrefixStore(budget_tokens=context_tokens)
 
     def close(self) -> None:
-        self._saved.clear()
+        self._store.clear()
         self._free()
 
-    def reuse(self, prompt: list[int]) -> int:
-        """Leave in the cache the longest known start of `prompt`, and return its length."""
+    def reuse(
+        self, prompt: list[int], *, tenant: str | None = None, instruction_tokens: int = 0
+    ) -> int:
+        """Leave in the cache the longest start of `prompt` known to `tenant`; return its length."""
+        if not self.can_rewind:
+            self._truncate(0)
+            return 0
         # The last token is always read again, for its logits.
-        wanted = prompt[:-1]
-        shared = _shared_length(self.tokens, wanted)
-        best = max(self._saved, key=lambda s: _shared_length(s.tokens, wanted), default=None)
-        if best and _shared_length(best.tokens, wanted) < shared + _WORTH_SAVING_TOKENS:
-            best = None
-        # Steps with different instructions take turns, so a prompt now dropped will be back.
-        if best or not _continues(self.tokens, shared):
-            self._save()
-        if best:
-            self._restore(best)
-            shared = _shared_length(self.tokens, wanted)
-            self._saved.remove(best)
-            if not _continues(best.tokens, shared):
-                self._saved.append(best)
-        while sum(len(saved.state) for saved in self._saved) > _SAVED_BYTES:
-            del self._saved[0]
+        wanted = Text(np.array(prompt[:-1], dtype=np.int32), tenant, instruction_tokens)
+        live = replace(self._prompt, tokens=np.array(self.tokens, dtype=np.int32))
+        shared = wanted.shared_with(live)
+        # Found before saving, which may evict it.
+        saved = self._store.find(wanted, held_tokens=shared)
+        for length in self._store.lengths_to_save(live, staying_tokens=shared):
+            self._truncate(length)
+            if self.tokens:
+                size_bytes = llama_cpp.llama_state_seq_get_size(self._handle, 0)
+                self._store.add(live.start(length), size_bytes, self._copy_state)
+        self._store.note(wanted)
+        if saved:
+            self._restore(saved)
+            shared = wanted.shared_with(saved.text)
         self._truncate(shared)
+        self._prompt = wanted
         return len(self.tokens)
 
-    def read(self, tokens: Sequence[int]) -> None:
-        """Append at most BATCH_TOKENS."""
+    def read(self, tokens: Sequence[int], *, scored: int = 1) -> None:
+        """Append at most BATCH_TOKENS, and work out `logits` after each of the last `scored`."""
         array = (llama_cpp.llama_token * len(tokens))(*tokens)
-        if llama_cpp.llama_decode(self._handle, llama_cpp.llama_batch_get_one(array, len(array))):
+        flags = (ctypes.c_int8 * len(tokens))(*[0] * (len(tokens) - scored), *[1] * scored)
+        batch = llama_cpp.llama_batch_get_one(array, len(array))
+        batch.logits = flags
+        if llama_cpp.llama_decode(self._handle, batch):
             self._truncate(0)
             raise RuntimeError(f"llama.cpp failed to decode: {native.take_error()}")
         self.tokens.extend(tokens)
 
-    def logits(self, vocabulary_size: int) -> NDArray[np.float32]:
-        """The scores of the next token; valid until the next `read`."""
-        pointer = llama_cpp.llama_get_logits_ith(self._handle, -1)
-        return np.ctypeslib.as_array(pointer, shape=(vocabulary_size,))
+    def logits(self, *, back: int = 0) -> NDArray[np.float32]:
+        """The next token's scores before the last `back` were read; valid until the next `read`."""
+        pointer = llama_cpp.llama_get_logits_ith(self._handle, -1 - back)
+        return np.ctypeslib.as_array(pointer, shape=(self._vocabulary_size,))
+
+    def rewind(self, count: int) -> None:
+        """Forget the last `count` tokens. Only for a model that `can_rewind`."""
+        if count:
+            del self.tokens[-count:]
+            if not llama_cpp.llama_memory_seq_rm(self._memory, 0, len(self.tokens), -1):
+                self._truncate(0)
+                raise RuntimeError(f"llama.cpp failed to step back: {native.take_error()}")
 
     def _truncate(self, length: int) -> None:
-        memory = llama_cpp.llama_get_memory(self._handle)
-        assert memory is not None
-        # Recurrent models cannot step back, and a sliding window may have lost the start.
+        # A sliding window may have lost the start.
         if not (
             length
-            and llama_cpp.llama_memory_seq_rm(memory, 0, length, -1)
-            and llama_cpp.llama_memory_seq_pos_min(memory, 0) == 0
+            and llama_cpp.llama_memory_seq_rm(self._memory, 0, length, -1)
+            and llama_cpp.llama_memory_seq_pos_min(self._memory, 0) == 0
         ):
-            llama_cpp.llama_memory_clear(memory, False)
+            llama_cpp.llama_memory_clear(self._memory, False)
             length = 0
         del self.tokens[length:]
 
-    def _save(self) -> None:
-        size_bytes = llama_cpp.llama_state_seq_get_size(self._handle, 0)
-        if len(self.tokens) < _WORTH_SAVING_TOKENS or size_bytes > _SAVED_BYTES:
-            return
-        state = (ctypes.c_uint8 * size_bytes)()
-        if llama_cpp.llama_state_seq_get_data(self._handle, state, size_bytes, 0):
-            self._saved.append(_Saved(list(self.tokens), state))
+    def _copy_state(self, state: NDArray[np.uint8]) -> bool:
+        return bool(llama_cpp.llama_state_seq_get_data(self._handle, _bytes(state), len(state), 0))
 
-    def _restore(self, saved: _Saved) -> None:
+    def _restore(self, saved: Prefix) -> None:
         self._truncate(0)
-        if llama_cpp.llama_state_seq_set_data(self._handle, saved.state, len(saved.state), 0):
-            self.tokens = list(saved.tokens)
+        state = _bytes(saved.state)
+        if llama_cpp.llama_state_seq_set_data(self._handle, state, len(state), 0):
+            self.tokens = saved.text.tokens.tolist()
 
 
-def _shared_length(first: list[int], second: list[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
-
-
-def _continues(tokens: list[int], shared: int) -> bool:
-    """Whether a prompt that shares this much of `tokens` can stand in for them."""
-    return 2 * shared >= len(tokens)
+def _bytes(state: NDArray[np.uint8]) -> ctypes.Array[ctypes.c_uint8]:
+    return (ctypes.c_uint8 * len(state)).from_buffer(state.data)

@@ -3,9 +3,9 @@
 import codecs
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from tierline_workers.models.context import BATCH_TOKENS, Context
 from tierline_workers.models.params import SamplingParams, parse_params
 from tierline_workers.models.prompt import Prompt, build_prompt
 from tierline_workers.models.sampler import Sampler
+from tierline_workers.models.speculation import Guesser, ReplyReader, look_up
 from tierline_workers.models.vocabulary import Vocabulary
 
 
@@ -31,12 +32,29 @@ class _Generation:
     asked_s: float
     timeout_s: float
     started_s: float
+    on_text: Callable[[str], None] | None
     first_token_s: float | None = None
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
     reply: str = ""
     meter: ConfidenceMeter | None = None
+    # A token may end inside a character.
+    _decoder: codecs.IncrementalDecoder = field(
+        default_factory=lambda: codecs.getincrementaldecoder("utf-8")(errors="replace")
+    )
+
+    def write(self, piece: bytes, odds: Callable[[], Mapping[str, float]] | None = None) -> None:
+        """Add a token to the reply. One without `odds` was forced, and so certain."""
+        self.output_tokens += 1
+        shown = len(self.prompt.text(self.reply))
+        self.reply += self._decoder.decode(piece)
+        if self.meter:
+            spelling = _spelling(piece)
+            self.meter.expects_json = self.prompt.expects_json(self.reply)
+            self.meter.add(spelling, odds or (lambda: {spelling: 1.0}))
+        if self.on_text and (fresh := self.prompt.text(self.reply)[shown:]):
+            self.on_text(fresh)
 
     def check_deadline(self) -> None:
         if time.monotonic() - self.asked_s >= self.timeout_s:
@@ -70,9 +88,18 @@ class LlamaModel:
     """Safe to share between threads, which take turns. Create it after forking, not before."""
 
     def __init__(
-        self, path: Path, *, context_tokens: int | None, threads: int, params: dict[str, Any]
+        self,
+        path: Path,
+        *,
+        context_tokens: int | None,
+        threads: int,
+        params: dict[str, Any],
+        skips_forced: bool = True,
+        guess: Guesser | None = look_up,
     ) -> None:
-        """Raises ConfigError."""
+        """Raises ConfigError. `skips_forced` and `guess` are there to measure those shortcuts."""
+        self._skips_forced = skips_forced
+        self._guess = guess
         self._sampling = parse_params(params)
         if threads < 1:
             raise ConfigError(f"threads is {threads}; set it to 1 or more")
@@ -98,11 +125,13 @@ class LlamaModel:
         timeout_s: float,
         on_text: Callable[[str], None] | None = None,
         sampling: SamplingParams | None = None,
+        tenant: str | None = None,
     ) -> ModelAnswer:
         """Raises EngineError.
 
         `on_text` gets the answer's text piece by piece, and may raise to stop the generation.
         `sampling` replaces the model's own `params` for this request.
+        Of what was read for another `tenant`, only the same whole system prompt is reused.
         """
         asked_s = time.monotonic()
         if not self._lock.acquire(timeout=min(max(timeout_s, 0), threading.TIMEOUT_MAX)):
@@ -123,14 +152,15 @@ class LlamaModel:
             prompt = build_prompt(request)
             tokens = self._vocabulary.encode_chat(prompt.turns)
             self._check_fit(len(tokens), request.max_output_tokens)
-            generation = _Generation(prompt, asked_s, timeout_s, started_s)
+            generation = _Generation(prompt, asked_s, timeout_s, started_s, on_text)
             if request.wants_confidence:
                 generation.meter = ConfidenceMeter(expects_json=prompt.has_schema)
             sampler = Sampler(self._vocabulary, sampling or self._sampling, prompt.grammar)
             with closing(sampler):
-                self._read_prompt(generation, tokens)
+                opening = self._take_forced(sampler, request.max_output_tokens)
+                self._read_prompt(generation, tokens, opening, tenant)
                 finished = self._write_reply(
-                    generation, sampler, request.max_output_tokens, on_text or (lambda _: None)
+                    generation, sampler, opening, request.max_output_tokens
                 )
             return generation.answer(finished=finished)
         finally:
@@ -151,50 +181,60 @@ class LlamaModel:
                 "or raise context_tokens",
             )
 
-    def _read_prompt(self, generation: _Generation, tokens: list[int]) -> None:
-        generation.input_tokens = generation.cached_tokens = self._context.reuse(tokens)
-        for start in range(generation.cached_tokens, len(tokens), BATCH_TOKENS):
+    def _read_prompt(
+        self, generation: _Generation, tokens: list[int], opening: list[int], tenant: str | None
+    ) -> None:
+        """The reply's forced `opening` goes in the prompt's last batch."""
+        instruction_tokens = self._vocabulary.count_instructions(generation.prompt.turns, tokens)
+        generation.input_tokens = generation.cached_tokens = self._context.reuse(
+            tokens, tenant=tenant, instruction_tokens=instruction_tokens
+        )
+        known = tokens + opening
+        for start in range(generation.cached_tokens, len(known), BATCH_TOKENS):
             generation.check_deadline()
-            self._context.read(tokens[start : start + BATCH_TOKENS])
-            generation.input_tokens = len(self._context.tokens)
+            self._context.read(known[start : start + BATCH_TOKENS])
+            generation.input_tokens = min(len(self._context.tokens), len(tokens))
+        generation.first_token_s = time.monotonic()
 
     def _write_reply(
-        self,
-        generation: _Generation,
-        sampler: Sampler,
-        max_output_tokens: int,
-        on_text: Callable[[str], None],
+        self, generation: _Generation, sampler: Sampler, opening: list[int], max_output_tokens: int
     ) -> bool:
         """Whether the reply came to its own end."""
-        prompt = generation.prompt
-        # A token may end inside a character.
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        reader = ReplyReader(self._context, self._guess)
+        forced = opening
+        unread: list[int] = []
         while True:
-            logits = self._context.logits(self._vocabulary.size)
-            token = sampler.pick(logits)
-            generation.first_token_s = generation.first_token_s or time.monotonic()
-            generation.output_tokens += 1
-            if self._vocabulary.is_end(token):
-                return True
-            shown = len(prompt.text(generation.reply))
-            generation.reply += decoder.decode(self._vocabulary.piece(token))
-            if meter := generation.meter:
-                meter.expects_json = prompt.expects_json(generation.reply)
-                meter.add(self._spelling(token), partial(self._odds, sampler, logits, token))
-            sampler.accept(token)
-            if fresh := prompt.text(generation.reply)[shown:]:
-                on_text(fresh)
+            for token in forced:
+                generation.write(self._vocabulary.piece(token))
             # After a closing brace there is no need to ask the model for its end token.
-            if prompt.expects_json(generation.reply) and sampler.satisfied():
+            if generation.prompt.expects_json(generation.reply) and sampler.satisfied():
                 return True
-            if generation.output_tokens == max_output_tokens:
+            room_tokens = max_output_tokens - generation.output_tokens
+            if not room_tokens:
                 return False
-            generation.check_deadline()
-            self._context.read([token])
+            if unread:
+                generation.check_deadline()
+            # Labels are spelt out in the prompt too, but which one comes is no matter of copying.
+            most_guesses = room_tokens - 1 if sampler.is_open() else 0
+            logits = reader.logits_after(unread, most_guesses=most_guesses)
+            token = sampler.pick(logits)
+            if self._vocabulary.is_end(token):
+                generation.output_tokens += 1
+                return True
+            odds = partial(self._odds, sampler, logits, token)
+            generation.write(self._vocabulary.piece(token), odds)
+            sampler.accept(token)
+            forced = self._take_forced(sampler, room_tokens - 1)
+            unread = [token, *forced]
+
+    def _take_forced(self, sampler: Sampler, most_tokens: int) -> list[int]:
+        return sampler.take_forced(most_tokens) if self._skips_forced else []
 
     def _odds(self, sampler: Sampler, logits: NDArray[np.float32], token: int) -> dict[str, float]:
-        return {self._spelling(each): p for each, p in sampler.odds(logits, token).items()}
+        odds = sampler.odds(logits, token)
+        return {_spelling(self._vocabulary.piece(each)): p for each, p in odds.items()}
 
-    def _spelling(self, token: int) -> str:
-        # Losslessly, so that tokens which are parts of characters stay apart.
-        return self._vocabulary.piece(token).decode(errors="surrogateescape")
+
+def _spelling(piece: bytes) -> str:
+    # Losslessly, so that tokens which are parts of characters stay apart.
+    return piece.decode(errors="surrogateescape")

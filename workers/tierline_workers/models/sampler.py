@@ -1,6 +1,5 @@
 """Picks each token of one reply, within a grammar if there is one."""
 
-import ctypes
 import secrets
 from typing import Any
 
@@ -9,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierline.steps.engine import EngineError
-from tierline_workers.models import native
+from tierline_workers.models.candidates import apply_sampler
+from tierline_workers.models.grammar import Grammar
 from tierline_workers.models.params import SamplingParams
+from tierline_workers.models.token_tree import Tokens
 from tierline_workers.models.vocabulary import Vocabulary
 
-_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 _PENALTY_WINDOW_TOKENS = 64
 _LIKELY_TOKENS = 64
 _NEGLIGIBLE_SHARE = 0.01
@@ -24,93 +24,64 @@ class Sampler:
 
     def __init__(self, vocabulary: Vocabulary, params: SamplingParams, grammar: str | None) -> None:
         self._vocabulary = vocabulary
-        self._token_ids = np.arange(vocabulary.size, dtype=np.int32)
-        self._grammar = None
-        if grammar is not None:
-            self._grammar = llama_cpp.llama_sampler_init_grammar(
-                vocabulary.handle, grammar.encode(), b"root"
-            )
-            # llama.cpp answers a bad grammar with a null pointer, and crashes if that is used.
-            if not self._grammar:
-                raise EngineError(
-                    "unsupported",
-                    f"llama.cpp cannot run the schema's grammar ({native.take_error()}); "
-                    "simplify the type, or route the step to a remote tier",
-                )
+        self._grammar = None if grammar is None else Grammar.parse(vocabulary, grammar)
         self._chain = _chain(params, vocabulary.size)
 
     def close(self) -> None:
         llama_cpp.llama_sampler_free(self._chain)
         if self._grammar:
-            llama_cpp.llama_sampler_free(self._grammar)
+            self._grammar.close()
 
     def pick(self, logits: NDArray[np.float32]) -> int:
         """The next token. Pass it to `accept` before picking another."""
-        # Checking one token is far cheaper than the whole vocabulary, and it usually passes.
-        token = self._choose(self._candidates(logits))
-        if self._grammar and not self._allows(token):
-            token = self._choose(self._allowed(self._candidates(logits)))
+        # Checking one token is far cheaper than listing all that fit, and it usually passes.
+        token = self._choose(self._vocabulary.writable_tokens, logits)
+        if self._grammar and not self._grammar.allows(token):
+            token = self._choose(self._grammar.allowed(), logits)
         return token
 
     def accept(self, token: int) -> None:
         if self._grammar:
-            llama_cpp.llama_sampler_accept(self._grammar, token)
+            self._grammar.accept(token)
         llama_cpp.llama_sampler_accept(self._chain, token)
+
+    def take_forced(self, most_tokens: int) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice. They are already accepted."""
+        tokens = self._grammar.take_forced(most_tokens) if self._grammar else []
+        for token in tokens:
+            llama_cpp.llama_sampler_accept(self._chain, token)
+        return tokens
 
     def odds(self, logits: NDArray[np.float32], token: int) -> dict[int, float]:
         """The probabilities of `token` and its likeliest rivals, among what the grammar allows."""
-        candidates = self._candidates(logits)
-        weights = np.exp(candidates["logit"].astype(np.float64) - candidates["logit"].max())
-        likely = np.union1d(np.argpartition(weights, -_LIKELY_TOKENS)[-_LIKELY_TOKENS:], [token])
-        rest_weight = weights.sum() - weights[likely].sum()
-        allowed = self._allowed(candidates[likely])["id"]
-        if not self._grammar:
-            total_weight = weights.sum()
-        elif rest_weight <= _NEGLIGIBLE_SHARE * weights[allowed].sum():
-            total_weight = weights[allowed].sum()
-        else:
-            total_weight = weights[self._allowed(candidates)["id"]].sum()
-        return {int(each): float(weights[each] / total_weight) for each in allowed}
-
-    def _allowed(self, candidates: NDArray[Any]) -> NDArray[Any]:
+        writable = self._vocabulary.writable_tokens
+        scores = logits[writable]
+        weights = np.zeros(len(logits))
+        weights[writable] = np.exp(scores - scores.max(), dtype=np.float64)
+        best = writable[np.argpartition(scores, -_LIKELY_TOKENS)[-_LIKELY_TOKENS:]]
+        likely = np.union1d(best, [token]).astype(np.int32)
+        total_weight = weights.sum()
         if self._grammar:
-            _apply(self._grammar, candidates)
-        allowed: NDArray[Any] = candidates[np.isfinite(candidates["logit"])]
-        return allowed
+            rest_weight = total_weight - weights[likely].sum()
+            likely = self._grammar.allowed_among(likely)
+            total_weight = weights[likely].sum()
+            if rest_weight > _NEGLIGIBLE_SHARE * total_weight:
+                total_weight = weights[self._grammar.allowed()].sum()
+        return {int(each): float(weights[each] / total_weight) for each in likely}
 
     def satisfied(self) -> bool:
         """Whether the grammar would let the reply end here."""
-        return self._allows(llama_cpp.llama_vocab_eos(self._vocabulary.handle))
+        return not self._grammar or self._grammar.allows(*self._vocabulary.end_tokens)
 
-    def _candidates(self, logits: NDArray[np.float32]) -> NDArray[Any]:
-        candidates = np.zeros(len(logits), dtype=_CANDIDATE)
-        candidates["id"] = self._token_ids
-        candidates["logit"] = logits
-        # The grammar would count their spelling as text, though the caller never sees it.
-        candidates["logit"][self._vocabulary.silent_tokens] = -np.inf
-        return candidates
+    def is_open(self) -> bool:
+        """Whether free text comes next."""
+        return not self._grammar or self._grammar.is_open()
 
-    def _choose(self, candidates: NDArray[Any]) -> int:
-        if not len(candidates):
+    def _choose(self, tokens: Tokens, logits: NDArray[np.float32]) -> int:
+        if not len(tokens):
             raise EngineError("unsupported", "the model has no token that the schema allows next")
-        chosen = _apply(self._chain, candidates)
-        return int(chosen.data[chosen.selected].id)
-
-    def _allows(self, token: int) -> bool:
-        candidates = np.array([(token, 0, 0)], dtype=_CANDIDATE)
-        _apply(self._grammar, candidates)
-        return bool(np.isfinite(candidates["logit"][0]))
-
-
-def _apply(sampler: Any, candidates: NDArray[Any]) -> llama_cpp.llama_token_data_array:
-    array = llama_cpp.llama_token_data_array(
-        data=candidates.ctypes.data_as(llama_cpp.llama_token_data_p),
-        size=len(candidates),
-        selected=-1,
-        sorted=False,
-    )
-    llama_cpp.llama_sampler_apply(sampler, ctypes.pointer(array))
-    return array
+        candidates, chosen = apply_sampler(self._chain, tokens, logits[tokens])
+        return int(candidates["id"][chosen])
 
 
 def _chain(params: SamplingParams, vocabulary_size: int) -> Any:

@@ -11,7 +11,9 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from tierline.errors import ConfigError, one_line
 from tierline.steps.engine import EngineError
+from tierline_workers.models.prefixes import shared_length
 from tierline_workers.models.prompt import Turn, merge_neighbours
+from tierline_workers.models.token_tree import TokenTree
 
 _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 
@@ -30,8 +32,15 @@ class Vocabulary:
             for token in range(self.size)
             if llama_cpp.llama_vocab_get_attr(handle, token) & _SPECIAL
         ]
-        self.silent_tokens = np.array([t for t in special if not self.is_end(t)], dtype=np.intp)
-        """Control tokens that print nothing, and do not end a reply."""
+        self._pieces = _read_pieces(handle, self.size)
+        self.end_tokens = [token for token in range(self.size) if self.is_end(token)]
+        # A grammar would count a control token's spelling as text, though the caller never sees it.
+        for token in special:
+            self._pieces[token] = b""
+        writable = [token for token, piece in enumerate(self._pieces) if piece]
+        self.writable_tokens = np.union1d(writable, self.end_tokens).astype(np.int32)
+        """Those that print something, or end a reply."""
+        self.tree = TokenTree(self._pieces, self.end_tokens)
 
         # A message that spells a control token gets this mark after its first character.
         # The prompt is tokenized in pieces between marks, so the spelling is never seen whole.
@@ -74,13 +83,20 @@ class Vocabulary:
             tokens.insert(0, self._bos)
         return tokens
 
-    def encode(self, text: str) -> list[int]:
-        """Reads the spelling of a control token as that token: not for text from outside."""
+    def count_instructions(self, turns: list[Turn], tokens: list[int]) -> int:
+        """How many of the `tokens` of these turns come before the first word of the user."""
+        system = [turn for turn in turns[:1] if turn.role == "system"]
+        # The mark makes no token, yet the template sees a message that is not empty.
+        bare = self.encode_chat([*system, Turn("user", self._mark)])
+        return shared_length(np.array(bare, dtype=np.int32), np.array(tokens, dtype=np.int32))
+
+    def encode(self, text: str, *, is_plain: bool = False) -> list[int]:
+        """Reads the spelling of a control token as that token, unless the text `is_plain`."""
         data = text.encode(errors="replace")
         tokens = (llama_cpp.llama_token * len(data))()
         while (
             count := llama_cpp.llama_tokenize(
-                self.handle, data, len(data), tokens, len(tokens), False, True
+                self.handle, data, len(data), tokens, len(tokens), False, not is_plain
             )
         ) < 0:
             tokens = (llama_cpp.llama_token * -count)()
@@ -88,14 +104,7 @@ class Vocabulary:
 
     def piece(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character."""
-        buffer = ctypes.create_string_buffer(64)
-        while (
-            size := llama_cpp.llama_token_to_piece(
-                self.handle, token, buffer, len(buffer), 0, False
-            )
-        ) < 0:
-            buffer = ctypes.create_string_buffer(-size)
-        return buffer.raw[:size]
+        return self._pieces[token]
 
     def is_end(self, token: int) -> bool:
         return bool(llama_cpp.llama_vocab_is_eog(self.handle, token))
@@ -115,3 +124,15 @@ class Vocabulary:
             return self._mark in self._render([Turn("system", self._mark), Turn("user", "Hello")])
         except Exception:
             return False
+
+
+def _read_pieces(handle: llama_cpp.llama_vocab_p, size: int) -> list[bytes]:
+    pieces = []
+    buffer = ctypes.create_string_buffer(64)
+    for token in range(size):
+        while (
+            length := llama_cpp.llama_token_to_piece(handle, token, buffer, len(buffer), 0, False)
+        ) < 0:
+            buffer = ctypes.create_string_buffer(-length)
+        pieces.append(buffer.raw[:length])
+    return pieces

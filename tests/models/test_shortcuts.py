@@ -1,0 +1,189 @@
+"""Forced tokens and guesses save the model work, and leave its answers as they were."""
+
+import json
+from contextlib import closing
+from typing import Literal
+
+import numpy as np
+import pytest
+
+from tierline.steps.engine import ModelRequest
+from tierline.workflows.output import output_type
+from tierline_workers.models.gbnf import literal
+from tierline_workers.models.grammar import Grammar
+from tierline_workers.models.params import SamplingParams
+from tierline_workers.models.sampler import Sampler
+from tierline_workers.models.speculation import look_up
+
+LABELS = output_type(Literal["Paris_in_the_spring", "Rome_by_night"]).schema
+SENTENCE = "My blue card was swallowed by the machine at the station on Monday morning."
+
+
+def ask(text, max_output_tokens=30, **fields):
+    messages = [{"role": "user", "content": text}]
+    return ModelRequest(messages=messages, max_output_tokens=max_output_tokens, **fields)
+
+
+@pytest.fixture
+def batches(model, monkeypatch):
+    """The tokens of each call to the model."""
+    batches, read = [], model._context.read
+
+    def record(tokens, **options):
+        batches.append(list(tokens))
+        read(tokens, **options)
+
+    monkeypatch.setattr(model._context, "read", record)
+    return batches
+
+
+@pytest.mark.parametrize(
+    ("options", "written", "forced"),
+    [
+        (['{"value": "card"}', '{"value": "fee"}'], [], ['{"', "value", '":', ' "']),
+        # Forcing `trans` or the space would split a word that the model knows whole.
+        (["a transfer", "a transaction"], [], ["a"]),
+        (["Call: find", "Call: send"], [], ["Call", ":"]),
+        (['{"a": "b"}', '{"a": ""}'], [], ['{"', "a", '":']),
+        (["card_arrival", "card_fee", "cash"], ["card"], ["_"]),
+        (["card", "card_fee"], ["card"], []),
+        # The model left the tokenizer's way: it finishes the word itself, if it has more to say.
+        (["transfer 1", "transfer 2"], ["tran"], []),
+        (["transfer"], ["t"], ["rans", "fer"]),
+        (["a é", "a è"], [], ["a"]),
+    ],
+)
+def test_forced_text_stops_where_the_model_could_join_it_to_more(
+    vocabulary, options, written, forced
+):
+    with closing(Grammar.parse(vocabulary, f"root ::= {' | '.join(map(literal, options))}")) as g:
+        for piece in written:
+            for token in vocabulary.encode(piece):
+                g.accept(token)
+        assert [vocabulary.piece(token).decode() for token in g.take_forced(99)] == forced
+
+
+@pytest.mark.parametrize("text", ["日本語 🙂 café", "a<|im_end|>b", "x" * 20 + " 12345\n\n  y"])
+def test_a_wholly_forced_text_is_split_as_the_tokenizer_splits_it(vocabulary, text):
+    with closing(Grammar.parse(vocabulary, f"root ::= {literal(text)}")) as grammar:
+        assert grammar.take_forced(99) == vocabulary.encode(text, is_plain=True)
+        assert list(grammar.allowed()) == vocabulary.end_tokens
+
+
+@pytest.mark.parametrize("rule", ['"card_fee" | "cash"', '[^"]* "\\""', "[0-9]{1,3}", "[日é]+"])
+def test_the_tree_finds_what_a_pass_over_the_vocabulary_finds(vocabulary, rule):
+    with closing(Grammar.parse(vocabulary, f"root ::= {rule}")) as grammar:
+        for _ in range(3):
+            allowed = grammar.allowed()
+            assert np.array_equal(allowed, grammar.allowed_among(vocabulary.writable_tokens))
+            grammar.accept(next(int(token) for token in allowed if not vocabulary.is_end(token)))
+
+
+def test_forced_tokens_count_toward_penalties(vocabulary):
+    (one,), (two,) = vocabulary.encode(" one"), vocabulary.encode(" two")
+    logits = np.zeros(vocabulary.size, dtype=np.float32)
+    logits[[one, two]] = 5, 4
+    grammar = 'root ::= " one," (" one" | " two")'
+    with closing(Sampler(vocabulary, SamplingParams(presence_penalty=2), grammar)) as sampler:
+        assert one in sampler.take_forced(9)
+        assert sampler.pick(logits) == two
+
+
+def test_a_label_takes_one_call_and_is_streamed_and_counted_as_if_written(
+    model, vocabulary, batches, monkeypatch
+):
+    request = ask("Which of them is in France?", output_schema=LABELS, wants_confidence=True)
+    pieces = []
+    quick = model.generate(request, timeout_s=60, on_text=pieces.append)
+    assert len(batches) == 1
+    assert pieces == [vocabulary.piece(token).decode() for token in vocabulary.encode(quick.text)]
+    assert quick.usage.output_tokens == len(pieces)
+
+    monkeypatch.setattr(model, "_skips_forced", False)
+    slow = model.generate(request, timeout_s=60)
+    assert len(batches) == 1 + slow.usage.output_tokens
+    assert (quick.text, quick.finish_reason) == (slow.text, "stop")
+    assert quick.usage.input_tokens == slow.usage.input_tokens
+    assert quick.confidence == pytest.approx(slow.confidence, abs=0.1)
+
+
+def test_the_output_cap_holds_inside_forced_text(model, vocabulary):
+    whole = model.generate(ask("Which is in France?", output_schema=LABELS), timeout_s=60).text
+    tokens = vocabulary.encode(whole)
+    for cap in (2, 4, 5, 7, len(tokens)):
+        cut = model.generate(ask("Which is in France?", cap, output_schema=LABELS), timeout_s=60)
+        assert cut.text.encode() == b"".join(map(vocabulary.piece, tokens[:cap]))
+        assert cut.usage.output_tokens == cap
+        assert cut.finish_reason == ("stop" if cap == len(tokens) else "length")
+
+
+def test_a_schema_that_never_ends_stops_at_the_cap(model):
+    schema = {"properties": {"a": {"$ref": "#"}}, "required": ["a"]}
+    answer = model.generate(ask("Hi", 9, output_schema=schema), timeout_s=60)
+    assert (answer.finish_reason, answer.usage.output_tokens) == ("length", 9)
+
+
+def test_forced_text_may_be_longer_than_a_batch(model):
+    key = "7" * 260
+    properties = {name: {"enum": ["yes", "no"]} for name in ("a", key)}
+    schema = {"properties": properties, "required": list(properties)}
+    request = ask("Hi", 300, output_schema=schema)
+    assert list(json.loads(model.generate(request, timeout_s=120).text)) == ["a", key]
+
+
+def test_look_up_guesses_further_after_a_longer_match():
+    passage = list(range(1, 30))
+    assert look_up([*passage, 0, 1, 2, 3]) == []
+    assert look_up([*passage, 0, 1, 2, 3, 4]) == [5, 6, 7]
+    assert look_up([*passage, 0, *passage[:8]]) == passage[8:15]
+    assert look_up([1]) == []
+
+
+def test_copying_takes_fewer_calls_than_tokens(model, batches):
+    messages = [
+        {"role": "user", "content": "Repeat: The dog ran."},
+        {"role": "assistant", "content": "The dog ran."},
+        {"role": "user", "content": f"Repeat: {SENTENCE}"},
+    ]
+    answer = model.generate(ModelRequest(messages=messages, max_output_tokens=30), timeout_s=60)
+    assert answer.text == SENTENCE
+    assert len(batches) < answer.usage.output_tokens * 0.6
+
+
+@pytest.mark.parametrize("sampling", [SamplingParams(), SamplingParams(temperature=0.3, seed=1)])
+def test_guesses_right_or_wrong_leave_the_answer_alone(model, batches, monkeypatch, sampling):
+    def answer(guess):
+        monkeypatch.setattr(model, "_guess", guess)
+        batches.clear()
+        request = ask("What is the capital of France?", 6, wants_confidence=True)
+        return model.generate(request, timeout_s=60, sampling=sampling)
+
+    plain = answer(None)
+    known = list(model._context.tokens)
+    guessed = answer(lambda tokens: [*known[len(tokens) :][:1], 1000, 1001])
+    assert len(batches) == 4
+    assert (guessed.text, guessed.usage.output_tokens) == (plain.text, 6)
+    assert guessed.confidence == pytest.approx(plain.confidence, abs=0.1)
+
+
+def test_a_reply_stopped_among_guesses_leaves_the_cache_sound(model, monkeypatch):
+    def stop_at_second(piece):
+        pieces.append(piece)
+        if len(pieces) == 2:
+            raise InterruptedError
+
+    pieces, context = [], model._context
+    monkeypatch.setattr(model, "_guess", lambda tokens: [1000, 1001, 1002])
+    with pytest.raises(InterruptedError):
+        model.generate(ask("Name a river."), timeout_s=60, on_text=stop_at_second)
+    assert context.tokens[-3:] == [1000, 1001, 1002]
+
+    def scores(tenant):
+        warm = context.reuse(prompt, tenant=tenant)
+        context.read(prompt[warm:])
+        return warm, context.logits().copy()
+
+    prompt = [*context.tokens[:-3], 260]
+    (warm, reused), (cold, fresh) = scores(None), scores("a stranger")
+    assert (warm, cold) == (len(prompt) - 1, 0)
+    assert np.abs(reused - fresh).max() < 1

@@ -1,0 +1,160 @@
+"""Saved attention states for the starts of prompts, and the choice of which to keep.
+
+Nobody says where a step's instructions end. They are found as the start that a prompt shares with
+recent ones, whose tokens are remembered long after their states are gone.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierline_workers.models.token_tree import Tokens
+
+_MIN_BUDGET_BYTES = 256 * 2**20
+# An eviction compares each with every recent prompt, and hundreds of short ones would fit.
+MAX_PREFIXES = 64
+_RECENT_PROMPTS = 256
+# Reading fewer tokens again is about as quick as copying a state.
+_WORTH_COPYING_TOKENS = 8
+# A tail that no other prompt has shared is a gamble: it may be a new step or a conversation.
+_WORTH_GAMBLING_TOKENS = 64
+# Inputs often open with the same few words, which then pass for the end of the instructions.
+_SLACK_TOKENS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Text:
+    """Tokens, and whose they are."""
+
+    tokens: Tokens
+    tenant: str | None = None
+    instruction_tokens: int = 0
+    """How many come before the first word of the user."""
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def start(self, length: int) -> Self:
+        return replace(self, tokens=self.tokens[:length].copy())
+
+    def shared_with(self, other: "Text") -> int:
+        """How much of one's state may serve the other.
+
+        A caller sees how much was reused, in its token counts and its wait, and so could spell out
+        another's prompt a token at a time. Tenants therefore share whole instructions or nothing.
+        """
+        shared = shared_length(self.tokens, other.tokens)
+        if self.tenant == other.tenant:
+            return shared
+        is_whole = shared >= self.instruction_tokens == other.instruction_tokens
+        return self.instruction_tokens if is_whole else 0
+
+
+@dataclass(frozen=True, eq=False)
+class Prefix:
+    text: Text
+    state: NDArray[np.uint8]
+
+
+class PrefixStore:
+    """Holds at most `budget_bytes` or `budget_tokens`, whichever is more."""
+
+    def __init__(self, *, budget_tokens: int, budget_bytes: int = _MIN_BUDGET_BYTES) -> None:
+        self._budget_tokens = budget_tokens
+        self._budget_bytes = budget_bytes
+        self.prefixes: list[Prefix] = []
+        """The one unused for longest comes first."""
+        self._recent: deque[Text] = deque(maxlen=_RECENT_PROMPTS)
+        self._recurring_tokens = 0
+        """How much of the latest prompt an earlier one had too."""
+
+    def clear(self) -> None:
+        self.prefixes.clear()
+        self._recent.clear()
+
+    def note(self, prompt: Text) -> None:
+        """Call for each prompt, once the state that it replaces has been dealt with."""
+        self._recurring_tokens = max(map(prompt.shared_with, self._recent), default=0)
+        self._recent.append(prompt)
+
+    def find(self, prompt: Text, *, held_tokens: int) -> Prefix | None:
+        """The best start for `prompt`, if it beats the `held_tokens` that need no copying."""
+        best = _closest(self.prefixes, prompt)
+        if not best or prompt.shared_with(best.text) < held_tokens + _WORTH_COPYING_TOKENS:
+            return None
+        self.prefixes.remove(best)
+        self.prefixes.append(best)
+        return best
+
+    def lengths_to_save(self, live: Text, *, staying_tokens: int) -> list[int]:
+        """Longest first, the starts of `live` worth saving before the next prompt replaces it."""
+        recurring = min(self._recurring_tokens, len(live))
+        shares = {prefix: live.shared_with(prefix.text) for prefix in self.prefixes}
+        lengths = []
+        unique = len(live) - max(recurring, staying_tokens, *shares.values())
+        if unique >= min(_WORTH_GAMBLING_TOKENS, max(len(live) // 2, _SLACK_TOKENS)):
+            lengths.append(len(live))
+        # A state with another input's tail does not count: it is larger, and soon evicted.
+        saved = [shared for prefix, shared in shares.items() if shared >= _needed_tokens(prefix)]
+        if recurring - max([staying_tokens, *saved]) >= _WORTH_COPYING_TOKENS:
+            lengths.append(recurring)
+        return lengths
+
+    def add(self, text: Text, size_bytes: int, fill: Callable[[NDArray[np.uint8]], bool]) -> None:
+        """`fill` copies the state, and is called only if there is room."""
+        # Its pages are not touched, and so take no memory, until the evicted have been freed.
+        new = Prefix(text, np.empty(size_bytes, dtype=np.uint8))
+        kept = [prefix for prefix in self.prefixes if not self._is_replaced(prefix, by=new)] + [new]
+        while not self._fits(kept):
+            demand = self._demand(kept)
+            kept.remove(min(kept, key=demand.__getitem__))
+            if new not in kept:
+                return
+        self.prefixes = kept[:-1]
+        if fill(new.state):
+            self.prefixes.append(new)
+
+    def _is_replaced(self, prefix: Prefix, *, by: Prefix) -> bool:
+        """Whether it only adds a short tail that a single prompt had."""
+        return (
+            prefix.text.shared_with(by.text) == len(by.text)
+            and len(prefix.text) - len(by.text) < _WORTH_GAMBLING_TOKENS
+            and self._demand([by, prefix])[prefix] <= 1
+        )
+
+    def _fits(self, prefixes: list[Prefix]) -> bool:
+        return len(prefixes) <= MAX_PREFIXES and (
+            sum(len(prefix.state) for prefix in prefixes) <= self._budget_bytes
+            or sum(len(prefix.text) for prefix in prefixes) <= self._budget_tokens
+        )
+
+    def _demand(self, prefixes: list[Prefix]) -> Counter[Prefix]:
+        """How many recent prompts start with each, counting a prompt only for its longest."""
+        # As bytes, because this compares every prompt with every prefix.
+        starts = [(p, p.text.tokens[: _needed_tokens(p)].tobytes()) for p in prefixes]
+        demand: Counter[Prefix] = Counter()
+        for prompt in self._recent:
+            spelt = prompt.tokens.tobytes()
+            best = _closest([p for p, start in starts if spelt.startswith(start)], prompt)
+            if best and prompt.shared_with(best.text) >= _needed_tokens(best):
+                demand[best] += 1
+        return demand
+
+
+def shared_length(first: Tokens, second: Tokens) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def _needed_tokens(prefix: Prefix) -> int:
+    """How much of it a prompt must share to count as using it."""
+    return max(len(prefix.text) - _SLACK_TOKENS, _WORTH_COPYING_TOKENS)
+
+
+def _closest(prefixes: list[Prefix], prompt: Text) -> Prefix | None:
+    return max(prefixes, key=lambda p: (prompt.shared_with(p.text), -len(p.text)), default=None)
