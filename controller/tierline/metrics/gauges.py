@@ -13,6 +13,7 @@ from tierline.store.database import Database
 from tierline.store.leases import count_live_runners
 
 _QUEUED = "SELECT workflow, count(*) FROM tierline.tasks WHERE state = 'queued' GROUP BY 1"
+_RUNNING = "SELECT workflow, count(*) FROM tierline.tasks WHERE state = 'running' GROUP BY 1"
 _IN_FLIGHT = """
     SELECT tier, count(*), coalesce(sum(admitted_tokens), 0) AS tokens
     FROM tierline.attempts WHERE state = 'open' AND tier IS NOT NULL GROUP BY 1
@@ -28,6 +29,8 @@ _CAP_SCOPE = ["tenant", "feature", "workflow", "per", "overflow"]
 def read_gauges(database: Database, config: Config, labels: Labels) -> Iterator[Metric]:
     queued, in_flight = database.rows(_QUEUED), database.rows(_IN_FLIGHT)
     yield _gauge("queued_tasks", "Tasks that wait for a runner.", queued, workflow=labels.workflows)
+    running = database.rows(_RUNNING)
+    yield _gauge("running_tasks", "Tasks that runners hold.", running, workflow=labels.workflows)
     yield _gauge("queue_depth", "Calls that wait or run on a tier.", in_flight, tier=labels.tiers)
     yield _gauge(
         "tokens_in_flight",
