@@ -27,11 +27,13 @@ RUN apt-get update \
     && useradd --uid 10001 --create-home tierline \
     && install -d -o tierline -g tierline /cache
 COPY --from=build /opt/tierline /opt/tierline
+COPY --chmod=644 compose/healthcheck.py /opt/healthcheck.py
 ENV PATH=/opt/tierline/bin:$PATH \
     PYTHONUNBUFFERED=1 \
     TIERLINE_CACHE=/cache \
     HF_HOME=/cache/huggingface
-USER tierline
+# By number, which is how Kubernetes can tell that it is not root.
+USER 10001
 # Fails the build, and not the first task, if a shared library is missing.
 RUN python -c "import llama_cpp"
 WORKDIR /project

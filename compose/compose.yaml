@@ -25,6 +25,10 @@ x-tierline: &tierline
 services:
   postgres:
     image: postgres:17
+    # Each runner and each API has a pool of connections.
+    command: [postgres, -c, max_connections=200]
+    # Docker's 64 MB is too little for a report's parallel queries.
+    shm_size: 256mb
     environment:
       POSTGRES_USER: tierline
       POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set it to random hex}
@@ -48,6 +52,7 @@ services:
       start_period: 1m
     restart: unless-stopped
 
+  # It runs once, so its exit status is its health.
   migrate:
     <<: *tierline
     command: [tierline, migrate]
@@ -57,6 +62,7 @@ services:
       postgres: {condition: service_healthy}
     restart: "no"
 
+  # The CPU pool.
   local:
     <<: *tierline
     command: [tierline, worker, --tier, local]
@@ -67,14 +73,7 @@ services:
     depends_on:
       redis: {condition: service_healthy}
     healthcheck:
-      test:
-        - CMD
-        - python
-        - -Pc
-        - |
-          import os, sys
-          from tierline.broker import Broker
-          sys.exit(not Broker(os.environ["TIERLINE_BROKER_URL"]).pool("local"))
+      test: [CMD, python, /opt/healthcheck.py, tier, local]
       interval: 15s
       # The first start downloads the model.
       start_period: 30m
@@ -83,6 +82,7 @@ services:
   runner:
     <<: *tierline
     command: [tierline, worker]
+    deploy: {replicas: 2}
     environment:
       TIERLINE_DATABASE_URL: *database-url
       TIERLINE_BROKER_URL: *broker-url
@@ -91,8 +91,13 @@ services:
     depends_on:
       migrate: {condition: service_completed_successfully}
       redis: {condition: service_healthy}
-      # Else queued tasks would overflow to a paid tier while the model loads.
+      # Else queued tasks would overflow to a paid tier while a model loads.
       local: {condition: service_healthy}
+      vllm: {condition: service_healthy, required: false}
+    healthcheck:
+      test: [CMD, python, /opt/healthcheck.py, runner]
+      interval: 15s
+      start_period: 1m
     # A runner exits on purpose when a step hangs, and counts on being started again.
     restart: unless-stopped
     # Longer than a step may take by default, so that a call in flight is not paid for twice.
@@ -111,20 +116,75 @@ services:
       migrate: {condition: service_completed_successfully}
       redis: {condition: service_healthy}
     healthcheck:
-      # Healthy once tasks can run, so it covers the runner too.
+      test: [CMD, python, /opt/healthcheck.py, api]
+      interval: 15s
+      start_period: 1m
+
+  vllm:
+    profiles: [gpu]
+    image: vllm/vllm-openai:v0.35.0
+    # The image runs `vllm serve`. The parser of tool calls must suit the model.
+    command:
+      - Qwen/Qwen2.5-7B-Instruct
+      - --max-model-len=16384
+      - --enable-auto-tool-choice
+      - --tool-call-parser=hermes
+      # So that cached tokens, and queue and inference time, are reported and not estimated.
+      - --enable-prompt-tokens-details
+      - --enable-per-request-metrics
+    # The image's own non-root user, whose home holds the weights and the compiled kernels.
+    user: "2000:0"
+    environment:
+      HOME: /home/vllm
+      HF_TOKEN:
+    volumes: ["vllm:/home/vllm"]
+    shm_size: 8gb
+    security_opt: ["no-new-privileges:true"]
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]
+    healthcheck:
       test:
         - CMD
-        - python
-        - -Pc
+        - python3
+        - -c
         - |
           import http.client, sys
-          api = http.client.HTTPConnection("127.0.0.1:8420")
-          api.request("GET", "/healthz")
-          sys.exit(api.getresponse().status != 200)
+          server = http.client.HTTPConnection("127.0.0.1:8000")
+          server.request("GET", "/health")
+          sys.exit(server.getresponse().status != 200)
       interval: 15s
       start_period: 30m
+    restart: unless-stopped
+
+  prometheus:
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    command:
+      - --config.file=/etc/tierline/in-compose.yaml
+      - --storage.tsdb.path=/prometheus
+      - --web.listen-address=0.0.0.0:9090
+    volumes:
+      - ./prometheus/in-compose.yaml:/etc/tierline/in-compose.yaml:ro
+      - ./prometheus/alerts.yaml:/etc/tierline/alerts.yaml:ro
+      - prometheus:/prometheus
+    secrets: [admin-key]
+    ports: ["127.0.0.1:9090:9090"]
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    healthcheck:
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:9090/-/ready"]
+      interval: 15s
+      start_period: 2m
+    restart: unless-stopped
+
+secrets:
+  admin-key: {environment: TIERLINE_ADMIN_KEY}
 
 volumes:
   postgres:
   redis:
   models:
+  vllm:
+  prometheus:

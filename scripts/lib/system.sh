@@ -19,6 +19,7 @@ package_names() {
     dnf:compiler) echo gcc gcc-c++ make python3-devel ;;
     dnf:venv) echo python3-pip ;;
     dnf:postgres) echo postgresql-server ;;
+    dnf:iproute2) echo iproute ;;
     brew:venv) echo python ;;
     brew:compiler) echo gcc ;;
     brew:postgres) echo postgresql@17 ;;
@@ -26,7 +27,7 @@ package_names() {
   esac
 }
 
-# install_system NEED...; a need is compiler, venv, git, postgres or redis.
+# install_system NEED...; a need is compiler, venv, git, iproute2, postgres or redis.
 install_system() {
   local manager need packages=()
   for manager in apt-get dnf brew ""; do

@@ -1,123 +1,112 @@
-"""compose.yaml's own commands, variables and health checks, run as plain processes."""
+"""What the files in compose/ say. test_services.py runs it."""
 
+import json
 import re
 import subprocess
-import sys
-from contextlib import ExitStack
-from pathlib import Path
 
+import pytest
 import yaml
 
-from tests.support.cluster import (
-    KEY,
-    TIERLINE,
-    clean_environment,
-    eventually,
-    free_port,
-    local_tier,
-    run_cli,
-    throwaway_servers,
+from tests.compose.stand_in import COMPOSE, DOCKERFILE, FOLDER, ROOT, SERVICES, USER
+from tests.support.cluster import clean_environment
+from tests.support.conda_programs import conda_program
+from tierline.config.model import Config, RunnerSettings
+from tierline.config.tier import Tier
+
+SECRETS = ("POSTGRES_PASSWORD", "REDIS_PASSWORD", "TIERLINE_ADMIN_KEY")
+ALWAYS = {"postgres", "redis", "migrate", "api", "runner", "local"}
+
+
+@pytest.fixture(scope="module")
+def compose_config(tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("compose")
+    program = conda_program("docker-compose", scratch)
+
+    def run(*profiles, without=None):
+        env = clean_environment(TIERLINE_PROJECT=str(scratch), **dict.fromkeys(SECRETS, "abc"))
+        env.pop(without, None)
+        flags = [f"--profile={profile}" for profile in profiles]
+        command = [program, "-f", FOLDER / "compose.yaml", *flags, "config", "--format", "json"]
+        return subprocess.run(command, env=env, capture_output=True, text=True)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("profiles", "added"),
+    [
+        ([], set()),
+        (["gpu"], {"vllm"}),
+        (["monitoring"], {"prometheus"}),
+        (["gpu", "monitoring"], SERVICES.keys() - ALWAYS),
+    ],
 )
-
-ROOT = Path(__file__).parents[2]
-COMPOSE = (ROOT / "compose" / "compose.yaml").read_text()
-SERVICES = yaml.safe_load(COMPOSE)["services"]
-WORKFLOW = """
-from tierline import workflow
-
-@workflow
-def pick(run, text: str):
-    from typing import Literal
-    return run.ask("pick", text, output=Literal["yes", "no"], max_output_tokens=10)
-"""
+def test_compose_accepts_each_profile(compose_config, profiles, added):
+    done = compose_config(*profiles)
+    assert (done.returncode, done.stderr) == (0, "")
+    services = json.loads(done.stdout)["services"]
+    assert services.keys() == ALWAYS | added
+    assert {name for name in services if "healthcheck" not in services[name]} == {"migrate"}
+    for service in services.values():
+        assert {port["host_ip"] for port in service.get("ports", [])} <= {"127.0.0.1"}
+        for volume in service.get("volumes", []):
+            assert volume["type"] == "volume" or (FOLDER / volume["source"]).exists()
 
 
-class Host:
-    """Stands in for Docker: only addresses and secrets differ from the file's."""
-
-    def __init__(self, servers, folder, cleanup):
-        self.folder = folder
-        self.cleanup = cleanup
-        self.replacements = {
-            r"^postgresql://.*@postgres:5432/.*": servers.database_url,
-            r"^redis://.*@redis:6379/.*": servers.broker_url,
-            r"^\$\{TIERLINE_ADMIN_KEY.*": KEY,
-            r"^0\.0\.0\.0$": "127.0.0.1",
-            r"\b8420\b": str(free_port()),
-        }
-
-    def localise(self, text):
-        for pattern, replacement in self.replacements.items():
-            text, count = re.subn(pattern, replacement, text)
-            if count:
-                break
-        return text
-
-    def environment(self, name):
-        given = SERVICES[name]["environment"]
-        return clean_environment(**{k: self.localise(v) for k, v in given.items() if v})
-
-    def start(self, name):
-        program, *arguments = map(self.localise, SERVICES[name]["command"])
-        assert program == "tierline"
-        process = subprocess.Popen(
-            [*TIERLINE, *arguments], cwd=self.folder, env=self.environment(name)
-        )
-        self.cleanup.callback(process.wait)
-        self.cleanup.callback(process.kill)
-        return process
-
-    def is_healthy(self, name):
-        kind, program, *arguments = map(self.localise, SERVICES[name]["healthcheck"]["test"])
-        assert (kind, program) == ("CMD", "python")
-        check = [sys.executable, *arguments]
-        return not subprocess.run(check, env=self.environment(name)).returncode
-
-
-def test_the_services_run_a_task_and_stop_on_sigterm(tmp_path):
-    config = {"workflows": ["flows"], "tiers": {"local": local_tier()}}
-    (tmp_path / "tierline.yaml").write_text(yaml.safe_dump(config))
-    (tmp_path / "policy.yaml").write_text("name: test\nrules: [{route: [local]}]\n")
-    (tmp_path / "flows.py").write_text(WORKFLOW)
-    with throwaway_servers(tmp_path / "servers" / ".tierline") as servers, ExitStack() as cleanup:
-        host = Host(servers, tmp_path, cleanup)
-        assert host.start("migrate").wait() == 0
-        assert not host.is_healthy("local")
-        processes = {name: host.start(name) for name in ("api", "local")}
-
-        def is_healthy(name):
-            assert all(process.poll() is None for process in processes.values())
-            return host.is_healthy(name)
-
-        eventually(lambda: is_healthy("local"), timeout_s=240)
-        assert not is_healthy("api")
-        processes["runner"] = host.start("runner")
-        eventually(lambda: is_healthy("api"))
-
-        arguments = ("submit", "pick", '"Is water wet?"', "--wait")
-        result = run_cli(*arguments, cwd=tmp_path, env=host.environment("api"))
-        assert result.stdout.strip() in ('"yes"', '"no"'), result.stderr
-
-        for process in processes.values():
-            process.terminate()
-        ends = {name: process.wait(60) for name, process in processes.items()}
-        assert (ends["runner"], ends["local"]) == (0, 0)
-
-
-def test_only_the_api_is_published_and_only_on_loopback():
-    published = {name: service["ports"] for name, service in SERVICES.items() if "ports" in service}
-    assert published == {"api": ["127.0.0.1:8420:8420"]}
+@pytest.mark.parametrize("variable", [*SECRETS, "TIERLINE_PROJECT"])
+def test_a_missing_variable_is_named(compose_config, variable):
+    done = compose_config(without=variable)
+    assert done.returncode != 0
+    assert f"{variable} is missing a value: set it to" in done.stderr
 
 
 def test_no_variable_has_a_default():
     uses = re.findall(r"\$\{(\w+)(:\?)?", COMPOSE)
-    assert {"POSTGRES_PASSWORD", "REDIS_PASSWORD", "TIERLINE_ADMIN_KEY"} <= dict(uses).keys()
+    assert set(SECRETS) <= dict(uses).keys()
     assert [name for name, is_required in uses if not is_required] == []
 
 
-def test_the_build_context_holds_all_that_the_image_copies():
-    dockerfile = (ROOT / "compose" / "Dockerfile").read_text()
-    copies = re.findall(r"^COPY (?!--from)(.*) \S+$", dockerfile, re.MULTILINE)
+def test_only_the_api_and_prometheus_are_published():
+    assert {name for name in SERVICES if "ports" in SERVICES[name]} == {"api", "prometheus"}
+
+
+def test_the_image_is_not_roots_and_its_context_holds_all_that_it_copies():
+    assert f"useradd --uid {USER} " in DOCKERFILE
+    copies = re.findall(r"^COPY (?!--from)(?:--\S+ )?(.*) \S+$", DOCKERFILE, re.MULTILINE)
     sources = set(" ".join(copies).split())
     assert sources == set(re.findall("^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
     assert [source for source in sources if not (ROOT / source).exists()] == []
+    assert "compose/healthcheck.py /opt/healthcheck.py" in DOCKERFILE
+
+
+def test_both_prometheus_configs_differ_only_in_address_and_key():
+    plain, in_compose = (
+        yaml.safe_load((FOLDER / "prometheus" / name).read_text())
+        for name in ("prometheus.yaml", "in-compose.yaml")
+    )
+    for config in (plain, in_compose):
+        del config["scrape_configs"][0]["authorization"]
+        del config["scrape_configs"][0]["static_configs"]
+    assert plain == in_compose
+
+
+def test_the_manuals_gpu_tier_is_the_one_that_the_profile_serves():
+    [example] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)
+    tier = Config.model_validate(yaml.safe_load(example)).tiers["gpu"]
+    model, *flags = SERVICES["vllm"]["command"]
+    assert (tier.model, tier.base_url) == (model, "http://vllm:8000/v1")
+    assert f"--max-model-len={tier.context_tokens}" in flags
+
+
+def test_kubernetes_runs_what_compose_does_and_both_leave_time_to_drain():
+    deployments = list(yaml.safe_load_all((FOLDER / "keda" / "workers.yaml").read_text()))
+    scalers = list(yaml.safe_load_all((FOLDER / "keda" / "scaling.yaml").read_text()))
+    longest_step_s = max(Tier.model_fields["timeout"].default, RunnerSettings().step_timeout)
+    for name, deployment, scaler in zip(("runner", "local"), deployments, scalers, strict=True):
+        assert scaler["spec"]["scaleTargetRef"]["name"] == deployment["metadata"]["name"]
+        pod, service = deployment["spec"]["template"]["spec"], SERVICES[name]
+        [container] = pod["containers"]
+        assert container["command"] == service["command"]
+        assert container["readinessProbe"]["exec"]["command"] == service["healthcheck"]["test"][1:]
+        assert pod["terminationGracePeriodSeconds"] > longest_step_s
+        assert service["stop_grace_period"] == f"{pod['terminationGracePeriodSeconds']}s"
