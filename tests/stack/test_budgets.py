@@ -70,13 +70,15 @@ def test_500_tasks_on_three_runners_race_for_a_cap_that_covers_a_fifth(cluster, 
     handles = [cluster.client.submit("answer", {"text": "Hi"}, tenant="racing") for _ in range(500)]
     # Until all three are up the cap is merely held, so that they really do race for it.
     cluster.sql(
-        "UPDATE tierline.budget_accounts SET held_usd = 1 WHERE id = %s",
-        cluster.value("SELECT tierline.account_for(caps -> 0) FROM tierline.settings"),
+        "UPDATE tierline.account_parts SET held_usd = 1 WHERE account_id = %s",
+        account := cluster.value(
+            "SELECT id FROM tierline.settings, tierline.account_for(caps -> 0)"
+        ),
     )
     for name in ("runner", "second", "third"):
         cluster.start(name, "worker")
     eventually(lambda: cluster.value("SELECT count(DISTINCT runner_id) FROM tierline.tasks") == 3)
-    cluster.sql("UPDATE tierline.budget_accounts SET held_usd = 0 WHERE tenant = 'racing'")
+    cluster.sql("UPDATE tierline.account_parts SET held_usd = 0 WHERE account_id = %s", account)
     errors = [error for handle in handles if (error := handle.wait(120, steps=False)["error"])]
 
     print(f"billed {server.tally_usd} of {CAP_USD} in {len(server.requests)} calls")

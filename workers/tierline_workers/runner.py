@@ -1,4 +1,4 @@
-"""A runner: a Celery worker whose threads claim tasks from Postgres when they are woken."""
+"""A runner: a Celery worker that takes in messages, and wakes its crew to claim tasks."""
 
 import logging
 import math
@@ -8,15 +8,16 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from tierline.broker import SUBMIT, WAKE, Broker
+from tierline.broker import BROKER_ERRORS, SUBMIT, WAKE, Broker
 from tierline.config.project import Project
 from tierline.errors import Unavailable
 from tierline.steps.tool_call import count_abandoned_calls
 from tierline.store.database import Database, outlast_outage
-from tierline.store.leases import Lease, Leases, sweep, unpark_due_tasks
+from tierline.store.leases import Leases, sweep, unpark_due_tasks
 from tierline.store.submissions import submit_message
 from tierline_workers.bookkeeper import keep_books, keep_counters, keep_learning, keep_schedule
 from tierline_workers.celery_worker import repeat, run_worker, worker_name
+from tierline_workers.crew import Crew
 from tierline_workers.span_exporter import SpanExporter
 from tierline_workers.task_runner import TaskRunner
 from tierline_workers.webhooks import WebhookSender
@@ -26,8 +27,8 @@ log = logging.getLogger(__name__)
 _SWEEP_S = 1
 _OUTBOX_POLL_S = 0.5
 _MOST_ABANDONED_CALLS = 200
-# Beyond the task threads, so that broker submissions are taken in while all of those are busy.
-_INTAKE_THREADS = 2
+_INTAKE_THREADS = 4
+_MOST_PASSES = 8
 _RENEWALS_PER_LEASE = 4
 _EXIT_TO_BE_RESTARTED = 75
 
@@ -40,7 +41,11 @@ class Runner:
         self._settings = project.config.runner
         self._name = worker_name("runner")
         self._leases = Leases(
-            database, self._name, project.catalog.versions(), self._settings.lease
+            database,
+            self._name,
+            project.catalog.versions(),
+            self._settings.lease,
+            self._settings.threads,
         )
         self._stopping = threading.Event()
         self._exited = threading.Event()
@@ -49,9 +54,8 @@ class Runner:
             *(WebhookSender(project, database, name) for name in project.config.webhooks),
             *(SpanExporter(project, database, name) for name in project.config.traces.export),
         ]
-        self._free_threads = threading.Semaphore(self._settings.threads)
-        self._claiming = threading.Lock()
-        self._held: set[Lease] = set()
+        self._crew = Crew(self._leases, self._tasks.run, self._settings.threads, self._stopping)
+        self._others_have_room = False
         self._recycle_at_s: float | None = None
         self._last_reached_s = self._reachable_since_s = time.monotonic()
 
@@ -60,8 +64,8 @@ class Runner:
         app = self._broker.app
 
         @app.task(name=WAKE, shared=False)
-        def wake() -> None:
-            self._work_until_idle()
+        def wake(passes: str = "0", **newer: str) -> None:
+            self._wake(int(passes))
 
         # Acknowledged only once it is a row.
         @app.task(name=SUBMIT, shared=False, acks_late=True, bind=True)
@@ -83,9 +87,12 @@ class Runner:
                 hostname=self._name,
                 queues=[WAKE, SUBMIT],
                 pool_cls="threads",
-                concurrency=self._settings.threads + _INTAKE_THREADS,
+                concurrency=_INTAKE_THREADS,
+                prefetch_multiplier=16,
             )
         finally:
+            self._stopping.set()
+            self._crew.join()
             self._exited.set()
             with suppress(Unavailable):
                 self._leases.resign()
@@ -106,45 +113,18 @@ class Runner:
 
     def _take_in(self, message: Any) -> None:
         if outlast_outage(lambda: submit_message(self._database, self._project, message), math.inf):
-            self._broker.wake_runners()
+            self._wake()
         else:
             log.warning("refused a broker message; `tierline list --refused` says why")
 
-    def _work_until_idle(self) -> None:
-        # With every thread busy the wake-up is not needed: each claims again when it finishes.
-        if not self._free_threads.acquire(blocking=False):
-            return
-        try:
-            while not self._stopping.is_set() and self._claim_and_run():
-                pass
-        except Unavailable as error:
-            log.warning("%s", error)
-        finally:
-            self._free_threads.release()
-
-    def _claim_and_run(self) -> bool:
-        with self._claiming:
-            lease = None if self._stopping.is_set() else self._leases.claim()
-            if lease is None:
-                return False
-            self._held.add(lease)
-            if lease.is_suspect:
-                # Alone, so that if it crashes the process again no other task takes the blame.
-                while len(self._held) > 1 and not self._stopping.wait(0.05):
-                    pass
-                self._run(lease)
-                return True
-        self._run(lease)
-        return True
-
-    def _run(self, lease: Lease) -> None:
-        try:
-            self._tasks.run(lease)
-        finally:
-            self._held.discard(lease)
+    def _wake(self, passes: int = 0) -> None:
+        """A busy runner passes the wake-up on. If all are busy, the first to finish claims."""
+        if not self._crew.wake() and self._others_have_room and passes < _MOST_PASSES:
+            with suppress(*BROKER_ERRORS):
+                self._broker.send(WAKE, WAKE, passes=str(passes + 1))
 
     def _renew_leases(self) -> None:
-        held = list(self._held)
+        held = list(self._crew.held)
         healthy = [lease for lease in held if not lease.is_overdue()]
         if len(healthy) < len(held):
             hung = ", ".join(str(lease.task.id) for lease in held if lease not in healthy)
@@ -173,5 +153,6 @@ class Runner:
         # After an outage every lease looks lapsed. Live runners need time to renew and settle.
         if now_s - self._reachable_since_s >= self._settings.lease * 3 / 4:
             sweep(self._database)
-        if (free := self._settings.threads - len(self._held)) > 0:
-            self._broker.wake_runners(self._leases.count_claimable(free))
+        for _ in range(self._leases.count_claimable(self._crew.free_threads)):
+            self._crew.wake()
+        self._others_have_room = self._leases.others_have_room()

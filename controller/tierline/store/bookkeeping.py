@@ -61,7 +61,7 @@ def _token_prices(config: Config) -> list[dict[str, object]]:
 
 def fold_changes(database: Database) -> None:
     """Keeps the finance relations quick. They are exact with or without it."""
-    while database.call("fold", most=_CHANGES_PER_FOLD) == _CHANGES_PER_FOLD:
+    while database.call("fold", most=_CHANGES_PER_FOLD) > _CHANGES_PER_FOLD / 2:
         pass
 
 

@@ -43,7 +43,7 @@ def list_caps(database: Database) -> list[RowMapping]:
     return database.rows(
         """
         WITH caps AS MATERIALIZED (
-            SELECT cap, place, tierline.account_for(cap) AS account_id
+            SELECT cap, place, (tierline.account_for(cap)).id AS account_id
             FROM tierline.settings, jsonb_array_elements(caps) WITH ORDINALITY listed (cap, place))
         SELECT cap ->> 'tenant' AS tenant, cap ->> 'feature' AS feature,
                cap ->> 'workflow' AS workflow, cap ->> 'per' AS per,

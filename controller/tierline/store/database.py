@@ -5,22 +5,33 @@ import logging
 import re
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+import psycopg
+from psycopg.adapt import PyFormat, Transformer
 from psycopg.errors import DeadlockDetected
+from psycopg.pq import ExecStatus
+from psycopg.pq.abc import PGresult
 from psycopg.types.json import Json, Jsonb
-from sqlalchemy import Executable, RowMapping, TextClause, create_engine, make_url, text
+from sqlalchemy import Executable, RowMapping, TextClause, create_engine, event, make_url, text
 from sqlalchemy.exc import ArgumentError, InterfaceError, OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from tierline.errors import Unavailable
-from tierline.store.snapshot import not_a_url, unreachable
+from tierline.store.snapshot import connection_settings, not_a_url, unreachable
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+# Set once connected, since a pooler refuses them as startup options.
+_SERVER_PATIENCE = (
+    "SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 5; "
+    "SET tcp_user_timeout = 15000"
+)
+_encode_record = json.JSONEncoder(default=str, ensure_ascii=False, check_circular=False).encode
 
 
 class Database:
@@ -40,8 +51,9 @@ class Database:
             max_overflow=0,
             pool_pre_ping=check_connections,
             hide_parameters=True,
-            connect_args={"connect_timeout": 5, "client_encoding": "utf8"},
+            connect_args=connection_settings(parsed.query),
         )
+        event.listen(self.engine, "connect", _have_server_watch_link)
 
     def rows(self, statement: Executable | str, /, **parameters: Any) -> list[RowMapping]:
         """Raises Unavailable."""
@@ -70,6 +82,32 @@ class Database:
 
     def call_for_row(self, function: str, /, **arguments: Any) -> RowMapping | None:
         return next(iter(self.rows(_call_sql(function, tuple(arguments)), **arguments)), None)
+
+    def call_directly(self, function: str, /, **arguments: Any) -> Mapping[Any, Any] | None:
+        """As `call_for_row`, for a function that every task calls and that is safe to repeat.
+
+        It goes straight to libpq, at a fraction of the CPU. Ctrl-C does not interrupt it.
+        """
+        try:
+            pooled = self.engine.raw_connection()
+        except (psycopg.Error, OperationalError, InterfaceError, PoolTimeout) as error:
+            raise unreachable(self.address, getattr(error, "orig", None) or error) from None
+        connection = cast(psycopg.Connection, pooled.driver_connection)
+        try:
+            if (adapter := pooled.info.get("adapter")) is None:
+                adapter = pooled.info["adapter"] = Transformer(connection)
+            values = adapter.dump_sequence([*arguments.values()], [PyFormat.TEXT] * len(arguments))
+            sql = _direct_sql(function, tuple(arguments))
+            with suppress(psycopg.OperationalError):
+                result = connection.pgconn.exec_params(sql, values, adapter.types)
+                if result.status == ExecStatus.TUPLES_OK:
+                    return _first_row(adapter, result)
+            if connection.closed:
+                pooled.invalidate()
+        finally:
+            pooled.close()
+        # The usual path knows what each failure means.
+        return self.call_for_row(function, **arguments)
 
     def close(self) -> None:
         self.engine.dispose()
@@ -104,8 +142,16 @@ def storable(message: str) -> str:
     return _UNSTORABLE.sub("\ufffd", message)
 
 
+def _have_server_watch_link(connection: psycopg.Connection, _: object) -> None:
+    """Or a machine that is cut off would keep its locks for hours."""
+    connection.execute(_SERVER_PATIENCE)
+    connection.commit()
+
+
 def _dump_record(fields: Any) -> str:
-    dumped = json.dumps(fields, default=str, ensure_ascii=False)
+    dumped = _encode_record(fields)
+    if dumped.isascii() and "\\u0000" not in dumped:
+        return dumped
     # Matching escaped backslashes too keeps the text `\\u0000` from being taken for a NUL.
     return storable(re.sub(r"(\\\\)|\\u0000", lambda match: match[1] or "\ufffd", dumped))
 
@@ -116,3 +162,17 @@ _text: Callable[[str], TextClause] = lru_cache(maxsize=256)(text)
 @lru_cache
 def _call_sql(function: str, names: tuple[str, ...]) -> str:
     return f"SELECT * FROM tierline.{function}({', '.join(f'p_{n} => :{n}' for n in names)})"
+
+
+@lru_cache
+def _direct_sql(function: str, names: tuple[str, ...]) -> bytes:
+    listed = ", ".join(f"p_{name} => ${number}" for number, name in enumerate(names, 1))
+    return f"SELECT * FROM tierline.{function}({listed})".encode()
+
+
+def _first_row(adapter: Transformer, result: PGresult) -> dict[str, Any] | None:
+    if not result.ntuples:
+        return None
+    adapter.set_pgresult(result)
+    names = [(result.fname(column) or b"").decode() for column in range(result.nfields)]
+    return dict(zip(names, adapter.load_row(0, tuple), strict=True))

@@ -185,11 +185,7 @@ class PostgresJournal:
             raise LeaseLost
 
     def allowance(self, place: Place) -> Allowance:
-        left = self._patiently(
-            lambda: self._database.call(
-                "allowance", task_id=self._lease.task.id, trail=list(place.trail or [])
-            )
-        )
+        left = self._call("allowance", {"task_id": self._lease.task.id, "trail": place.trail or []})
         usd = left.pop("usd")
         return Allowance(None if usd is None else Decimal(usd), Path(**left))
 
@@ -300,12 +296,12 @@ class PostgresJournal:
         )
 
     def _write(self, function: str, **arguments: Any) -> Any:
-        lease = self._lease
-        return self._patiently(
-            lambda: self._database.call(
-                function, task_id=lease.task.id, fence=lease.fence, **arguments
-            )
-        )
+        arguments |= {"task_id": self._lease.task.id, "fence": self._lease.fence}
+        return self._call(function, arguments)
+
+    def _call(self, function: str, arguments: dict[str, Any]) -> Any:
+        row = self._patiently(lambda: self._database.call_directly(function, **arguments))
+        return row and row[function]
 
     def _patiently(self, operation: Callable[[], T]) -> T:
         def with_news() -> T:

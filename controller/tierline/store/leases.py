@@ -51,16 +51,26 @@ class Leases:
     """One runner process's side of the lease protocol."""
 
     def __init__(
-        self, database: Database, name: str, versions: Mapping[str, list[int]], lease_s: float
+        self,
+        database: Database,
+        name: str,
+        versions: Mapping[str, list[int]],
+        lease_s: float,
+        threads: int = 1,
     ) -> None:
+        self._threads = threads
         self._database = database
         self._name = name
         self._versions = record(versions)
         self._lease = timedelta(seconds=lease_s)
+        self._trusted_until_s = math.inf
         self.runner_id = uuid4()
 
     def claim(self) -> Lease | None:
-        row = self._database.call_for_row(
+        # While renewals fail, a new lease would only lapse, and count against its task.
+        if time.monotonic() > self._trusted_until_s:
+            return None
+        row = self._database.call_directly(
             "claim_task", runner_id=self.runner_id, versions=self._versions, lease=self._lease
         )
         if row is None:
@@ -83,24 +93,36 @@ class Leases:
         self._database.rows(
             """
             WITH alive AS (
-                INSERT INTO tierline.runners (id, name, workflow_versions, expires_at)
-                VALUES (:runner_id, :name, :versions, now() + :lease)
+                INSERT INTO tierline.runners (id, name, workflow_versions, threads, expires_at)
+                VALUES (:runner_id, :name, :versions, :threads, now() + :lease)
                 ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at)
             UPDATE tierline.tasks SET lease_expires_at = now() + :lease
             WHERE state = 'running' AND runner_id = :runner_id AND id = ANY (:task_ids)
             """,
             runner_id=self.runner_id,
             name=self._name,
+            threads=self._threads,
             versions=self._versions,
             lease=self._lease,
             task_ids=list(task_ids),
         )
+        self._trusted_until_s = time.monotonic() + self._lease.total_seconds()
 
-    def release(self, lease: Lease) -> None:
-        self._database.call("release_task", task_id=lease.task.id, fence=lease.fence)
+    def release(self, lease: Lease, why: str = "its runner is stopping") -> None:
+        self._database.call("release_task", task_id=lease.task.id, fence=lease.fence, why=why)
 
     def resign(self) -> None:
         self._database.rows("DELETE FROM tierline.runners WHERE id = :id", id=self.runner_id)
+
+    def others_have_room(self) -> bool:
+        query = """
+            SELECT EXISTS (
+                SELECT FROM tierline.runners r
+                WHERE id <> :id AND expires_at > now() AND threads > (
+                    SELECT count(*) FROM tierline.tasks
+                    WHERE state = 'running' AND runner_id = r.id))
+        """
+        return bool(self._database.value(query, id=self.runner_id))
 
     def count_claimable(self, at_most: int) -> int:
         return int(
@@ -109,7 +131,7 @@ class Leases:
                 SELECT count(*) FROM (
                     SELECT FROM tierline.tasks t
                     WHERE state = 'queued' AND tierline.runnable_version(t, :versions) IS NOT NULL
-                    LIMIT :at_most) due
+                    ORDER BY queue_rank LIMIT :at_most) due
                 """,
                 versions=self._versions,
                 at_most=at_most,

@@ -4,7 +4,7 @@ It uses psycopg alone: importing SQLAlchemy would take as long as the rest of `t
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -16,6 +16,14 @@ from tierline.config import environment
 from tierline.errors import ConfigError, Unavailable
 
 _PARAMETER = re.compile(r"(?<![:\w]):(\w+)")
+# Without these, a call over a link that has silently dropped would wait for a quarter of an hour.
+_PATIENCE = {
+    "connect_timeout": 5,
+    "keepalives_idle": 5,
+    "keepalives_interval": 2,
+    "keepalives_count": 5,
+    "tcp_user_timeout": 15_000,
+}
 
 
 class Reader(Protocol):
@@ -48,9 +56,7 @@ def snapshot(url: str) -> Iterator[Reader]:
     except psycopg.ProgrammingError:
         raise not_a_url() from None
     try:
-        with psycopg.connect(
-            url, connect_timeout=5, client_encoding="utf8", row_factory=dict_row
-        ) as connection:
+        with psycopg.connect(url, row_factory=dict_row, **connection_settings(parts)) as connection:
             connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
             connection.read_only = True
             # Compiling a report's query takes longer than running it.
@@ -59,6 +65,11 @@ def snapshot(url: str) -> Iterator[Reader]:
     except (psycopg.OperationalError, psycopg.InterfaceError) as error:
         host, port = parts.get("host", "localhost"), parts.get("port", 5432)
         raise unreachable(f"{host}:{port}/{parts.get('dbname', '')}", error) from None
+
+
+def connection_settings(in_url: Container[str]) -> dict[str, Any]:
+    defaults = {name: value for name, value in _PATIENCE.items() if name not in in_url}
+    return defaults | {"client_encoding": "utf8"}
 
 
 def not_a_url() -> ConfigError:

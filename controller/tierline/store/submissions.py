@@ -42,7 +42,7 @@ class Receipt:
 def submit(database: Database, project: Project, submission: Submission) -> Receipt:
     """Raises InvalidRequest or Conflict."""
     task, stored_input = prepare(database, project, submission)
-    row = database.call_for_row("submit_task", task=record(task), input=payload(stored_input))
+    row = database.call_directly("submit_task", task=record(task), input=payload(stored_input))
     assert row is not None
     if row["request_fingerprint"] != task["request_fingerprint"]:
         raise Conflict(

@@ -13,6 +13,7 @@ def upgrade() -> None:
         "spans",
         "outcomes",
         "tasks",
+        "accounts",
         "ledger",
         "admission",
         "journal",
@@ -30,4 +31,5 @@ def upgrade() -> None:
         "metrics",
         "finance",
         "finance_comments",
+        "plans",
     )

@@ -125,6 +125,17 @@ BEGIN
         'tier', attempt.tier, 'cost_usd', cost_usd::text));
 END $$;
 
+-- So that a step's plan costs the same however many came before it.
+CREATE FUNCTION tierline.lengthen_path(task tierline.tasks, p_network_ms double precision, p_hops bigint)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF coalesce(task.network_budget_ms, task.hop_budget) IS NOT NULL THEN
+        UPDATE tierline.tasks SET path_network_ms = path_network_ms + coalesce(p_network_ms, 0),
+            path_hops = path_hops + coalesce(p_hops, 0)
+        WHERE id = task.id;
+    END IF;
+END $$;
+
 -- The fence guards the journal, never the money: a run that another has replaced is still charged,
 -- and only its step's result is dropped. Returns whether the run still owns the task.
 CREATE FUNCTION tierline.settle_attempt(
@@ -156,6 +167,9 @@ BEGIN
         on_critical_path = on_critical_path AND is_owner,
         charge_if_lost = NULL, finished_at = now()
     WHERE id = attempt.id;
+    IF attempt.on_critical_path AND is_owner THEN
+        PERFORM tierline.lengthen_path(task, given.network_ms, given.hops);
+    END IF;
     attempt.tier_fingerprint := given.tier_fingerprint;
     -- Not the time of this settle, which a slow check or a frozen runner puts off.
     attempt.finished_at := least(now(), attempt.started_at
@@ -164,8 +178,9 @@ BEGIN
         INSERT INTO tierline.tier_fingerprints (fingerprint, identity)
         VALUES (given.tier_fingerprint, p_tier_identity) ON CONFLICT DO NOTHING;
     END IF;
-    IF given.state <> 'failed' AND attempt.tier IS NOT NULL OR (p_settled -> 'is_tiers_fault')::boolean
-    THEN
+    -- A call that was given up for lost says more of its runner's link than of the tier.
+    IF attempt.state = 'open' AND (given.state <> 'failed' AND attempt.tier IS NOT NULL
+                                   OR (p_settled -> 'is_tiers_fault')::boolean) THEN
         PERFORM tierline.note_health(attempt.tier, given.state = 'failed');
     END IF;
     IF task.fence = p_fence AND given.state = 'rejected' AND attempt.purpose <> 'audit' THEN
@@ -209,9 +224,16 @@ END $$;
 
 CREATE FUNCTION tierline.mark_critical(p_task_id uuid, p_fence integer, p_attempt_ids uuid[])
 RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    added record;
 BEGIN
     IF tierline.lock_owned_task(p_task_id, p_fence) THEN
-        UPDATE tierline.attempts SET on_critical_path = true WHERE id = ANY (p_attempt_ids);
+        WITH marked AS (
+            UPDATE tierline.attempts SET on_critical_path = true
+            WHERE id = ANY (p_attempt_ids) AND NOT on_critical_path RETURNING network_ms, hops)
+        SELECT sum(network_ms) AS network_ms, sum(hops) AS hops INTO added FROM marked;
+        PERFORM tierline.lengthen_path(t, added.network_ms, added.hops)
+        FROM tierline.tasks t WHERE id = p_task_id;
     END IF;
 END $$;
 

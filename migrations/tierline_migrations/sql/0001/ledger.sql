@@ -1,100 +1,23 @@
 -- Holds and charges. Callers hold the task's lock.
 
--- This period's account for a cap, {tenant, feature, workflow, per, overflow}.
-CREATE FUNCTION tierline.account_for(p_cap jsonb) RETURNS bigint LANGUAGE plpgsql AS $$
-DECLARE
-    zone text := tierline.timezone();
-    local_start timestamp := date_trunc(p_cap ->> 'per', now() AT TIME ZONE zone);
-    want tierline.budget_accounts;
-BEGIN
-    want.starts_at := local_start AT TIME ZONE zone;
-    want.ends_at := (local_start + ('1 ' || (p_cap ->> 'per'))::interval) AT TIME ZONE zone;
-    want.tenant := coalesce(p_cap ->> 'tenant', '');
-    want.feature := coalesce(p_cap ->> 'feature', '');
-    want.workflow := coalesce(p_cap ->> 'workflow', '');
-    want.is_overflow := (p_cap ->> 'overflow')::boolean;
-    LOOP
-        SELECT id INTO want.id FROM tierline.budget_accounts
-        WHERE (ends_at, starts_at, tenant, feature, workflow, is_overflow) = (want.ends_at,
-               want.starts_at, want.tenant, want.feature, want.workflow, want.is_overflow);
-        IF FOUND THEN
-            RETURN want.id;
-        END IF;
-        -- A cap added in mid-period counts what the period has already spent.
-        INSERT INTO tierline.budget_accounts
-            (ends_at, starts_at, tenant, feature, workflow, is_overflow, spent_usd)
-        SELECT want.ends_at, want.starts_at, want.tenant, want.feature, want.workflow,
-               want.is_overflow, coalesce(sum(capped_usd), 0)
-        FROM tierline.charges
-        WHERE incurred_at >= want.starts_at AND incurred_at < want.ends_at
-          AND want.tenant IN ('', tenant) AND want.feature IN ('', feature)
-          AND want.workflow IN ('', workflow) AND (is_overflow OR NOT want.is_overflow)
-        ON CONFLICT DO NOTHING;
-    END LOOP;
-END $$;
-
--- Volatile, so that it sees an account which the calling statement has just made.
-CREATE FUNCTION tierline.read_account(p_id bigint) RETURNS tierline.budget_accounts
-LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN (SELECT a FROM tierline.budget_accounts a WHERE id = p_id);
-END $$;
-
-CREATE FUNCTION tierline.caps_on(task tierline.tasks, p_caps jsonb, p_is_overflow boolean)
-RETURNS jsonb LANGUAGE plpgsql IMMUTABLE AS $$
-BEGIN
-    RETURN (
-        SELECT coalesce(jsonb_agg(cap), '[]') FROM jsonb_array_elements(p_caps) cap
-        WHERE coalesce(cap ->> 'tenant' = task.tenant, true)
-          AND coalesce(cap ->> 'feature' = task.feature, true)
-          AND coalesce(cap ->> 'workflow' = task.workflow, true)
-          AND (p_is_overflow OR NOT (cap ->> 'overflow')::boolean));
-END $$;
-
--- Announces each share of a cap that p_reached_usd has passed, once. The account is locked.
-CREATE FUNCTION tierline.alert(
-    task tierline.tasks, account tierline.budget_accounts, p_cap jsonb, p_reached_usd numeric
-) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    cap_usd numeric := p_cap ->> 'usd';
-    share numeric;
-BEGIN
-    FOR share IN SELECT DISTINCT value::numeric FROM jsonb_array_elements(p_cap -> 'alert_at') ORDER BY 1
-    LOOP
-        CONTINUE WHEN p_reached_usd < share * cap_usd OR share * cap_usd = ANY (account.alerted_usd);
-        UPDATE tierline.budget_accounts SET alerted_usd = alerted_usd || share * cap_usd
-        WHERE id = account.id;
-        PERFORM tierline.announce(task.id, 'budget_alert', NULL, jsonb_build_object(
-            'cap', p_cap -> 'description', 'share', share, 'cap_usd', cap_usd::text,
-            'spent_usd', trim_scale(account.spent_usd)::text, 'ends_at', account.ends_at));
-    END LOOP;
-END $$;
-
 -- What a task has left: {usd, total_ms, network_ms, hops}, each null where it has no limit.
 -- p_trail is the attempts of the asking branch, which are not yet known to be critical.
 CREATE FUNCTION tierline.allowance(p_task_id uuid, p_trail uuid[])
 RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     task tierline.tasks;
-    left_usd numeric;
-    cap jsonb;
 BEGIN
     SELECT * INTO STRICT task FROM tierline.tasks WHERE id = p_task_id;
-    left_usd := task.budget_usd - task.spent_usd;
-    FOR cap IN SELECT jsonb_array_elements(tierline.caps_on(task, caps, false)) FROM tierline.settings
-    LOOP
-        left_usd := least(left_usd, (cap ->> 'usd')::numeric
-            - (tierline.read_account(tierline.account_for(cap))).spent_usd);
-    END LOOP;
     RETURN (
         SELECT jsonb_build_object(
-            'usd', left_usd::text,
+            'usd', least(task.budget_usd - task.spent_usd, (
+                SELECT min(usd - (tierline.read_account((tierline.account_for(cap)).id)).spent_usd)
+                FROM tierline.caps_on(task, false)))::text,
             'total_ms', task.total_budget_ms + task.waited_ms
                 - tierline.elapsed_ms(task.submitted_at, now()),
-            'network_ms', task.network_budget_ms - coalesce(sum(network_ms), 0),
-            'hops', task.hop_budget - coalesce(sum(hops), 0))
-        FROM tierline.attempts
-        WHERE task_id = task.id AND (on_critical_path OR id = ANY (p_trail)));
+            'network_ms', task.network_budget_ms - task.path_network_ms - coalesce(sum(network_ms), 0),
+            'hops', task.hop_budget - task.path_hops - coalesce(sum(hops), 0))
+        FROM tierline.attempts WHERE id = ANY (p_trail) AND NOT on_critical_path);
 END $$;
 
 -- Holds p_usd against the task's budget and every cap, or against none.
@@ -103,13 +26,13 @@ END $$;
 CREATE FUNCTION tierline.hold(task tierline.tasks, p_usd numeric, p_is_overflow boolean)
 RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
-    settings tierline.settings;
-    caps jsonb;
-    account_ids bigint[];
-    account tierline.budget_accounts;
-    cap jsonb;
     left_usd numeric := task.budget_usd - task.spent_usd;
-    is_busy boolean := coalesce(p_usd > left_usd - task.held_usd, false);
+    refusal jsonb := CASE WHEN p_usd > left_usd - task.held_usd THEN '{"status": "busy"}'::jsonb END;
+    own_part integer := tierline.part_of(task.id);
+    account_ids bigint[] := '{}';
+    due record;
+    fits boolean;
+    answer jsonb;
 BEGIN
     IF p_usd = 0 THEN
         RETURN '{"status": "held", "account_ids": []}';
@@ -118,40 +41,34 @@ BEGIN
         RETURN jsonb_build_object('status', 'exceeded', 'left_usd', left_usd::text,
             'cap', format('the task''s budget of $%s', task.budget_usd));
     END IF;
-    SELECT * INTO STRICT settings FROM tierline.settings;
-    caps := tierline.caps_on(task, settings.caps, p_is_overflow);
-    account_ids := ARRAY(SELECT tierline.account_for(value) FROM jsonb_array_elements(caps));
-    FOR account IN SELECT * FROM tierline.budget_accounts WHERE id = ANY (account_ids)
-                   ORDER BY id FOR NO KEY UPDATE
+    -- Of two caps that share an account, the lower one binds.
+    FOR due IN SELECT DISTINCT ON (a.id) a.id, a.lent_under, cap, caps_version
+               FROM tierline.caps_on(task, p_is_overflow), tierline.account_for(cap) a,
+                    (SELECT caps_version FROM tierline.settings) s
+               ORDER BY a.id, usd
     LOOP
-        -- Two caps on one scope share an account; the lower one binds.
-        SELECT caps -> (place - 1) INTO cap FROM unnest(array_positions(account_ids, account.id)) place
-        ORDER BY (caps -> (place - 1) ->> 'usd')::numeric LIMIT 1;
-        left_usd := (cap ->> 'usd')::numeric - account.spent_usd;
-        IF p_usd > left_usd THEN
-            -- Spending stops short of a cap, so a refusal past its half stands for reaching it.
-            IF account.spent_usd >= left_usd THEN
-                PERFORM tierline.alert(task, account, cap || jsonb_build_object('alert_at',
-                    jsonb_path_query_array(cap, '$.alert_at[*] ? (@ == 1)')), (cap ->> 'usd')::numeric);
-            END IF;
-            RETURN jsonb_build_object('status', 'exceeded', 'left_usd', left_usd::text,
-                'cap', cap ->> 'description', 'caps_version', settings.caps_version,
-                'is_overflow_cap', account.is_overflow);
+        -- The condition is on a copy. Postgres keeps the lock of a row that fails a recheck, and to
+        -- go on from there to every part could deadlock.
+        UPDATE tierline.account_parts p SET held_usd = p.held_usd + p_usd
+        FROM tierline.account_parts seen
+        WHERE (p.account_id, p.part, seen.account_id, seen.part) = (due.id, own_part, due.id, own_part)
+          AND seen.held_usd + seen.spent_usd + p_usd < seen.lent_usd AND due.lent_under = due.caps_version
+        RETURNING p.held_usd + p.spent_usd < p.lent_usd INTO fits;
+        answer := CASE WHEN fits IS NULL
+                       THEN tierline.hold_exactly(task, due.id, due.cap, p_usd, due.caps_version)
+                       WHEN NOT fits THEN '{"status": "busy"}' END;
+        IF fits IS NOT NULL OR answer IS NULL THEN
+            account_ids := account_ids || due.id;
         END IF;
-        -- Calls that began before this cap came into force hold nothing in its account.
-        is_busy := is_busy OR p_usd > left_usd - account.held_usd - (
-            SELECT coalesce(sum(a.hold_usd), 0)
-            FROM tierline.attempts a JOIN tierline.tasks t ON t.id = a.task_id
-            WHERE a.state = 'open' AND a.started_at < settings.caps_changed_at + interval '1 second'
-              AND account.id <> ALL (a.held_account_ids) AND (a.is_overflow OR NOT account.is_overflow)
-              AND account.tenant IN ('', t.tenant) AND account.feature IN ('', t.feature)
-              AND account.workflow IN ('', t.workflow));
+        refusal := coalesce(answer, refusal);
+        EXIT WHEN answer ->> 'status' = 'exceeded';
     END LOOP;
-    IF is_busy THEN
-        RETURN '{"status": "busy"}';
+    IF refusal IS NOT NULL THEN
+        UPDATE tierline.account_parts SET held_usd = held_usd - p_usd
+        WHERE account_id = ANY (account_ids) AND part = own_part;
+        RETURN refusal;
     END IF;
     UPDATE tierline.tasks SET held_usd = held_usd + p_usd WHERE id = task.id;
-    UPDATE tierline.budget_accounts SET held_usd = held_usd + p_usd WHERE id = ANY (account_ids);
     RETURN jsonb_build_object('status', 'held', 'account_ids', account_ids);
 END $$;
 
@@ -167,9 +84,6 @@ DECLARE
     cost_usd numeric;
     freed_usd numeric := CASE WHEN attempt.state = 'open' THEN attempt.hold_usd ELSE 0 END;
     capped_usd numeric;
-    account_id bigint;
-    account tierline.budget_accounts;
-    cap jsonb;
 BEGIN
     IF charge.kind = 'hardware' AND charge.basis = 'estimated' THEN
         charge.cost_usd := round(charge.cost_usd * tierline.likely_share(attempt, charge.busy_ms), 12);
@@ -224,25 +138,6 @@ BEGIN
     END IF;
     UPDATE tierline.tasks SET held_usd = held_usd - freed_usd, spent_usd = spent_usd + capped_usd
     WHERE id = task.id;
-    -- Every account in scope, not only those held: a cap may have been added since the hold.
-    FOR account_id IN
-        SELECT id FROM tierline.budget_accounts
-        WHERE ends_at > attempt.started_at AND starts_at <= attempt.started_at
-          AND tenant IN ('', task.tenant) AND feature IN ('', task.feature)
-          AND workflow IN ('', task.workflow) AND (attempt.is_overflow OR NOT is_overflow)
-        ORDER BY id
-    LOOP
-        UPDATE tierline.budget_accounts SET spent_usd = spent_usd + capped_usd, held_usd = held_usd
-            - CASE WHEN id = ANY (attempt.held_account_ids) THEN freed_usd ELSE 0 END
-        WHERE id = account_id RETURNING * INTO account;
-        FOR cap IN SELECT value FROM tierline.settings, jsonb_array_elements(caps)
-            WHERE (coalesce(value ->> 'tenant', ''), coalesce(value ->> 'feature', ''),
-                   coalesce(value ->> 'workflow', ''), (value ->> 'overflow')::boolean)
-                = (account.tenant, account.feature, account.workflow, account.is_overflow)
-              AND (value ->> 'per' = 'day') = (account.ends_at - account.starts_at < interval '2 days')
-        LOOP
-            PERFORM tierline.alert(task, account, cap, account.spent_usd);
-        END LOOP;
-    END LOOP;
+    PERFORM tierline.settle_accounts(task, attempt, freed_usd, capped_usd);
     RETURN cost_usd;
 END $$;

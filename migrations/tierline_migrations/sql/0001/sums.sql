@@ -186,9 +186,9 @@ END $$;
 CREATE VIEW tierline.ledger_sums_now AS
 SELECT * FROM tierline.ledger_sums UNION ALL SELECT * FROM tierline.ledger_unfolded();
 
--- Returns how many changes it folded; 0 also while another process is folding.
+-- Returns by how much it shortened the queue; 0 also while another process is folding.
 CREATE FUNCTION tierline.fold(p_most integer) RETURNS integer LANGUAGE plpgsql
-SET jit = off SET work_mem = '64MB' AS $$
+SET jit = off SET work_mem = '64MB' SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     task_ids uuid[];
     charge_ids bigint[];
@@ -209,6 +209,15 @@ BEGIN
     END IF;
     zone := tierline.timezone();
     task_ids := tierline.with_originals(task_ids);
+    -- A fold reads a whole task, so a long one is left noted until it stops running.
+    WITH put_off AS (
+        INSERT INTO tierline.changes (task_id)
+        SELECT id FROM unnest(task_ids) noted (id)
+        WHERE (SELECT state FROM tierline.tasks WHERE id = noted.id) = 'running'
+          AND EXISTS (SELECT FROM tierline.steps WHERE task_id = noted.id OFFSET 16)
+        RETURNING task_id)
+    SELECT taken - count(*), ARRAY(SELECT unnest(task_ids) EXCEPT SELECT task_id FROM put_off)
+    INTO taken, task_ids FROM put_off;
     FOR kind IN SELECT name FROM tierline.kinds_of_sums LOOP
         EXECUTE format('SELECT tierline.fold_%s($1, $2)', kind) USING task_ids, zone;
     END LOOP;

@@ -47,6 +47,7 @@ CREATE TABLE tierline.runners (
     id uuid PRIMARY KEY,
     name text NOT NULL,
     workflow_versions jsonb NOT NULL,
+    threads integer NOT NULL DEFAULT 1,
     started_at timestamptz NOT NULL DEFAULT now(),
     expires_at timestamptz NOT NULL
 );
@@ -93,6 +94,9 @@ CREATE TABLE tierline.tasks (
     first_token_budget_ms double precision,
     single_hop_budget_ms double precision,
     latency_target double precision,
+    -- Sums over its critical attempts, kept only if it has a budget for either.
+    path_network_ms double precision NOT NULL DEFAULT 0,
+    path_hops integer NOT NULL DEFAULT 0,
     priority integer NOT NULL,
     queue_rank bigint NOT NULL,
     -- Since when a queued task has waited, or when a parked one wakes.
@@ -214,23 +218,6 @@ CREATE INDEX attempts_task ON tierline.attempts (task_id);
 CREATE INDEX attempts_recent ON tierline.attempts (tier, started_at) WHERE tier IS NOT NULL;
 CREATE INDEX attempts_open_since ON tierline.attempts (started_at) WHERE state = 'open';
 CREATE INDEX attempts_open ON tierline.attempts (tier) WHERE state = 'open';
-
--- One row for each cap and period. An empty tenant, feature or workflow stands for all.
-CREATE TABLE tierline.budget_accounts (
-    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
-    ends_at timestamptz NOT NULL,
-    starts_at timestamptz NOT NULL,
-    tenant text NOT NULL,
-    feature text NOT NULL,
-    workflow text NOT NULL,
-    held_usd numeric NOT NULL DEFAULT 0 CHECK (held_usd >= 0),
-    spent_usd numeric NOT NULL,
-    is_overflow boolean NOT NULL,
-    -- The amounts whose alerts have been sent. A changed cap has new amounts, and so new alerts.
-    alerted_usd numeric[] NOT NULL DEFAULT '{}',
-    CONSTRAINT budget_accounts_scope
-        UNIQUE (ends_at, starts_at, tenant, feature, workflow, is_overflow)
-);
 
 CREATE TABLE tierline.charges (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -385,9 +372,10 @@ CREATE TABLE tierline.refused_messages (
     refused_at timestamptz NOT NULL DEFAULT now()
 );
 
-CREATE FUNCTION tierline.timezone() RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT timezone FROM tierline.settings
-$$;
+CREATE FUNCTION tierline.timezone() RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT timezone FROM tierline.settings);
+END $$;
 
 CREATE FUNCTION tierline.elapsed_ms(since timestamptz, until timestamptz)
 RETURNS double precision LANGUAGE sql IMMUTABLE AS $$

@@ -7,8 +7,11 @@ CREATE FUNCTION tierline.next_queue_rank(p_tenant text) RETURNS bigint LANGUAGE 
 BEGIN
     RETURN 1 + greatest(
         0,
-        (SELECT max(queue_rank) FROM tierline.tasks WHERE state = 'queued' AND tenant = p_tenant),
-        (SELECT min(queue_rank) FROM tierline.tasks WHERE state = 'queued' AND queue_rank > 0));
+        -- Put so that only one index can answer it, whatever the statistics say.
+        (SELECT CASE WHEN tenant = p_tenant THEN queue_rank END FROM tierline.tasks
+         WHERE state = 'queued' AND tenant <= p_tenant ORDER BY tenant DESC, queue_rank DESC LIMIT 1),
+        (SELECT queue_rank FROM tierline.tasks
+         WHERE state = 'queued' AND queue_rank > 0 ORDER BY queue_rank LIMIT 1));
 END $$;
 
 -- Returns the new task, or the one that already has this key.
@@ -168,11 +171,11 @@ BEGIN
     PERFORM tierline.add_event(p_task_id, 'requeued', jsonb_build_object('reason', p_why));
 END $$;
 
-CREATE FUNCTION tierline.release_task(p_task_id uuid, p_fence integer)
+CREATE FUNCTION tierline.release_task(p_task_id uuid, p_fence integer, p_why text)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF tierline.lock_owned_task(p_task_id, p_fence) THEN
-        PERFORM tierline.requeue_task(p_task_id, 'its runner is stopping');
+        PERFORM tierline.requeue_task(p_task_id, p_why);
     END IF;
 END $$;
 

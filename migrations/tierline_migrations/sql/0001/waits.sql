@@ -114,7 +114,7 @@ BEGIN
             (SELECT min(wake_at) FROM tierline.open_waits WHERE task_id = p_task_id),
             CASE WHEN p_awaited_caps_version IS NOT NULL THEN least(
                 now() + p_recheck,
-                (SELECT min(ends_at) FROM tierline.budget_accounts WHERE ends_at > now())) END)
+                (SELECT min(ends_at) FROM tierline.accounts WHERE ends_at > now())) END)
     WHERE id = p_task_id;
     PERFORM tierline.add_event(p_task_id, 'waiting', jsonb_build_object('steps',
         ARRAY(SELECT path FROM tierline.open_waits WHERE task_id = p_task_id ORDER BY started_at)));
