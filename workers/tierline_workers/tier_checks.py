@@ -6,7 +6,7 @@ import openai
 
 from tierline.config.project import Project
 from tierline.errors import ConfigError, one_line
-from tierline_workers.engines.remote import make_client
+from tierline_workers.engines.exchange import Endpoint
 from tierline_workers.models.files import check_model
 from tierline_workers.models.params import parse_params
 
@@ -40,7 +40,7 @@ def _check_local(project: Project, name: str) -> str:
 
 def _check_remote(project: Project, name: str) -> str:
     tier = project.config.tiers[name]
-    client = make_client(tier, project.api_key(name))
+    client = Endpoint(tier, project.api_key(name)).client
     try:
         client.get("/models", cast_to=bytes, options={"timeout": _TIMEOUT_S})
     except openai.APIConnectionError as error:

@@ -14,6 +14,7 @@ from tierline_workers.models.confidence import ConfidenceMeter
 
 OnText = Callable[[str], None]
 
+_decode = json.JSONDecoder(parse_float=Decimal).decode
 _FINISH_REASONS = {
     "eos_token": "stop",
     "stop_sequence": "stop",
@@ -67,7 +68,7 @@ class Completion:
     def add(self, data: bytes) -> None:
         """Raises ValueError for what is not a chunk."""
         try:
-            chunk = json.loads(data.decode(errors="replace"), parse_float=Decimal)
+            chunk = _decode(data.decode(errors="replace"))
             self.error = chunk.get("error") or self.error
             if chunk.get("object") == "error":
                 self.error = chunk

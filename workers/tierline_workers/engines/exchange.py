@@ -1,0 +1,134 @@
+"""One chat request and its reply over HTTP, with when each part came."""
+
+import json
+import socket
+import time
+from contextlib import closing, suppress
+from typing import Any
+
+import httpx2
+import openai
+
+from tierline.config.environment import may_use_proxy
+from tierline.config.tier import Tier
+from tierline.traces.context import current_headers
+from tierline_workers.engines.chat_stream import Completion, sse_data
+from tierline_workers.engines.cutter import Cutter
+from tierline_workers.engines.dialects import DIALECTS
+
+_CONNECT_TIMEOUT_S = 5
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
+_cutter = Cutter()
+# A model may think in silence for minutes, so only probes tell that from a link that has dropped.
+_PROBES = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
+
+
+class Endpoint:
+    """A tier's address, headers and connections, as the SDK sets them up.
+
+    Chat requests go straight to the SDK's HTTP client. Its own way to make one takes three times
+    the CPU, and its `Stream` drops the connection after each call.
+    """
+
+    def __init__(self, tier: Tier, api_key: str | None) -> None:
+        self.http = openai.DefaultHttpxClient(
+            # A redirect could carry a prompt out of its region.
+            follow_redirects=False,
+            trust_env=may_use_proxy(tier.base_url),
+            limits=httpx2.Limits(
+                max_connections=None, max_keepalive_connections=256, keepalive_expiry=4
+            ),
+        )
+        key_header = DIALECTS[tier.dialect_name].key_header
+        query = {"api-version": tier.api_version} if tier.api_version else None
+        self.client = openai.OpenAI(
+            default_headers={key_header: api_key} if key_header and api_key else None,
+            default_query=query,
+            base_url=tier.base_url,
+            # Left unset, the SDK would send OPENAI_API_KEY to a server that it is not meant for.
+            api_key=api_key or "none",
+            # A hidden retry could be billed with no attempt to show for it.
+            max_retries=0,
+            http_client=self.http,
+        )
+        base = httpx2.URL(tier.base_url or "")
+        path = base.raw_path.partition(b"?")[0].decode().rstrip("/")
+        self.chat_url = base.copy_with(path=f"{path}/chat/completions")
+        if query:
+            self.chat_url = self.chat_url.copy_merge_params(query)
+        headers = self.client.auth_headers | self.client.default_headers
+        self.headers = {
+            name: value
+            for name, value in headers.items()
+            if isinstance(value, str) and not name.startswith("X-Stainless")
+        }
+
+
+class Exchange:
+    def __init__(self, timeout_s: float, completion: Completion) -> None:
+        self._timeout_s = timeout_s
+        self.completion = completion
+        self.started_s = time.perf_counter()
+        self.is_stream = False
+        self.has_ended = False
+        self.headers_ms = 0.0
+        self.waited_ms = 0.0
+        self.processing_ms: float | None = None
+        self.bytes_sent: int | None = None
+        self.refusal: httpx2.Response | None = None
+        self.refusal_body: Any = None
+
+    def run(self, endpoint: Endpoint, body: dict[str, Any]) -> None:
+        """Raises httpx2.HTTPError, or ValueError for a reply that is not a chat completion."""
+        # A lone surrogate comes out as its JSON escape.
+        content = _encode(body).encode(errors="backslashreplace")
+        timeout = httpx2.Timeout(self._timeout_s, connect=_CONNECT_TIMEOUT_S)
+        request = httpx2.Request(
+            "POST",
+            endpoint.chat_url,
+            headers=endpoint.headers | current_headers(),
+            content=content,
+            cookies=endpoint.http.cookies or None,
+            extensions={"timeout": timeout.as_dict(), "trace": _watch_new_connection},
+        )
+        try:
+            with closing(endpoint.http.send(request, stream=True)) as response:
+                self.headers_ms = self._elapsed_ms()
+                self.bytes_sent = len(content)
+                connection = response.extensions["network_stream"].get_extra_info("socket")
+                with _cutter.cutting(connection, self._timeout_s - self.headers_ms / 1000):
+                    (self._read_answer if response.is_success else self._read_refusal)(response)
+        finally:
+            self.waited_ms = self._elapsed_ms()
+
+    def _read_answer(self, response: httpx2.Response) -> None:
+        content_type = response.headers.get("content-type", "")
+        self.is_stream = "event-stream" in content_type
+        with suppress(ValueError, OverflowError):
+            self.processing_ms = abs(int(float(response.headers.get("openai-processing-ms", ""))))
+        if "json" in content_type:
+            return self.completion.add(response.read())
+        for data in sse_data(response.iter_bytes()):
+            if data and data != b"[DONE]":
+                self.completion.add(data)
+
+    def _read_refusal(self, response: httpx2.Response) -> None:
+        self.refusal = response
+        # The status says that no model worked, whatever becomes of the body.
+        with suppress(httpx2.HTTPError, ValueError, RecursionError):
+            self.refusal_body = response.read().decode(errors="replace").strip()
+            body = json.loads(self.refusal_body)
+            self.refusal_body = body.get("error", body) if isinstance(body, dict) else body
+
+    def _elapsed_ms(self) -> float:
+        return (time.perf_counter() - self.started_s) * 1000
+
+
+def _watch_new_connection(event: str, details: dict[str, Any]) -> None:
+    if event == "connection.connect_tcp.complete":
+        connection = details["return_value"].get_extra_info("socket")
+        with suppress(OSError):
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name, value in _PROBES.items():
+                if hasattr(socket, name):
+                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
