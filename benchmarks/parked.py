@@ -19,6 +19,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.rounds import in_turns, ratios, with_range
 from tests.support.cluster import Cluster, eventually, throwaway_servers
 from tests.support.model_server import ModelServer
 
@@ -82,21 +83,12 @@ def tasks_per_s(cluster, count):
 
 
 def compare(label, measure, count, empty, full, rounds):
-    figures = {empty: [], full: []}
-    for number in range(rounds):
-        for cluster in (full, empty) if number % 2 else (empty, full):
-            figures[cluster].append(measure(cluster, count))
-    ratios = [parked / none for none, parked in zip(figures[empty], figures[full], strict=True)]
+    none, parked = in_turns(rounds, lambda: measure(empty, count), lambda: measure(full, count))
     print(
-        f"{label}: none parked {with_range(figures[empty], 1)}, "
-        f"parked {with_range(figures[full], 1)}, ratio {with_range(ratios, 2)}",
+        f"{label}: none parked {with_range(none, 1)}, parked {with_range(parked, 1)}, "
+        f"ratio {with_range(ratios(parked, none))}",
         flush=True,
     )
-
-
-def with_range(figures, digits):
-    median, low, high = (f"{pick(figures):.{digits}f}" for pick in (statistics.median, min, max))
-    return f"{median} ({low} to {high})"
 
 
 def main():
