@@ -33,8 +33,8 @@ _PROMPT = _TICKET + (
     "me to ask the sender. Your chat window then closed on me after twenty minutes in a queue. "
     "Yesterday our bank statement showed a second payment of the same amount, which took the joint "
     "account overdrawn and cost us a fee. We have bought from this shop for six years without any "
-    "trouble, so I would rather settle things than cancel. Please tell me where the goods are, when "
-    "the extra money will be back, and whether you could send everything to her new address "
+    "trouble, so I would rather settle things than cancel. Please tell me where the goods are, "
+    "when the extra money will be back, and whether you could send everything to her new address "
     "instead. Write a long and detailed reply."
 )
 _TRIES = 3

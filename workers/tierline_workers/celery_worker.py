@@ -47,7 +47,7 @@ def stop_worker() -> None:
 
 
 def between_tasks(app: Celery, queue: str, wants_more: Callable[[], bool], every_s: float) -> None:
-    """Has the worker's own thread call `wants_more`, and leave `queue` to others while it is false."""
+    """The worker's own thread calls `wants_more`, and leaves `queue` alone while it is false."""
 
     class Intake(bootsteps.StartStopStep):
         """Started again with each new connection to Redis."""

@@ -27,9 +27,8 @@ return 1
 _JOIN_IF_NEEDED = """
 local waiting = redis.call('LLEN', KEYS[2])
 local is_needed = others < keep_warm or (waiting > 0 and others == 0)
-if not is_needed and not (waiting > 0 and ARGV[4] == '1' and redis.call('EXISTS', KEYS[3]) == 0) then
-    return {0, waiting}
-end
+local is_overdue = waiting > 0 and ARGV[4] == '1' and redis.call('EXISTS', KEYS[3]) == 0
+if not (is_needed or is_overdue) then return {0, waiting} end
 redis.call('ZADD', KEYS[1], now + for_s, worker)
 redis.call('SET', KEYS[3], worker, 'PX', ARGV[5])
 return {1, waiting}
