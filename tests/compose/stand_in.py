@@ -62,10 +62,12 @@ class StandIn:
 
     def environment(self, service):
         given = SERVICES[service].get("environment", {})
-        home = {"HOME": str(self._cache), "TIERLINE_CACHE": str(self._cache), "no_proxy": "*"}
-        # As in a container, which this machine's other workers would be hidden from.
-        home |= {"TIERLINE_PIN_CORES": "off"}
-        return clean_environment(**{k: self._localise(v) for k, v in given.items() if v}) | home
+        # One with no value is passed on from the host, and only to the services that name it.
+        variables = {name: self._localise(text or "from-the-host") for name, text in given.items()}
+        inherited = clean_environment(HOME=str(self._cache), TIERLINE_CACHE=str(self._cache))
+        inherited.pop("OPENAI_API_KEY", None)
+        # No container pins its worker.
+        return inherited | variables | {"no_proxy": "*", "TIERLINE_PIN_CORES": "off"}
 
     def _inside(self, container):
         return [] if WHY_NOT_APART else [*named(container), *_AS_THE_IMAGES_USER]

@@ -110,3 +110,5 @@ def test_kubernetes_runs_what_compose_does_and_both_leave_time_to_drain():
         assert container["readinessProbe"]["exec"]["command"] == service["healthcheck"]["test"][1:]
         assert pod["terminationGracePeriodSeconds"] > longest_step_s
         assert service["stop_grace_period"] == f"{pod['terminationGracePeriodSeconds']}s"
+    [tasks] = scalers[0]["spec"]["triggers"]
+    assert float(tasks["metadata"]["threshold"]) == RunnerSettings().threads * 3 / 4

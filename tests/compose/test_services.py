@@ -18,11 +18,13 @@ from tests.support.cluster import (
     KEY,
     SMALL_MODEL,
     eventually,
+    free_port,
     local_tier,
     run_cli,
     throwaway_servers,
 )
 from tests.support.conda_programs import conda_program
+from tests.support.model_server import PRICE
 from tierline import Client
 from tierline.broker import Broker
 from tierline_workers.models.files import resolve_model
@@ -55,10 +57,12 @@ def docker(tmp_path_factory):
     project = tmp_path_factory.mktemp("docker") / "project"
     project.mkdir()
     tier = local_tier(model=str(resolve_model(SMALL_MODEL, base_dir=project)), context_tokens=256)
+    paid = {"engine": "openai", "model": "unused", "base_url": f"http://127.0.0.1:{free_port()}/v1"}
+    paid |= {"api_key_env": "OPENAI_API_KEY", "region": "us", "price": PRICE}
     config = {
         "workflows": ["flows"],
-        # No worker ever serves `cold`.
-        "tiers": {"local": tier, "cold": tier | {"retries": 0}},
+        # No worker ever serves `cold`. Only runners have the key of `paid`.
+        "tiers": {"local": tier, "cold": tier | {"retries": 0}, "paid": paid},
         "runner": {"threads": THREADS},
     }
     (project / "tierline.yaml").write_text(yaml.safe_dump(config))
@@ -147,6 +151,8 @@ def test_the_services_are_healthy_and_run_a_task(docker):
     arguments = ("submit", "pick", '"Is water wet?"', "--wait")
     result = run_cli(*arguments, cwd=docker.project, env=docker.environment("api"))
     assert result.stdout.strip() in ('"yes"', '"no"'), result.stderr
+    report = run_cli("report", cwd=docker.project, env=docker.environment("api"))
+    assert (report.returncode, "pick" in report.stdout) == (0, True), report.stderr
 
 
 @pytest.mark.skipif(bool(WHY_NOT_APART), reason=str(WHY_NOT_APART))
