@@ -60,28 +60,13 @@ def private_network():
         except subprocess.CalledProcessError as error:
             pytest.skip(f"this kernel makes no bridge: {error.stderr.strip()}")
         yield
-        eventually(lambda: _residents() <= {os.getpid()}, 30)
-
-
-def _residents():
-    """The processes in this thread's network, any of which would keep it in being."""
-    here, residents = Path("/proc/thread-self/ns/net").readlink(), set()
-    for pid in psutil.pids():
-        with suppress(OSError):
-            if Path(f"/proc/{pid}/ns/net").readlink() == here:
-                residents.add(pid)
-    return residents
+        _await_vacant(Path("/proc/thread-self/ns/net").readlink())
 
 
 class Hosts(ExitStack):
     """For use in a `private_network`. Leaving it removes the hosts, and kills what runs there."""
 
     _count = 1
-
-    def __exit__(self, *exception):
-        super().__exit__(*exception)
-        # A link goes with its host's namespace, and that with its last process.
-        eventually(lambda: "port" not in Path("/proc/thread-self/net/dev").read_text(), 30)
 
     def add(self, hostname):
         self._count += 1
@@ -100,8 +85,12 @@ class Host:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
-        cleanup.enter_context(holder)
         assert holder.stdout.readline()
+        network = Path(f"/proc/{holder.pid}/ns/net")
+        # Open, so that no new namespace gets its number before the check.
+        cleanup.enter_context(network.open("rb"))
+        cleanup.callback(_await_vacant, network.readlink())
+        cleanup.enter_context(holder)
         self._enter = ["nsenter", "--target", str(holder.pid), "--net"]
         mac = f"02:00:00:00:00:{number:02x}"
         # With fixed neighbours no failed ARP gives a cut away: packets just vanish.
@@ -155,6 +144,19 @@ class Process:
 
     def log(self):
         return self._log.read_text()
+
+
+def _await_vacant(network):
+    """Fails if another process stays there, since that would keep the namespace in being."""
+
+    def is_vacant():
+        for pid in set(psutil.pids()) - {os.getpid()}:
+            with suppress(OSError):
+                if Path(f"/proc/{pid}/ns/net").readlink() == network:
+                    return False
+        return True
+
+    eventually(is_vacant, 30)
 
 
 def _ensure_iproute2():
