@@ -74,6 +74,9 @@ class Broker:
                 # Every message may safely come twice, so a dead worker's are offered again soon.
                 "visibility_timeout": 30,
                 "unacked_restore_throttle": 1,
+                # A worker whose link is back is in its pool at once, but takes no request until
+                # its dead connection is noticed: within 11 s, and at the default within 51 s.
+                "health_check_interval": 5,
             },
         )
 
