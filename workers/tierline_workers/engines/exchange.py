@@ -1,7 +1,6 @@
 """One chat request and its reply over HTTP, with when each part came."""
 
 import json
-import socket
 import time
 from contextlib import closing, suppress
 from typing import Any
@@ -13,14 +12,11 @@ from tierline.config.environment import may_use_proxy
 from tierline.config.tier import Tier
 from tierline.traces.context import current_headers
 from tierline_workers.engines.chat_stream import Completion, sse_data
-from tierline_workers.engines.cutter import Cutter
+from tierline_workers.engines.connections import reading_for_at_most, watch_connections
 from tierline_workers.engines.dialects import DIALECTS
 
 _CONNECT_TIMEOUT_S = 5
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
-_cutter = Cutter()
-# A model may think in silence for minutes, so only probes tell that from a link that has dropped.
-_PROBES = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
 
 
 class Endpoint:
@@ -35,6 +31,7 @@ class Endpoint:
             # A redirect could carry a prompt out of its region.
             follow_redirects=False,
             trust_env=may_use_proxy(tier.base_url),
+            event_hooks={"request": [watch_connections]},
             limits=httpx2.Limits(
                 max_connections=None, max_keepalive_connections=256, keepalive_expiry=4
             ),
@@ -89,15 +86,16 @@ class Exchange:
             headers=endpoint.headers | current_headers(),
             content=content,
             cookies=endpoint.http.cookies or None,
-            extensions={"timeout": timeout.as_dict(), "trace": _watch_new_connection},
+            extensions={"timeout": timeout.as_dict()},
         )
         try:
-            with closing(endpoint.http.send(request, stream=True)) as response:
+            with (
+                reading_for_at_most(self._timeout_s),
+                closing(endpoint.http.send(request, stream=True)) as response,
+            ):
                 self.headers_ms = self._elapsed_ms()
                 self.bytes_sent = len(content)
-                connection = response.extensions["network_stream"].get_extra_info("socket")
-                with _cutter.cutting(connection, self._timeout_s - self.headers_ms / 1000):
-                    (self._read_answer if response.is_success else self._read_refusal)(response)
+                (self._read_answer if response.is_success else self._read_refusal)(response)
         finally:
             self.waited_ms = self._elapsed_ms()
 
@@ -122,13 +120,3 @@ class Exchange:
 
     def _elapsed_ms(self) -> float:
         return (time.perf_counter() - self.started_s) * 1000
-
-
-def _watch_new_connection(event: str, details: dict[str, Any]) -> None:
-    if event == "connection.connect_tcp.complete":
-        connection = details["return_value"].get_extra_info("socket")
-        with suppress(OSError):
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for name, value in _PROBES.items():
-                if hasattr(socket, name):
-                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

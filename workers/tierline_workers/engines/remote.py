@@ -15,6 +15,7 @@ from tierline.config.tier import Tier
 from tierline.steps.engine import EngineError, Load, ModelAnswer, ModelRequest, Timing
 from tierline_workers.engines.chat_request import chat_body, with_logprobs
 from tierline_workers.engines.chat_stream import Completion, OnText
+from tierline_workers.engines.connections import reading_for_at_most
 from tierline_workers.engines.dialects import DIALECTS
 from tierline_workers.engines.exchange import Endpoint, Exchange
 from tierline_workers.engines.http_errors import classify, classify_in_reply, message_in
@@ -186,7 +187,7 @@ class RemoteEngine:
             if self._probed_at_s is None or started_s - self._probed_at_s > _PROBE_LIFETIME_S:
                 self._probed_at_s = started_s
                 with suppress(openai.APIConnectionError):
-                    with suppress(openai.APIStatusError):
+                    with suppress(openai.APIStatusError), reading_for_at_most(_PROBE_TIMEOUT_S):
                         options = openai.RequestOptions(timeout=_PROBE_TIMEOUT_S)
                         self._endpoint.client.get("/models", cast_to=bytes, options=options)
                     self._round_trip_ms = (time.perf_counter() - started_s) * 1000
