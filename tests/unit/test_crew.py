@@ -77,6 +77,18 @@ def test_a_suspect_runs_alone_and_a_second_is_handed_back(queue):
     assert crew.free_threads == 4
 
 
+def test_a_suspect_that_is_waiting_its_turn_is_handed_back_at_a_stop(queue):
+    crew = Crew(queue, Job.run, 2, stopping := threading.Event())
+    ordinary = start(queue, crew, Job())
+    suspect = start(queue, crew, Job(is_suspect=True))
+    suspect.may_end.set()
+    stopping.set()
+    eventually(lambda: suspect not in crew.held)
+    ordinary.may_end.set()
+    crew.join()
+    assert queue.released == [suspect] and not suspect.started.is_set()
+
+
 @pytest.mark.parametrize("error", [Unavailable("away"), RuntimeError("a bug")])
 def test_a_failure_costs_no_thread(queue, error):
     def fail(job):

@@ -78,8 +78,9 @@ class Crew:
         if not is_its_turn:
             return self._leases.release(lease, "another task must run alone first")
         try:
-            while self._at_work > 1 and not self._stopping.wait(0.05):
-                pass
+            while self._at_work > 1:
+                if self._stopping.wait(0.05):
+                    return self._leases.release(lease, "its runner is stopping")
             self._run(lease)
         finally:
             with self._changed:
