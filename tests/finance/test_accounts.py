@@ -8,6 +8,7 @@ import psycopg
 import pytest
 
 from tests.support.books import ask
+from tests.support.cluster import eventually
 
 HOLD = "SELECT tierline.hold(t, %s, false) ->> 'status' FROM tierline.tasks t WHERE id = %s"
 
@@ -89,3 +90,26 @@ def test_an_alert_comes_with_the_charge_that_reaches_it(open_books):
     task_ids = [books.run(ask("easy"), tenant="acme") for _ in range(38)]
     alerts = books.sql("SELECT task_id FROM tierline.events WHERE type = 'budget_alert'")
     assert alerts == [{"task_id": task_ids[35]}]
+
+
+def test_racing_holds_and_charges_leak_nothing_alert_once_and_never_deadlock(open_books):
+    shares = {"alert_at": [0.25, 0.5]}
+    books = capped(
+        open_books, {"tenant": "acme", "usd": "0.015"} | shares, {"usd": "0.02"} | shares
+    )
+    for _ in range(30):
+        books.submit(*[ask("easy")] * 4, tenant="acme")
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: books.run_queued(), range(8)))
+    spent_usd = books.value("SELECT sum(capped_usd) FROM tierline.charges")
+    assert Decimal("0.014") < spent_usd <= Decimal("0.015")
+    accounts = books.sql("SELECT held_usd, spent_usd FROM tierline.budget_accounts")
+    assert accounts == [{"held_usd": 0, "spent_usd": spent_usd}] * 2
+    assert books.value("SELECT count(*) FROM tierline.events WHERE type = 'budget_alert'") == 4
+    books.database.close()
+    others = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()"
+    # A connection reports its deadlocks as it ends.
+    eventually(lambda: books.value(f"{others} AND backend_type = 'client backend'") == 1)
+    assert not books.value(
+        "SELECT deadlocks FROM pg_stat_database WHERE datname = current_database()"
+    )
