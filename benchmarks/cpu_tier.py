@@ -25,12 +25,12 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import cpu_tier_stacks
-from benchmarks.cpu_tier_steps import add_shared_arguments, classifiers, positive, read_tickets
+from benchmarks.cpu_tier_steps import classifiers, read_tickets
 from tierline_workers.models.files import resolve_model
 
 STACKS = {
     "tierline": cpu_tier_stacks.tierline,
-    "no-shortcuts": partial(cpu_tier_stacks.tierline, skips_forced=False, guess=None),
+    "no-shortcuts": partial(cpu_tier_stacks.tierline, skips_forced=False),
     "llama-cpp-python": cpu_tier_stacks.stock,
     "llama-server": cpu_tier_stacks.llama_server,
 }
@@ -127,9 +127,18 @@ def print_accuracy(results, steps):
         print(line)
 
 
+def positive(text):
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is too few; give 1 or more")
+    return number
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    add_shared_arguments(parser)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--threads", type=positive, default=2)
+    parser.add_argument("--split", choices=("test", "dev"), default="test")
     size = parser.add_mutually_exclusive_group()
     size.add_argument("--tickets", type=positive, default=8, help="for each step and case")
     size.add_argument(

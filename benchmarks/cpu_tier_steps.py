@@ -1,14 +1,10 @@
-"""The steps that the CPU tier's benchmarks run, made from Banking77's tickets."""
+"""The steps that the CPU tier's benchmark runs, made from Banking77's tickets."""
 
-import argparse
 import csv
 import json
 import random
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
-
-from pydantic import BaseModel
 
 from tierline.steps.engine import ModelRequest
 from tierline.workflows.output import output_type
@@ -26,7 +22,7 @@ _INTENTS_A_STEP = 17
 @dataclass(frozen=True)
 class Step:
     system: str
-    schema: dict | None
+    schema: dict
     max_output_tokens: int
     tickets: list[dict]
     """Rows with `text` and `gold`."""
@@ -36,25 +32,6 @@ class Step:
         return ModelRequest(
             messages=messages, max_output_tokens=self.max_output_tokens, output_schema=self.schema
         )
-
-
-class Contact(BaseModel):
-    name: str
-    email: str
-    message: str
-
-
-def positive(text):
-    if (number := int(text)) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is too few; give 1 or more")
-    return number
-
-
-def add_shared_arguments(parser):
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--threads", type=positive, default=2)
-    parser.add_argument("--split", choices=("test", "dev"), default="test")
 
 
 def read_rows(path):
@@ -92,19 +69,3 @@ def classifiers(folder, tickets):
             )
         )
     return steps
-
-
-def extractor(tickets):
-    """Copies parts of its input. The senders are made up."""
-    senders = ("Maria Lopes", "Tom Okafor", "Ingrid Dahl", "Wei Zhang")
-    mails = []
-    for index, row in enumerate(row for row in tickets if len(row["text"]) > 100):
-        name = senders[index % len(senders)]
-        address = f"{name.lower().replace(' ', '.')}@example.com"
-        mails.append({"text": f"From: {name} <{address}>\n\n{row['text'].strip()}"})
-    system = "Extract the sender's name and email, and copy the whole message word for word."
-    return Step(system, Contact.model_json_schema(), 120, mails)
-
-
-def writer(tickets):
-    return Step("You work for a bank. Answer the customer politely.", None, 40, tickets)

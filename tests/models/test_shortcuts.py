@@ -1,4 +1,4 @@
-"""Forced tokens and guesses save the model work, and leave its answers as they were."""
+"""Forced tokens save the model work, and leave its answers as they were."""
 
 import json
 from contextlib import closing
@@ -13,10 +13,8 @@ from tierline_workers.models.gbnf import literal
 from tierline_workers.models.grammar import Grammar
 from tierline_workers.models.params import SamplingParams
 from tierline_workers.models.sampler import Sampler
-from tierline_workers.models.speculation import look_up
 
 LABELS = output_type(Literal["Paris_in_the_spring", "Rome_by_night"]).schema
-SENTENCE = "My blue card was swallowed by the machine at the station on Monday morning."
 
 
 def ask(text, max_output_tokens=30, **fields):
@@ -29,9 +27,9 @@ def batches(model, monkeypatch):
     """The tokens of each call to the model."""
     batches, read = [], model._context.read
 
-    def record(tokens, **options):
+    def record(tokens):
         batches.append(list(tokens))
-        read(tokens, **options)
+        read(tokens)
 
     monkeypatch.setattr(model._context, "read", record)
     return batches
@@ -131,59 +129,21 @@ def test_forced_text_may_be_longer_than_a_batch(model):
     assert list(json.loads(model.generate(request, timeout_s=120).text)) == ["a", key]
 
 
-def test_look_up_guesses_further_after_a_longer_match():
-    passage = list(range(1, 30))
-    assert look_up([*passage, 0, 1, 2, 3]) == []
-    assert look_up([*passage, 0, 1, 2, 3, 4]) == [5, 6, 7]
-    assert look_up([*passage, 0, *passage[:8]]) == passage[8:15]
-    assert look_up([1]) == []
-
-
-def test_copying_takes_fewer_calls_than_tokens(model, batches):
-    messages = [
-        {"role": "user", "content": "Repeat: The dog ran."},
-        {"role": "assistant", "content": "The dog ran."},
-        {"role": "user", "content": f"Repeat: {SENTENCE}"},
-    ]
-    answer = model.generate(ModelRequest(messages=messages, max_output_tokens=30), timeout_s=60)
-    assert answer.text == SENTENCE
-    assert len(batches) < answer.usage.output_tokens * 0.6
-
-
-@pytest.mark.parametrize("sampling", [SamplingParams(), SamplingParams(temperature=0.3, seed=1)])
-def test_guesses_right_or_wrong_leave_the_answer_alone(model, batches, monkeypatch, sampling):
-    def answer(guess):
-        monkeypatch.setattr(model, "_guess", guess)
-        batches.clear()
-        request = ask("What is the capital of France?", 6, wants_confidence=True)
-        return model.generate(request, timeout_s=60, sampling=sampling)
-
-    plain = answer(None)
-    known = list(model._context.tokens)
-    guessed = answer(lambda tokens: [*known[len(tokens) :][:1], 1000, 1001])
-    assert len(batches) == 4
-    assert (guessed.text, guessed.usage.output_tokens) == (plain.text, 6)
-    assert guessed.confidence == pytest.approx(plain.confidence, abs=0.1)
-
-
-def test_a_reply_stopped_among_guesses_leaves_the_cache_sound(model, monkeypatch):
-    def stop_at_second(piece):
+def test_a_reply_stopped_inside_forced_text_leaves_the_cache_sound(model):
+    def stop_at_sixth(piece):
         pieces.append(piece)
-        if len(pieces) == 2:
+        if len(pieces) == 6:
             raise InterruptedError
-
-    pieces, context = [], model._context
-    monkeypatch.setattr(model, "_guess", lambda tokens: [1000, 1001, 1002])
-    with pytest.raises(InterruptedError):
-        model.generate(ask("Name a river."), timeout_s=60, on_text=stop_at_second)
-    assert context.tokens[-3:] == [1000, 1001, 1002]
 
     def scores(tenant):
         warm = context.reuse(prompt, tenant=tenant)
         context.read(prompt[warm:])
         return warm, context.logits().copy()
 
-    prompt = [*context.tokens[:-3], 260]
+    pieces, context = [], model._context
+    with pytest.raises(InterruptedError):
+        model.generate(ask("Pick.", output_schema=LABELS), timeout_s=60, on_text=stop_at_sixth)
+    prompt = [*context.tokens, 260]
     (warm, reused), (cold, fresh) = scores(None), scores("a stranger")
     assert (warm, cold) == (len(prompt) - 1, 0)
     assert np.abs(reused - fresh).max() < 1

@@ -67,7 +67,7 @@ class Context:
         assert memory is not None and vocabulary is not None
         self._memory = memory
         self._vocabulary_size = llama_cpp.llama_vocab_n_tokens(vocabulary)
-        self.can_rewind = not (
+        self._can_step_back = not (
             llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
         )
         self.tokens: list[int] = []
@@ -83,7 +83,7 @@ class Context:
         self, prompt: list[int], *, tenant: str | None = None, instruction_tokens: int = 0
     ) -> int:
         """Leave in the cache the longest start of `prompt` known to `tenant`; return its length."""
-        if not self.can_rewind:
+        if not self._can_step_back:
             self._truncate(0)
             return 0
         # The last token is always read again, for its logits.
@@ -105,29 +105,18 @@ class Context:
         self._prompt = wanted
         return len(self.tokens)
 
-    def read(self, tokens: Sequence[int], *, scored: int = 1) -> None:
-        """Append at most BATCH_TOKENS, and work out `logits` after each of the last `scored`."""
+    def read(self, tokens: Sequence[int]) -> None:
+        """Append at most BATCH_TOKENS."""
         array = (llama_cpp.llama_token * len(tokens))(*tokens)
-        flags = (ctypes.c_int8 * len(tokens))(*[0] * (len(tokens) - scored), *[1] * scored)
-        batch = llama_cpp.llama_batch_get_one(array, len(array))
-        batch.logits = flags
-        if llama_cpp.llama_decode(self._handle, batch):
+        if llama_cpp.llama_decode(self._handle, llama_cpp.llama_batch_get_one(array, len(array))):
             self._truncate(0)
             raise RuntimeError(f"llama.cpp failed to decode: {native.take_error()}")
         self.tokens.extend(tokens)
 
-    def logits(self, *, back: int = 0) -> NDArray[np.float32]:
-        """The next token's scores before the last `back` were read; valid until the next `read`."""
-        pointer = llama_cpp.llama_get_logits_ith(self._handle, -1 - back)
+    def logits(self) -> NDArray[np.float32]:
+        """The scores of the next token; valid until the next `read`."""
+        pointer = llama_cpp.llama_get_logits_ith(self._handle, -1)
         return np.ctypeslib.as_array(pointer, shape=(self._vocabulary_size,))
-
-    def rewind(self, count: int) -> None:
-        """Forget the last `count` tokens. Only for a model that `can_rewind`."""
-        if count:
-            del self.tokens[-count:]
-            if not llama_cpp.llama_memory_seq_rm(self._memory, 0, len(self.tokens), -1):
-                self._truncate(0)
-                raise RuntimeError(f"llama.cpp failed to step back: {native.take_error()}")
 
     def _truncate(self, length: int) -> None:
         # A sliding window may have lost the start.

@@ -17,8 +17,6 @@ from tierline_workers.models.vocabulary import Vocabulary
 _MAX_FORCED_BYTES = 1024
 # More than any token's length, so that the tokenizer sees the word in progress from its start.
 _LEAD_BYTES = 128
-# More next characters than any list of labels starts with: letters of both cases, and digits.
-_OPEN_CHOICES = 64
 
 
 class Grammar:
@@ -65,10 +63,6 @@ class Grammar:
         while len(children := self._vocabulary.tree.children(levels[-1])):
             levels.append(self.allowed_among(children))
         return np.sort(np.concatenate(levels))
-
-    def is_open(self) -> bool:
-        """Whether free text comes next, and not a label, number or key."""
-        return len(self._allowed_roots()) > _OPEN_CHOICES
 
     def take_forced(self, most_tokens: int) -> list[int]:
         """Accept and return the tokens of the text that must come next.

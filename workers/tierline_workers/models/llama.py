@@ -20,7 +20,6 @@ from tierline_workers.models.context import BATCH_TOKENS, Context
 from tierline_workers.models.params import SamplingParams, parse_params
 from tierline_workers.models.prompt import Prompt, build_prompt
 from tierline_workers.models.sampler import Sampler
-from tierline_workers.models.speculation import Guesser, ReplyReader, look_up
 from tierline_workers.models.vocabulary import Vocabulary
 
 
@@ -95,11 +94,9 @@ class LlamaModel:
         threads: int,
         params: dict[str, Any],
         skips_forced: bool = True,
-        guess: Guesser | None = look_up,
     ) -> None:
-        """Raises ConfigError. `skips_forced` and `guess` are there to measure those shortcuts."""
+        """Raises ConfigError. `skips_forced` is there to measure that shortcut."""
         self._skips_forced = skips_forced
-        self._guess = guess
         self._sampling = parse_params(params)
         if threads < 1:
             raise ConfigError(f"threads is {threads}; set it to 1 or more")
@@ -200,7 +197,6 @@ class LlamaModel:
         self, generation: _Generation, sampler: Sampler, opening: list[int], max_output_tokens: int
     ) -> bool:
         """Whether the reply came to its own end."""
-        reader = ReplyReader(self._context, self._guess)
         forced = opening
         unread: list[int] = []
         while True:
@@ -212,11 +208,10 @@ class LlamaModel:
             room_tokens = max_output_tokens - generation.output_tokens
             if not room_tokens:
                 return False
-            if unread:
+            for start in range(0, len(unread), BATCH_TOKENS):
                 generation.check_deadline()
-            # Labels are spelt out in the prompt too, but which one comes is no matter of copying.
-            most_guesses = room_tokens - 1 if sampler.is_open() else 0
-            logits = reader.logits_after(unread, most_guesses=most_guesses)
+                self._context.read(unread[start : start + BATCH_TOKENS])
+            logits = self._context.logits()
             token = sampler.pick(logits)
             if self._vocabulary.is_end(token):
                 generation.output_tokens += 1

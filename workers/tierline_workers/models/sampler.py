@@ -73,10 +73,6 @@ class Sampler:
         """Whether the grammar would let the reply end here."""
         return not self._grammar or self._grammar.allows(*self._vocabulary.end_tokens)
 
-    def is_open(self) -> bool:
-        """Whether free text comes next."""
-        return not self._grammar or self._grammar.is_open()
-
     def _choose(self, tokens: Tokens, logits: NDArray[np.float32]) -> int:
         if not len(tokens):
             raise EngineError("unsupported", "the model has no token that the schema allows next")
