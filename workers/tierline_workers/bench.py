@@ -67,7 +67,7 @@ def bench(config_path: Path | None, tier_name: str | None, model: str | None) ->
     cores = CoreClaim(this_processor())
     choose_waiting(own_cores=cores.take(cores.usable_cores))
     cores.release()
-    results = []
+    results: list[dict[str, Any]] = []
     for subject in [_named_model(model)] if model else list(_tiers(config_path, tier_name)):
         tier, runs = subject.tier, _sweep(subject, cores)
         results.append(

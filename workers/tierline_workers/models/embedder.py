@@ -244,7 +244,8 @@ def _batches(windows: Iterator[_Window]) -> Iterator[list[_Window]]:
 
 def _unit(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
     lengths: NDArray[np.float32] = np.linalg.norm(vectors, axis=1, keepdims=True)
-    return vectors / lengths.clip(1e-12)
+    units: NDArray[np.float32] = vectors / lengths.clip(1e-12)
+    return units
 
 
 def _not_for_embedding(path: Path) -> ConfigError:

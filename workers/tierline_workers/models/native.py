@@ -51,6 +51,7 @@ def load_model(path: Path) -> llama_cpp.llama_model_p:
     start()
     params = llama_cpp.llama_model_default_params()
     params.use_extra_bufts = not _shares_weights
+    model: llama_cpp.llama_model_p | None
     model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
     if not model:
         raise ConfigError(
