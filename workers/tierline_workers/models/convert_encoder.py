@@ -76,9 +76,9 @@ def _layout(config: dict[str, Any]) -> Iterator[tuple[str, str, tuple[int, ...]]
             ("output.LayerNorm", "layer_output_norm", (hidden,)),
         ):
             biased.append((f"encoder.layer.{layer}.{source}", f"blk.{layer}.{target}", shape))
-    for source, target, shape in biased:
-        yield f"{source}.weight", f"{target}.weight", shape
-        yield f"{source}.bias", f"{target}.bias", shape[:1]
+    for source, target, size in biased:
+        yield f"{source}.weight", f"{target}.weight", size
+        yield f"{source}.bias", f"{target}.bias", size[:1]
 
 
 def _write_tensors(writer: gguf.GGUFWriter, checkpoint: EncoderCheckpoint) -> None:
