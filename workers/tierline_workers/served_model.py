@@ -112,7 +112,11 @@ class ServedModel:
         sampling = parse_params(known | self._tier.params)
         try:
             return model.generate(
-                request, timeout_s=question.timeout_s, on_text=question.on_text, sampling=sampling
+                request,
+                timeout_s=question.timeout_s,
+                on_text=question.on_text,
+                sampling=sampling,
+                tenant=request.tenant,
             )
         except EngineError as error:
             return error

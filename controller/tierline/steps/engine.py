@@ -36,6 +36,8 @@ class ModelRequest(_Frozen):
     params: dict[str, Any] = {}
     """Sampling settings from a team's own agent. A tier's `params` win over them."""
     wants_confidence: bool = False
+    tenant: str | None = None
+    """Keeps a local model's warm prompts apart. It is not sent to a remote tier."""
 
 
 class Usage(_Frozen):

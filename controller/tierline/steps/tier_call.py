@@ -103,7 +103,9 @@ class TierCall:
 
     def _attempt(self, reason: str) -> Answered:
         tier, engine = self._tier, self.execution.engines[self.tier_name]
-        request = self.request.model_copy(update={"max_output_tokens": self._cap})
+        request = self.request.model_copy(
+            update={"max_output_tokens": self._cap, "tenant": self.execution.task.tenant}
+        )
         attempt = Attempt(
             id=uuid4(),
             reason=reason,
