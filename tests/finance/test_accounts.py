@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from decimal import Decimal
 
 import psycopg
@@ -20,20 +21,23 @@ def capped(open_books, *caps):
     return books
 
 
-def tasks_in_different_parts(books, count):
-    by_part = {}
-    while len(by_part) < count:
-        task_id = books.submit(tenant="acme")
-        by_part[books.value("SELECT tierline.part_of(%s)", task_id)] = task_id
-    return list(by_part.values())
+@contextmanager
+def in_another_part(books):
+    """A connection in a transaction."""
+    own_part = "SELECT tierline.own_part()"
+    while True:
+        with psycopg.connect(books.database_url) as connection:
+            if connection.execute(own_part).fetchone()[0] != books.value(own_part):
+                yield connection
+                return
 
 
 def test_one_tasks_uncommitted_hold_does_not_block_anothers(open_books):
     books = capped(open_books, {"tenant": "acme", "usd": 160})
-    first, second = tasks_in_different_parts(books, 2)
+    first, second = (books.submit(tenant="acme") for _ in range(2))
     assert books.value(HOLD, Decimal(1), first) == "held"
     books.sql("SET lock_timeout = '300ms'")
-    with psycopg.connect(books.database_url) as uncommitted:
+    with in_another_part(books) as uncommitted:
         uncommitted.execute(HOLD, (Decimal(1), first))
         assert books.value(HOLD, Decimal(1), second) == "held"
         # More than its part was lent, so this one must see them all.
@@ -51,7 +55,7 @@ def test_one_task_can_use_a_whole_cap(open_books):
 
 def test_racing_holds_of_any_size_fill_two_caps_and_pass_neither(open_books):
     books = capped(open_books, {"tenant": "acme", "usd": 50}, {"usd": 60})
-    task_ids = tasks_in_different_parts(books, 6)
+    task_ids = [books.submit(tenant="acme") for _ in range(6)]
 
     def race(seed):
         chance, held_usd = random.Random(seed), 0
@@ -80,8 +84,10 @@ def test_a_lowered_cap_takes_back_what_was_lent(open_books):
 def test_a_bill_above_its_hold_takes_back_what_other_parts_were_lent(open_books):
     books = capped(open_books, {"tenant": "acme", "usd": 160})
     books.run(ask("easy", reported_usd="159.5"), tenant="acme")
-    for task_id in tasks_in_different_parts(books, 3):
-        assert books.value(HOLD, Decimal(1), task_id) == "exceeded"
+    hold = (Decimal(1), books.submit(tenant="acme"))
+    assert books.value(HOLD, *hold) == "exceeded"
+    with in_another_part(books) as other:
+        assert other.execute(HOLD, hold).fetchone() == ("exceeded",)
 
 
 def test_an_alert_comes_with_the_charge_that_reaches_it(open_books):

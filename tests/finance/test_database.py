@@ -1,5 +1,7 @@
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import psycopg
 import pytest
 from sqlalchemy.exc import DBAPIError
 
@@ -8,23 +10,59 @@ from tierline.store.database import Database
 from tierline.store.leases import Leases
 
 
-def test_a_direct_call_answers_and_fails_as_the_usual_one_does(books):
+def test_a_call_in_a_group_answers_and_fails_as_a_plain_one_does(books):
     left = {"task_id": books.submit(budget_usd="2"), "trail": []}
-    direct = books.database.call_directly("allowance", **left)
-    assert direct == dict(books.database.call_for_row("allowance", **left))
-    assert direct["allowance"]["usd"] == "2"
+    answer = books.database.call_in_group("allowance", **left)
+    assert answer == books.database.call("allowance", **left) and answer["usd"] == "2"
     with pytest.raises(DBAPIError, match="does not exist"):
-        books.database.call_directly("no_such_function")
+        books.database.call_in_group("no_such_function")
     with pytest.raises(Unavailable, match="cannot reach Postgres"):
-        Database("postgresql://127.0.0.1:1/none").call_directly("timezone")
+        Database("postgresql://127.0.0.1:1/none").call_in_group("timezone")
 
 
-def test_a_direct_call_outlives_its_connection(books):
+def test_a_call_in_a_group_outlives_its_connection(books):
     books.sql(
         "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
         "WHERE datname = current_database() AND pid <> pg_backend_pid()"
     )
-    assert books.database.call_directly("timezone") == {"timezone": "UTC"}
+    assert books.database.call_in_group("timezone") == "UTC"
+
+
+@pytest.fixture
+def note(books):
+    """Stores a number, slowly enough for groups to form, and gives it back. 0 fails."""
+    books.sql(
+        """
+        CREATE TABLE notes (number integer PRIMARY KEY CHECK (number > 0), made_in bigint);
+        CREATE FUNCTION tierline.note(p_number integer) RETURNS integer LANGUAGE sql AS $$
+            SELECT pg_sleep(0.002);
+            INSERT INTO notes VALUES (p_number, txid_current()) RETURNING number $$
+        """
+    )
+    return lambda number: books.database.call_in_group("note", number=number)
+
+
+def test_calls_share_commits_and_each_gets_its_own_answer(books, note):
+    with ThreadPoolExecutor(20) as pool:
+        assert list(pool.map(note, range(1, 101))) == list(range(1, 101))
+    assert books.value("SELECT count(DISTINCT made_in) FROM notes") < 80
+
+
+def test_a_call_that_fails_takes_no_other_with_it(books, note):
+    with ThreadPoolExecutor(20) as pool:
+        calls = [pool.submit(note, number if number % 10 else 0) for number in range(40)]
+    assert [number for number, call in enumerate(calls) if call.exception()] == [0, 10, 20, 30]
+    assert books.value("SELECT count(*) FROM notes") == 36
+
+
+def test_a_call_that_waits_for_a_lock_holds_up_no_other(books, note):
+    with ThreadPoolExecutor(4) as pool, psycopg.connect(books.database_url) as blocker:
+        blocker.execute("INSERT INTO notes VALUES (1)")
+        blocked = pool.submit(note, 1)
+        assert list(pool.map(note, range(2, 20), timeout=30)) == list(range(2, 20))
+        assert not blocked.done()
+        blocker.rollback()
+    assert blocked.result() == 1
 
 
 def test_postgres_is_told_to_notice_a_dropped_link(books):

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeVar, cast
@@ -13,13 +13,14 @@ import psycopg
 from psycopg.adapt import PyFormat, Transformer
 from psycopg.errors import DeadlockDetected
 from psycopg.pq import ExecStatus
-from psycopg.pq.abc import PGresult
 from psycopg.types.json import Json, Jsonb
+from pydantic_core import PydanticSerializationError, to_json
 from sqlalchemy import Executable, RowMapping, TextClause, create_engine, event, make_url, text
 from sqlalchemy.exc import ArgumentError, InterfaceError, OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from tierline.errors import Unavailable
+from tierline.store.group_commit import GroupCommit
 from tierline.store.snapshot import connection_settings, not_a_url, unreachable
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,10 @@ _SERVER_PATIENCE = (
     "SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 5; "
     "SET tcp_user_timeout = 15000"
 )
-_encode_record = json.JSONEncoder(default=str, ensure_ascii=False, check_circular=False).encode
+# A group takes its members' locks in no fixed order. It breaks up long before Postgres would look
+# for a deadlock, and so never makes another transaction the victim of one.
+_GIVE_WAY = "set_config('lock_timeout', '50ms', true)"
+_Call = tuple[str, Mapping[str, Any]]
 
 
 class Database:
@@ -49,11 +53,14 @@ class Database:
             isolation_level="AUTOCOMMIT",
             pool_size=pool_size,
             max_overflow=0,
+            # The connection that was used last has its plans, and is warm in the CPU's cache.
+            pool_use_lifo=True,
             pool_pre_ping=check_connections,
             hide_parameters=True,
             connect_args=connection_settings(parsed.query),
         )
         event.listen(self.engine, "connect", _have_server_watch_link)
+        self._groups = GroupCommit(self._send_group)
 
     def rows(self, statement: Executable | str, /, **parameters: Any) -> list[RowMapping]:
         """Raises Unavailable."""
@@ -83,11 +90,22 @@ class Database:
     def call_for_row(self, function: str, /, **arguments: Any) -> RowMapping | None:
         return next(iter(self.rows(_call_sql(function, tuple(arguments)), **arguments)), None)
 
-    def call_directly(self, function: str, /, **arguments: Any) -> Mapping[Any, Any] | None:
-        """As `call_for_row`, for a function that every task calls and that is safe to repeat.
+    def call_in_group(self, function: str, /, **arguments: Any) -> Any:
+        """As `call`, at a fraction of the cost, for a function that every task calls.
 
-        It goes straight to libpq, at a fraction of the CPU. Ctrl-C does not interrupt it.
+        It may share its transaction. After any failure it is made again by `call`, which knows what
+        failures mean, so it must be safe to repeat.
         """
+        answers = self._groups.call((function, arguments))
+        return answers[0] if answers else self.call(function, **arguments)
+
+    def _send_group(self, calls: Sequence[_Call]) -> Sequence[Any]:
+        """Straight to libpq, so Ctrl-C does not interrupt it."""
+        columns = [_GIVE_WAY]
+        values: list[Any] = []
+        for function, arguments in calls:
+            columns.append(_numbered_call(function, tuple(arguments), len(values) + 1))
+            values += arguments.values()
         try:
             pooled = self.engine.raw_connection()
         except (psycopg.Error, OperationalError, InterfaceError, PoolTimeout) as error:
@@ -96,18 +114,18 @@ class Database:
         try:
             if (adapter := pooled.info.get("adapter")) is None:
                 adapter = pooled.info["adapter"] = Transformer(connection)
-            values = adapter.dump_sequence([*arguments.values()], [PyFormat.TEXT] * len(arguments))
-            sql = _direct_sql(function, tuple(arguments))
-            with suppress(psycopg.OperationalError):
-                result = connection.pgconn.exec_params(sql, values, adapter.types)
+            with suppress(psycopg.Error):
+                dumped = adapter.dump_sequence(values, [PyFormat.TEXT] * len(values))
+                sql = f"SELECT {', '.join(columns)}".encode()
+                result = connection.pgconn.exec_params(sql, dumped, adapter.types)
                 if result.status == ExecStatus.TUPLES_OK:
-                    return _first_row(adapter, result)
+                    adapter.set_pgresult(result)
+                    return (adapter.load_row(0, tuple) or ())[1:]
             if connection.closed:
                 pooled.invalidate()
+            return ()
         finally:
             pooled.close()
-        # The usual path knows what each failure means.
-        return self.call_for_row(function, **arguments)
 
     def close(self) -> None:
         self.engine.dispose()
@@ -148,10 +166,12 @@ def _have_server_watch_link(connection: psycopg.Connection, _: object) -> None:
     connection.commit()
 
 
-def _dump_record(fields: Any) -> str:
-    dumped = _encode_record(fields)
-    if dumped.isascii() and "\\u0000" not in dumped:
-        return dumped
+def _dump_record(fields: Any) -> str | bytes:
+    # It is several times quicker than `json`, and refuses a lone surrogate.
+    with suppress(PydanticSerializationError):
+        if b"\\u0000" not in (quickly := to_json(fields, fallback=str)):
+            return quickly
+    dumped = json.dumps(fields, default=str, ensure_ascii=False)
     # Matching escaped backslashes too keeps the text `\\u0000` from being taken for a NUL.
     return storable(re.sub(r"(\\\\)|\\u0000", lambda match: match[1] or "\ufffd", dumped))
 
@@ -164,15 +184,7 @@ def _call_sql(function: str, names: tuple[str, ...]) -> str:
     return f"SELECT * FROM tierline.{function}({', '.join(f'p_{n} => :{n}' for n in names)})"
 
 
-@lru_cache
-def _direct_sql(function: str, names: tuple[str, ...]) -> bytes:
-    listed = ", ".join(f"p_{name} => ${number}" for number, name in enumerate(names, 1))
-    return f"SELECT * FROM tierline.{function}({listed})".encode()
-
-
-def _first_row(adapter: Transformer, result: PGresult) -> dict[str, Any] | None:
-    if not result.ntuples:
-        return None
-    adapter.set_pgresult(result)
-    names = [(result.fname(column) or b"").decode() for column in range(result.nfields)]
-    return dict(zip(names, adapter.load_row(0, tuple), strict=True))
+@lru_cache(maxsize=1024)
+def _numbered_call(function: str, names: tuple[str, ...], first_number: int) -> str:
+    listed = (f"p_{name} => ${number}" for number, name in enumerate(names, first_number))
+    return f"tierline.{function}({', '.join(listed)})"

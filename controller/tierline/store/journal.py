@@ -300,8 +300,7 @@ class PostgresJournal:
         return self._call(function, arguments)
 
     def _call(self, function: str, arguments: dict[str, Any]) -> Any:
-        row = self._patiently(lambda: self._database.call_directly(function, **arguments))
-        return row and row[function]
+        return self._patiently(lambda: self._database.call_in_group(function, **arguments))
 
     def _patiently(self, operation: Callable[[], T]) -> T:
         def with_news() -> T:

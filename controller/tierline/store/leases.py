@@ -70,13 +70,13 @@ class Leases:
         # While renewals fail, a new lease would only lapse, and count against its task.
         if time.monotonic() > self._trusted_until_s:
             return None
-        row = self._database.call_directly(
+        row = self._database.call_in_group(
             "claim_task", runner_id=self.runner_id, versions=self._versions, lease=self._lease
         )
         if row is None:
             return None
         limits = (row["total_budget_ms"], row["network_budget_ms"], row["hop_budget"])
-        columns = {**row, "has_latency_budget": limits != (None, None, None)}
+        columns = row | {"id": UUID(row["id"]), "has_latency_budget": limits != (None, None, None)}
         fields = {name: columns[name] for name in Task.__dataclass_fields__}
         case = row["eval_case"]
         return Lease(

@@ -42,14 +42,13 @@ class Receipt:
 def submit(database: Database, project: Project, submission: Submission) -> Receipt:
     """Raises InvalidRequest or Conflict."""
     task, stored_input = prepare(database, project, submission)
-    row = database.call_directly("submit_task", task=record(task), input=payload(stored_input))
-    assert row is not None
+    row = database.call_in_group("submit_task", task=record(task), input=payload(stored_input))
     if row["request_fingerprint"] != task["request_fingerprint"]:
         raise Conflict(
             f"key '{submission.key}' already belongs to task {row['id']}, which was submitted "
             "with another request; use a new key"
         )
-    return Receipt(row["id"], row["state"], is_new=row["id"] == task["id"])
+    return Receipt(task_id := UUID(row["id"]), row["state"], is_new=task_id == task["id"])
 
 
 def prepare(

@@ -1,7 +1,7 @@
 -- What is spent and held of each cap. A row's lock lasts until its commit is on disk, so one row for
 -- a cap would make all of its calls wait in line. An account is therefore kept in 16 parts, and the
--- room up to the cap, or to its next alert, is lent out among them. A call that fits its task's part
--- locks only that. One that does not locks them all, decides exactly, and lends the room anew.
+-- room up to the cap, or to its next alert, is lent out among them. A call that fits its connection's
+-- part locks only that. One that does not locks them all, decides exactly, and lends the room anew.
 -- Locks go by account, then by part, then the account's own row.
 
 -- settings.caps as rows. Here and below, an empty tenant, feature or workflow stands for all.
@@ -55,7 +55,7 @@ CREATE TABLE tierline.accounts (
 CREATE TABLE tierline.account_parts (
     account_id bigint NOT NULL REFERENCES tierline.accounts,
     part integer NOT NULL,
-    held_usd numeric NOT NULL DEFAULT 0 CHECK (held_usd >= 0),
+    held_usd numeric NOT NULL DEFAULT 0,
     spent_usd numeric NOT NULL,
     -- While held and spent together stay below this, no other part need be looked at.
     lent_usd numeric NOT NULL DEFAULT '-Infinity',
@@ -67,8 +67,10 @@ SELECT * FROM tierline.accounts a, LATERAL (
     SELECT sum(held_usd) AS held_usd, sum(spent_usd) AS spent_usd
     FROM tierline.account_parts WHERE account_id = a.id) totals;
 
-CREATE FUNCTION tierline.part_of(p_task_id uuid) RETURNS integer LANGUAGE sql IMMUTABLE AS $$
-    SELECT get_byte(uuid_send(p_task_id), 15) % 16
+-- A call may be settled on another connection than it was held on, so a part's `held_usd` can be
+-- negative. Only the sum means anything.
+CREATE FUNCTION tierline.own_part() RETURNS integer LANGUAGE sql STABLE AS $$
+    SELECT pg_backend_pid() % 16
 $$;
 
 -- This period's account for a cap, {tenant, feature, workflow, per, overflow}.
@@ -193,7 +195,7 @@ BEGIN
         RETURN '{"status": "busy"}';
     END IF;
     UPDATE tierline.account_parts SET held_usd = held_usd + p_usd
-    WHERE account_id = account.id AND part = tierline.part_of(task.id);
+    WHERE account_id = account.id AND part = tierline.own_part();
     account.held_usd := account.held_usd + p_usd;
     PERFORM tierline.lend_room(
         account, CASE WHEN now() > caps_known_at THEN free_usd ELSE 0 END, p_caps_version);
@@ -220,7 +222,7 @@ BEGIN
     LOOP
         UPDATE tierline.account_parts SET spent_usd = spent_usd + p_capped_usd, held_usd = held_usd
             - CASE WHEN due.id = ANY (attempt.held_account_ids) THEN p_freed_usd ELSE 0 END
-        WHERE account_id = due.id AND part = tierline.part_of(task.id)
+        WHERE account_id = due.id AND part = tierline.own_part()
         RETURNING held_usd + spent_usd < lent_usd INTO is_within_loan;
         CONTINUE WHEN is_within_loan AND due.is_lent;
         -- It may have taken room that was lent to other parts. Such charges take turns here.

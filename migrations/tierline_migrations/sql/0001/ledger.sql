@@ -28,7 +28,7 @@ RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     left_usd numeric := task.budget_usd - task.spent_usd;
     refusal jsonb := CASE WHEN p_usd > left_usd - task.held_usd THEN '{"status": "busy"}'::jsonb END;
-    own_part integer := tierline.part_of(task.id);
+    own_part integer := tierline.own_part();
     account_ids bigint[] := '{}';
     due record;
     fits boolean;

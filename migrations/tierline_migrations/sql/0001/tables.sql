@@ -321,7 +321,7 @@ CREATE TABLE tierline.outcome_records (
 
 -- Written under the task's row lock, so that one task's ids rise in commit order.
 CREATE TABLE tierline.events (
-    task_id uuid NOT NULL REFERENCES tierline.tasks,
+    task_id uuid NOT NULL,
     id bigint GENERATED ALWAYS AS IDENTITY,
     type text NOT NULL,
     details jsonb NOT NULL,

@@ -14,9 +14,9 @@ BEGIN
          WHERE state = 'queued' AND queue_rank > 0 ORDER BY queue_rank LIMIT 1));
 END $$;
 
--- Returns the new task, or the one that already has this key.
+-- Returns {id, state, request_fingerprint} of the new task, or of the one that already has this key.
 CREATE FUNCTION tierline.submit_task(p_task jsonb, p_input json)
-RETURNS SETOF tierline.tasks LANGUAGE plpgsql AS $$
+RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     given tierline.tasks := jsonb_populate_record(NULL::tierline.tasks, p_task);
     canary record;
@@ -52,8 +52,8 @@ BEGIN
             PERFORM tierline.mark_redo(given.id, given.redo_of);
         END IF;
     END IF;
-    RETURN QUERY SELECT * FROM tierline.tasks
-        WHERE id = given.id OR (tenant = given.tenant AND key = given.key);
+    RETURN (SELECT json_build_object('id', id, 'state', state, 'request_fingerprint', request_fingerprint)
+            FROM tierline.tasks WHERE id = given.id OR (tenant = given.tenant AND key = given.key) LIMIT 1);
 END $$;
 
 -- The version that a runner with p_versions, {name: [ascending versions]}, would run, or null.
@@ -69,8 +69,9 @@ RETURNS integer LANGUAGE sql IMMUTABLE AS $$
     END
 $$;
 
+-- Returns the task, or null. If the answer is lost, the task waits for its lease to lapse.
 CREATE FUNCTION tierline.claim_task(p_runner_id uuid, p_versions jsonb, p_lease interval)
-RETURNS SETOF tierline.tasks LANGUAGE plpgsql AS $$
+RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     task tierline.tasks;
     urgent tierline.tasks;
@@ -79,7 +80,7 @@ BEGIN
     WHERE state = 'queued' AND tierline.runnable_version(t, p_versions) IS NOT NULL
     ORDER BY queue_rank, priority DESC LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED;
     IF NOT FOUND THEN
-        RETURN;
+        RETURN NULL;
     END IF;
     -- The turn is the tenant's, and goes to its most urgent task; the two swap places.
     SELECT * INTO urgent FROM tierline.tasks t
@@ -98,7 +99,7 @@ BEGIN
         queued_ms = queued_ms + tierline.elapsed_ms(due_at, now()), due_at = NULL, queue_rank = 0
     WHERE id = task.id RETURNING * INTO task;
     PERFORM tierline.add_event(task.id, 'started');
-    RETURN NEXT task;
+    RETURN row_to_json(task);
 END $$;
 
 -- Locks the task, and says whether the run with this fence still owns it.
