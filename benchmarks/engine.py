@@ -1,44 +1,46 @@
 """Steps a second, time a step and memory: Tierline beside DBOS, with and without LiteLLM.
 
-    python -m benchmarks.engine [--rounds 5] [--tasks 400]
+    python -m benchmarks.engine [--rounds 5] [--tasks 300] [--threads 8]
 
-Five-step tasks stream from an instant loopback server, on one process with eight threads and one
-Postgres with fsync on. Stacks take turns in each round, and a ratio is within its round.
+Five-step tasks stream from an instant loopback server, on one process each and one Postgres with
+fsync on. Stacks take turns in each round, and a ratio is within its round. Added time is a
+lone step's, less the median of the same call with nothing recorded.
 """
 
 import argparse
 import tempfile
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import quantiles
 
 import psutil
 
 from benchmarks.instant_server import TEXT, instant_server, take_counts
 from benchmarks.peers import Peer, litellm_proxy
-from benchmarks.rounds import ratios, with_range
+from benchmarks.rounds import in_turns, ratios, with_range
 from benchmarks.runner_rig import PROMPT, Rig
 from tests.support.cluster import new_database, throwaway_servers
 
 STEPS = 5
-THREADS = 8
-LONE_TASKS = 40
+UNRECORDED = "The openai SDK, reading raw lines, nothing recorded"
+LONE_TASKS = 30
 # It is several times slower, so it gets this share of the tasks.
 PROXY_SHARE = 0.15
 
 
-def start_stacks(running, folder, base_url, with_proxy):
+def start_stacks(running, folder, base_url, threads, with_proxy):
     servers = running.enter_context(throwaway_servers(folder / "state"))
 
     def peer(stack, url=base_url, beside=()):
         return running.enter_context(Peer(stack, url, new_database(servers), beside))
 
     stacks = {
-        "Tierline": running.enter_context(Rig(servers, folder / "project", base_url, THREADS)),
+        "Tierline": running.enter_context(Rig(servers, folder / "project", base_url, threads)),
         "DBOS": peer("dbos"),
         "DBOS, reading raw lines": peer("dbos-lines"),
-        "The openai SDK, nothing recorded": peer("sdk"),
+        UNRECORDED: peer("sdk-lines"),
     }
     assert stacks["Tierline"].one("SHOW fsync") == "on"
     if with_proxy:
@@ -62,28 +64,33 @@ def timed(name, stack, base_url, tasks, threads):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--tasks", type=int, default=400, help="in each round")
+    parser.add_argument("--tasks", type=int, default=300, help="in each round")
+    parser.add_argument("--threads", type=int, default=8)
     parser.add_argument("--no-litellm", action="store_true")
     given = parser.parse_args(argv)
     with ExitStack() as running:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
         base_url = running.enter_context(instant_server())
-        stacks = start_stacks(running, folder, base_url, not given.no_litellm)
-        rates, lone_ms = ({name: [] for name in stacks} for _ in range(2))
-        for name, stack in stacks.items():
-            timed(name, stack, base_url, 50, THREADS)
-        for _ in range(given.rounds):
-            for name, stack in stacks.items():
-                rates[name].append(timed(name, stack, base_url, given.tasks, THREADS)[0])
-                lone_ms[name] += timed(name, stack, base_url, LONE_TASKS, 1)[1]
+        stacks = start_stacks(running, folder, base_url, given.threads, not given.no_litellm)
+
+        def measure(name):
+            rate, _ = timed(name, stacks[name], base_url, given.tasks, given.threads)
+            return rate, timed(name, stacks[name], base_url, LONE_TASKS, 1)[1]
+
+        rounds = in_turns(given.rounds, *(partial(measure, name) for name in stacks))
+        rates = {name: [rate for rate, _ in own] for name, own in zip(stacks, rounds, strict=True)}
+        lone_ms = {
+            name: quantiles([ms for _, times_ms in own for ms in times_ms], n=100)
+            for name, own in zip(stacks, rounds, strict=True)
+        }
         stacks["Tierline"].assert_books_balance()
         for name, stack in stacks.items():
-            percentiles = quantiles(lone_ms[name], n=100)
+            added_ms = [lone_ms[name][place] - lone_ms[UNRECORDED][49] for place in (49, 98)]
             rss_mib = sum(psutil.Process(pid).memory_info().rss for pid in stack.pids) / 2**20
             print(
-                f"{name}: {median(rates[name]):.0f} steps a second, "
-                f"{with_range(ratios(rates[name], rates['DBOS']))} times DBOS; a step alone "
-                f"{percentiles[49]:.1f} ms (p99 {percentiles[98]:.1f} ms); {rss_mib:.0f} MiB"
+                f"{name}: {with_range(rates[name], 0)} steps a second; Tierline does "
+                f"{with_range(ratios(rates['Tierline'], rates[name]))} times that; it adds "
+                f"{added_ms[0]:.1f} ms (p99 {added_ms[1]:.1f} ms); {rss_mib:.0f} MiB"
             )
 
 

@@ -1,6 +1,6 @@
 """One process of a stack that Tierline is measured beside. It runs in the peers' environment.
 
-    python peer_worker.py sdk|dbos|dbos-lines BASE_URL DATABASE_URL
+    python peer_worker.py sdk-lines|dbos|dbos-lines BASE_URL DATABASE_URL
 
 Each line of input is JSON, [tasks, threads, steps, prompt], and is answered with the outputs.
 Workflows are called straight from the threads, which spares DBOS its queue and any dispatch.
@@ -12,7 +12,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
-from dbos import DBOS
 
 stack, base_url, database_url = sys.argv[1:]
 client = openai.OpenAI(base_url=base_url, api_key="sk-benchmark", max_retries=0)
@@ -49,8 +48,10 @@ def task(steps, prompt):
     return {"answer": answer, "times_ms": times_ms}
 
 
-ask = ask_by_lines if stack == "dbos-lines" else ask_by_stream
-if stack != "sdk":
+ask = ask_by_lines if stack.endswith("-lines") else ask_by_stream
+if is_durable := stack.startswith("dbos"):
+    from dbos import DBOS
+
     DBOS(config={"name": "peer", "system_database_url": database_url, "log_level": "ERROR"})
     ask, task = DBOS.step()(ask), DBOS.workflow()(task)
     DBOS.launch()
@@ -59,4 +60,5 @@ for line in sys.stdin:
     tasks, threads, steps, prompt = json.loads(line)
     with ThreadPoolExecutor(threads) as pool:
         print(json.dumps(list(pool.map(task, [steps] * tasks, [prompt] * tasks))), flush=True)
-DBOS.destroy()
+if is_durable:
+    DBOS.destroy()

@@ -10,7 +10,9 @@ import signal
 import tempfile
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
+from statistics import mean
 
 from benchmarks.instant_server import instant_server, take_counts
 from benchmarks.rounds import in_turns, ratios, with_range
@@ -55,8 +57,8 @@ def cap(servers, folder, base_url, rounds):
         rig.assert_books_balance()
     print(
         f"With commits of {COMMIT_DELAY_MS} ms: {with_range(capped, 0)} steps a second under one "
-        f"cap, {with_range(ratios(capped, free))} times the rate with none; one locked row would "
-        f"allow {1000 / COMMIT_DELAY_MS / 2:.0f}"
+        f"cap, {with_range(ratios(capped, free))} times the rate with none; one row locked by "
+        f"each call's own commits would allow {1000 / COMMIT_DELAY_MS / 2:.0f}, by arithmetic"
     )
 
 
@@ -65,14 +67,18 @@ def length(servers, folder, base_url, rounds):
         # `hurried` has a latency budget, so each of its steps also asks what is left of it.
         for workflow in ("task", "hurried"):
             long, short = in_turns(
-                rounds,
-                lambda w=workflow: 1000 / rig.steps_per_s(1, 500, workflow=w),
-                lambda w=workflow: 1000 / rig.steps_per_s(10, 50, workflow=w, threads=1),
+                rounds, *(partial(_ms_a_step_of, rig, workflow, steps) for steps in (500, 50))
             )
             print(
                 f"A step of a 500-step '{workflow}' takes {with_range(long, 1)} ms, "
                 f"{with_range(ratios(long, short))} times that of a 50-step one"
             )
+
+
+def _ms_a_step_of(rig, workflow, steps):
+    """As the workflow timed them, so that the short tasks' extra submissions do not count."""
+    outputs = rig.run(500 // steps, steps, workflow=workflow, threads=1)
+    return mean(ms for output in outputs for ms in output["times_ms"])
 
 
 def queue(servers, folder, base_url, rounds):
