@@ -22,6 +22,10 @@ class NotFound(TierlineError):
     """No task has that id or key."""
 
 
+class Forbidden(TierlineError):
+    """The key's role or tenant does not allow it."""
+
+
 class Conflict(TierlineError):
     """The request does not fit what is already stored, such as a key used for another task."""
 

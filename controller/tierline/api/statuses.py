@@ -1,8 +1,16 @@
 """The HTTP status of each error. The server reads it one way, and the client the other."""
 
-from tierline.errors import Conflict, InvalidRequest, NotFound, TierlineError, Unavailable
+from tierline.errors import (
+    Conflict,
+    Forbidden,
+    InvalidRequest,
+    NotFound,
+    TierlineError,
+    Unavailable,
+)
 
 STATUS_OF: dict[type[TierlineError], int] = {
+    Forbidden: 403,
     NotFound: 404,
     Conflict: 409,
     InvalidRequest: 422,

@@ -31,5 +31,6 @@ def upgrade() -> None:
         "metrics",
         "finance",
         "finance_comments",
+        "keys",
         "plans",
     )
