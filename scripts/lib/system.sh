@@ -15,6 +15,7 @@ package_names() {
     apt-get:compiler) echo build-essential python3-dev ;;
     apt-get:venv) "${python:?}" -c 'import sys; print("python3.%d-venv" % sys.version_info[1])' ;;
     apt-get:postgres) echo postgresql ;;
+    apt-get:chromium) echo chromium fonts-liberation ;;
     apt-get:redis) echo redis-server ;;
     dnf:compiler) echo gcc gcc-c++ make python3-devel ;;
     dnf:venv) echo python3-pip ;;
@@ -27,7 +28,7 @@ package_names() {
   esac
 }
 
-# install_system NEED...; a need is compiler, venv, git, iproute2, postgres or redis.
+# install_system NEED...; a need is compiler, venv, git, chromium, iproute2, postgres or redis.
 install_system() {
   local manager need packages=()
   for manager in apt-get dnf brew ""; do

@@ -13,12 +13,14 @@ from tierline.api.otlp import receive_traces
 from tierline.api.responses import handle_errors, reply
 from tierline.broker import Broker
 from tierline.config.project import Project
+from tierline.dashboard.app import Dashboard
 from tierline.errors import Unavailable
 from tierline.health import find_obstacles
 from tierline.metrics.scrape import CONTENT_TYPE, Scraper
 from tierline.store import retention, signals, submissions, tasks
 from tierline.store.database import Database
 from tierline.store.draft_erasure import erase_drafts
+from tierline.store.keys import Keyring
 from tierline.store.outcomes import OutcomeRecord, record_outcome
 from tierline.validation import Strict, Usd
 
@@ -39,6 +41,10 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
         dependencies=[Depends(HTTPBearer(auto_error=False))],
     )
     app.add_middleware(Gate, admin_key=admin_key)
+    keyring = Keyring(database, admin_key)
+    app.add_middleware(
+        Dashboard, project=project, database=database, broker=broker, keyring=keyring
+    )
     handle_errors(app)
     receive_traces(app, project.config, database)
     streams = EventStreams(project.config, database, broker.redis)

@@ -4,8 +4,8 @@ import json
 import logging
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, TypeVar, cast
 
@@ -21,11 +21,12 @@ from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from tierline.errors import Unavailable
 from tierline.store.group_commit import GroupCommit
-from tierline.store.snapshot import connection_settings, not_a_url, unreachable
+from tierline.store.snapshot import Reader, connection_settings, not_a_url, snapshot_on, unreachable
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+_OUTAGES = (OperationalError, InterfaceError, PoolTimeout)
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 # Set once connected, since a pooler refuses them as startup options.
 _SERVER_PATIENCE = (
@@ -76,7 +77,7 @@ class Database:
                         raise
                     result = connection.execute(statement, parameters)
                 return list(result.mappings()) if result.returns_rows else []
-        except (OperationalError, InterfaceError, PoolTimeout) as error:
+        except _OUTAGES as error:
             raise unreachable(self.address, getattr(error, "orig", None) or error) from None
 
     def value(self, statement: Executable | str, /, **parameters: Any) -> Any:
@@ -106,14 +107,9 @@ class Database:
         for function, arguments in calls:
             columns.append(_numbered_call(function, tuple(arguments), len(values) + 1))
             values += arguments.values()
-        try:
-            pooled = self.engine.raw_connection()
-        except (psycopg.Error, OperationalError, InterfaceError, PoolTimeout) as error:
-            raise unreachable(self.address, getattr(error, "orig", None) or error) from None
-        connection = cast(psycopg.Connection, pooled.driver_connection)
-        try:
-            if (adapter := pooled.info.get("adapter")) is None:
-                adapter = pooled.info["adapter"] = Transformer(connection)
+        with self._borrow() as (connection, notes):
+            if (adapter := notes.get("adapter")) is None:
+                adapter = notes["adapter"] = Transformer(connection)
             with suppress(psycopg.Error):
                 dumped = adapter.dump_sequence(values, [PyFormat.TEXT] * len(values))
                 sql = f"SELECT {', '.join(columns)}".encode()
@@ -121,11 +117,26 @@ class Database:
                 if result.status == ExecStatus.TUPLES_OK:
                     adapter.set_pgresult(result)
                     return (adapter.load_row(0, tuple) or ())[1:]
-            if connection.closed:
-                pooled.invalidate()
             return ()
-        finally:
-            pooled.close()
+
+    @contextmanager
+    def snapshot(self) -> Iterator[Reader]:
+        """Reads as of one moment. It keeps a connection, so take no other inside it."""
+        with self._borrow() as (connection, _), snapshot_on(connection) as reader:
+            yield reader
+
+    @contextmanager
+    def _borrow(self) -> Iterator[tuple[psycopg.Connection[Any], dict[Any, Any]]]:
+        """One of the pool's connections, and what is noted on it."""
+        try:
+            pooled = self.engine.raw_connection()
+            connection = cast(psycopg.Connection, pooled.driver_connection)
+            try:
+                yield connection, pooled.info
+            finally:
+                (pooled.invalidate if connection.closed else pooled.close)()
+        except (psycopg.OperationalError, psycopg.InterfaceError, *_OUTAGES) as error:
+            raise unreachable(self.address, getattr(error, "orig", None) or error) from None
 
     def close(self) -> None:
         self.engine.dispose()

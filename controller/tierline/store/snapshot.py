@@ -35,12 +35,13 @@ class Reader(Protocol):
 
 
 class _Snapshot:
-    def __init__(self, connection: psycopg.Connection[DictRow]) -> None:
-        self._connection = connection
+    def __init__(self, connection: psycopg.Connection[Any]) -> None:
+        self._cursor = connection.cursor(row_factory=dict_row)
 
     def rows(self, statement: str, /, **parameters: Any) -> list[DictRow]:
         query = _PARAMETER.sub(r"%(\1)s", statement.replace("%", "%%"))
-        return self._connection.execute(query, parameters).fetchall()
+        # A prepared statement's generic plan would not know which days are asked for.
+        return self._cursor.execute(query, parameters, prepare=False).fetchall()
 
     def value(self, statement: str, /, **parameters: Any) -> Any:
         rows = self.rows(statement, **parameters)
@@ -56,15 +57,26 @@ def snapshot(url: str) -> Iterator[Reader]:
     except psycopg.ProgrammingError:
         raise not_a_url() from None
     try:
-        with psycopg.connect(url, row_factory=dict_row, **connection_settings(parts)) as connection:
-            connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
-            connection.read_only = True
-            # Compiling a report's query takes longer than running it.
-            connection.execute("SET LOCAL jit = off; SET LOCAL work_mem = '64MB'")
-            yield _Snapshot(connection)
+        with (
+            psycopg.connect(url, autocommit=True, **connection_settings(parts)) as connection,
+            snapshot_on(connection) as reader,
+        ):
+            yield reader
     except (psycopg.OperationalError, psycopg.InterfaceError) as error:
         host, port = parts.get("host", "localhost"), parts.get("port", 5432)
         raise unreachable(f"{host}:{port}/{parts.get('dbname', '')}", error) from None
+
+
+@contextmanager
+def snapshot_on(connection: psycopg.Connection[Any]) -> Iterator[Reader]:
+    with connection.transaction():
+        # Compiling a report's query takes longer than running it.
+        connection.execute(
+            "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY; "
+            "SET LOCAL jit = off; SET LOCAL work_mem = '64MB'",
+            prepare=False,
+        )
+        yield _Snapshot(connection)
 
 
 def connection_settings(in_url: Container[str]) -> dict[str, Any]:

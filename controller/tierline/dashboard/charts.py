@@ -1,0 +1,64 @@
+"""A chart's series, as `static/charts.js` takes them."""
+
+from collections import defaultdict
+from datetime import date
+from decimal import Decimal
+from typing import Any
+
+from tierline.dashboard.blocks import Chart, Row
+from tierline.dashboard.cells import NUMERIC, columns_of
+
+# As many as the style sheet has colours.
+_MOST_SERIES = 8
+_MOST_RANKED = 10
+
+
+def chart_spec(chart: Chart) -> dict[str, Any]:
+    columns = {column.key: column for column in columns_of(chart.table)}
+    rows = list(chart.table.rows)
+    if chart.style == "ranked":
+        rows = sorted(rows, key=lambda row: -sum(row[key] or 0 for key in chart.y))[:_MOST_RANKED]
+    if chart.split:
+        series = _split(rows, chart)
+    else:
+        series = {
+            columns[key].header: [(row[chart.x], row[key]) for row in rows] for key in chart.y
+        }
+    x = columns[chart.x]
+    is_dated = bool(rows) and isinstance(rows[0][chart.x], date)
+    return {
+        "style": chart.style,
+        "x": {
+            "form": "date" if is_dated else x.form if x.form in NUMERIC else "text",
+            "title": x.header,
+        },
+        "y": {"form": columns[chart.y[0]].form, "title": columns[chart.y[0]].header},
+        "series": [
+            {"name": name, "points": [[_plain(x), _plain(y)] for x, y in points]}
+            for name, points in series.items()
+        ],
+        "marks": [[label, _plain(x), _plain(y)] for label, x, y in chart.marks],
+    }
+
+
+def _split(rows: list[Row], chart: Chart) -> dict[str, list[tuple[Any, Any]]]:
+    """In a stack, the smallest series are added up as one. Otherwise they are left to the table."""
+    [key] = chart.y
+    by_name: dict[str, dict[Any, Any]] = defaultdict(dict)
+    for row in rows:
+        by_name[str(row[chart.split] or "None")][row[chart.x]] = row[key]
+    names = sorted(by_name, key=lambda name: -sum(y or 0 for y in by_name[name].values()))
+    if len(names) > _MOST_SERIES and chart.style != "line":
+        others: dict[Any, Any] = defaultdict(int)
+        for name in names[_MOST_SERIES - 1 :]:
+            for x, y in by_name[name].items():
+                others[x] += y or 0
+        kept = {name: by_name[name] for name in sorted(names[: _MOST_SERIES - 1])}
+        return {name: [*points.items()] for name, points in (kept | {"All others": others}).items()}
+    return {name: list(by_name[name].items()) for name in sorted(names[:_MOST_SERIES])}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Decimal):
+        return float(value)
+    return value.isoformat() if isinstance(value, date) else value

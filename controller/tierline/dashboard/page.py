@@ -1,0 +1,127 @@
+"""How a page is declared, and what it is told of a request."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from datetime import date
+from typing import Any
+from urllib.parse import urlencode
+
+from tierline.access import Caller, Right
+from tierline.broker import Broker
+from tierline.config.project import Project
+from tierline.dashboard.blocks import Block
+from tierline.errors import InvalidRequest
+from tierline.reports.selection import GROUP, Selection
+from tierline.store.database import Database
+from tierline.store.snapshot import Reader
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A field of a page's filter bar, kept in the URL under its name."""
+
+    name: str
+    label: str
+    choices: Sequence[str] = ()
+    """The first is the default, and "" stands for all. With none, any text will do."""
+    kind: str = "text"
+
+
+DAYS = (Filter("since", "From", kind="date"), Filter("until", "To", kind="date"))
+GROUPS = tuple(Filter(name, name.replace("_", " ").capitalize()) for name in GROUP)
+PER = Filter("per", "By", ("day", "week", "month"))
+
+
+@dataclass(frozen=True)
+class Visit:
+    caller: Caller
+    project: Project
+    database: Database
+    broker: Broker
+    page: "Page"
+    path: str
+    path_params: Mapping[str, str]
+    query: Mapping[str, str]
+    """Without blank values."""
+    form: Mapping[str, str] = field(default_factory=dict)
+    """What was posted. A page that is shown again after an error refills its fields from it."""
+
+    @property
+    def tenant(self) -> str | None:
+        """The key's, or else the filter's."""
+        return self.caller.tenant_for(self.query.get("tenant"))
+
+    @property
+    def is_filtered(self) -> bool:
+        return any(own.name in self.query for own in self.page.filters if own is not PER)
+
+    def snapshot(self) -> AbstractContextManager[Reader]:
+        return self.database.snapshot()
+
+    def chosen(self, wanted: Filter) -> str:
+        value = self.query.get(wanted.name, next(iter(wanted.choices), ""))
+        if wanted.choices and value not in wanted.choices:
+            known = ", ".join(filter(None, wanted.choices))
+            raise InvalidRequest(f"`{wanted.name}` cannot be '{value}'; use one of: {known}")
+        return value
+
+    def selection(self, *by: str) -> Selection:
+        """From the page's own filters, and always within the key's tenant."""
+        own = {each.name for each in self.page.filters}
+        only = {name: self.query[name] for name in GROUP if name in own and name in self.query}
+        since, until = (self._day(name) if name in own else None for name in ("since", "until"))
+        if since and until and since > until:
+            raise InvalidRequest(f"{since} is after {until}; swap the two dates")
+        tenant = self.caller.tenant_for(only.get("tenant"))
+        return Selection(by, since, until, only | ({"tenant": tenant} if tenant else {}))
+
+    def url(self, path: str | None = None, **changes: Any) -> str:
+        """This page or another, with this query and those changes. None drops a name."""
+        query = {name: value for name, value in {**self.query, **changes}.items() if value}
+        return (path or self.path) + (f"?{urlencode(query)}" if query else "")
+
+    def url_of(self, other: "Page") -> str:
+        """With the filters that the two pages share."""
+        shared = {each.name for each in other.filters if each in self.page.filters}
+        return self.url(other.path, **{name: None for name in self.query if name not in shared})
+
+    def _day(self, name: str) -> date | None:
+        if name not in self.query:
+            return None
+        try:
+            day = date.fromisoformat(self.query[name])
+        except ValueError:
+            day = date.min
+        if not 1970 <= day.year < 3000:
+            raise InvalidRequest(f"'{self.query[name]}' is not a day; write it as YYYY-MM-DD")
+        return day
+
+
+@dataclass(frozen=True)
+class Action:
+    """A form posts to its own page, with the action's name in the field `action`."""
+
+    needs: Right
+    do: Callable[[Visit], str]
+    """Gives a sentence to show. Its TierlineError is shown over the page."""
+
+
+@dataclass(frozen=True)
+class Page:
+    path: str
+    title: str
+    needs: Right
+    show: Callable[[Visit], Sequence[Block]]
+    about: str = ""
+    filters: Sequence[Filter] = ()
+    actions: Mapping[str, Action] = field(default_factory=dict)
+    is_live: bool = False
+    """The browser reads it again every few seconds."""
+    under: str | None = None
+    """For a page that is not in the menu: the path of the one that it belongs to."""
+    over_all_tenants: bool = False
+    """Closed to a key that has a tenant."""
+
+    def is_open_to(self, caller: Caller) -> bool:
+        return caller.may(self.needs) and not (self.over_all_tenants and caller.tenant)

@@ -1,0 +1,5 @@
+"""The engineering pages."""
+
+from tierline.dashboard.page import Page
+
+PAGES: list[Page] = []

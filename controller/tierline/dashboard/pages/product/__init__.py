@@ -1,0 +1,5 @@
+"""The product pages."""
+
+from tierline.dashboard.page import Page
+
+PAGES: list[Page] = []

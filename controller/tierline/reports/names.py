@@ -1,0 +1,21 @@
+"""The names that a report can be narrowed to."""
+
+from tierline.reports.selection import GROUP
+from tierline.store.snapshot import Reader
+
+_MOST_NAMES = 200
+
+
+def names_in_use(database: Reader, tenant: str | None) -> dict[str, list[str]]:
+    """By dimension, some of those of the last 90 days that have a task."""
+    lists = ", ".join(f"(array_agg(DISTINCT {n}))[1:{_MOST_NAMES}] AS {n}" for n in GROUP)
+    [row] = database.rows(
+        f"""
+        SELECT {lists} FROM (
+            SELECT DISTINCT {", ".join(GROUP)} FROM tierline.task_sums
+            WHERE day > (SELECT max(day) FROM tierline.task_sums) - 90 AND lines > 0
+              AND tenant = coalesce(:tenant, tenant)) groups
+        """,
+        tenant=tenant,
+    )
+    return {name: names or [] for name, names in row.items()}
