@@ -1,0 +1,33 @@
+"""To a key that has a tenant, another tenant's ids look like ids that do not exist."""
+
+from uuid import UUID
+
+from tierline.access import Caller
+from tierline.errors import NotFound
+from tierline.store.database import Database
+from tierline.store.tasks import no_such_task, parse_task_id
+
+
+def require_own_task(database: Database, caller: Caller, task_id: UUID | str) -> UUID:
+    """The id, parsed. For a key with no tenant it does not check that the task exists."""
+    parsed = parse_task_id(str(task_id))
+    query = "SELECT tenant FROM tierline.tasks WHERE id = :id"
+    if caller.tenant and database.value(query, id=parsed) != caller.tenant:
+        raise no_such_task(parsed)
+    return parsed
+
+
+def require_own_question(database: Database, caller: Caller, question_id: UUID | str) -> None:
+    missing = NotFound(
+        f"there is no question {str(question_id)!r:.80}; `tierline questions` shows their ids"
+    )
+    try:
+        parsed = UUID(str(question_id))
+    except ValueError:
+        raise missing from None
+    query = """
+        SELECT t.tenant FROM tierline.steps s JOIN tierline.tasks t ON t.id = s.task_id
+        WHERE s.id = :id AND s.kind = 'human'
+    """
+    if caller.tenant and database.value(query, id=parsed) != caller.tenant:
+        raise missing
