@@ -12,7 +12,6 @@ from tierline.workflows.output import output_type
 from tierline_workers.models.gbnf import literal
 from tierline_workers.models.grammar import Grammar
 from tierline_workers.models.params import SamplingParams
-from tierline_workers.models.sampler import Sampler
 
 LABELS = output_type(Literal["Paris_in_the_spring", "Rome_by_night"]).schema
 
@@ -27,9 +26,9 @@ def batches(model, monkeypatch):
     """The tokens of each call to the model."""
     batches, read = [], model._context.read
 
-    def record(tokens):
+    def record(tokens, **options):
         batches.append(list(tokens))
-        read(tokens)
+        read(tokens, **options)
 
     monkeypatch.setattr(model._context, "read", record)
     return batches
@@ -77,24 +76,54 @@ def test_the_tree_finds_what_a_pass_over_the_vocabulary_finds(vocabulary, rule):
             grammar.accept(next(int(token) for token in allowed if not vocabulary.is_end(token)))
 
 
-def test_forced_tokens_count_toward_penalties(vocabulary):
-    (one,), (two,) = vocabulary.encode(" one"), vocabulary.encode(" two")
-    logits = np.zeros(vocabulary.size, dtype=np.float32)
-    logits[[one, two]] = 5, 4
-    grammar = 'root ::= " one," (" one" | " two")'
-    with closing(Sampler(vocabulary, SamplingParams(presence_penalty=2), grammar)) as sampler:
-        assert one in sampler.take_forced(9)
-        assert sampler.pick(logits) == two
+def pieces_of(model, request, sampling=None):
+    pieces = []
+    model.generate(request, timeout_s=60, on_text=pieces.append, sampling=sampling)
+    return pieces
+
+
+@pytest.mark.parametrize("params", [{}, {"temperature": 1, "seed": 3, "presence_penalty": 1}])
+def test_the_model_splits_forced_text_as_it_would_unaided(model, vocabulary, monkeypatch, params):
+    properties = {"zzcity": {"enum": ["Paris", "Rome"]}, "isbig": {"type": "boolean"}}
+    schema = {"properties": properties, "required": list(properties)}
+    request, sampling = ask("Name a city.", 40, output_schema=schema), SamplingParams(**params)
+    guessed, remembered = (pieces_of(model, request, sampling) for _ in range(2))
+    monkeypatch.setattr(model, "_skips_forced", False)
+    unaided = pieces_of(model, request, sampling)
+
+    text = "".join(unaided)
+    assert "".join(guessed) == "".join(remembered) == text
+    last_choice = next(i for i in range(len(unaided)) if "".join(unaided[:i]).count(":") == 2)
+    assert guessed[:last_choice] == remembered[:last_choice] == unaided[:last_choice]
+    tokenizers = [vocabulary.piece(token).decode() for token in vocabulary.encode(text)]
+    if not sampling.temperature:
+        assert unaided[:last_choice] != tokenizers[:last_choice], "choose a case where they differ"
+
+
+def test_a_wrong_draft_is_forgotten_and_the_right_one_kept_for_its_tenant(model, batches):
+    def calls(tenant):
+        batches.clear()
+        answer = model.generate(request, timeout_s=60, tenant=tenant)
+        read = b"".join(map(model._vocabulary.piece, model._context.tokens)).decode()
+        assert answer.text.startswith(read.rpartition("assistant\n")[2])
+        return len(batches)
+
+    schema = {"properties": {"zzcity": {"enum": ["Paris", "Rome"]}}, "required": ["zzcity"]}
+    request = ask("Name a city.", output_schema=schema)
+    first, second, stranger = calls("a"), calls("a"), calls("b")
+    assert first == stranger > second == 1
 
 
 def test_a_label_takes_one_call_and_is_streamed_and_counted_as_if_written(
-    model, vocabulary, batches, monkeypatch
+    model, batches, monkeypatch
 ):
     request = ask("Which of them is in France?", output_schema=LABELS, wants_confidence=True)
     pieces = []
+    model.generate(request, timeout_s=60)
+    batches.clear()
     quick = model.generate(request, timeout_s=60, on_text=pieces.append)
     assert len(batches) == 1
-    assert pieces == [vocabulary.piece(token).decode() for token in vocabulary.encode(quick.text)]
+    assert "".join(pieces) == quick.text
     assert quick.usage.output_tokens == len(pieces)
 
     monkeypatch.setattr(model, "_skips_forced", False)
@@ -105,12 +134,11 @@ def test_a_label_takes_one_call_and_is_streamed_and_counted_as_if_written(
     assert quick.confidence == pytest.approx(slow.confidence, abs=0.1)
 
 
-def test_the_output_cap_holds_inside_forced_text(model, vocabulary):
-    whole = model.generate(ask("Which is in France?", output_schema=LABELS), timeout_s=60).text
-    tokens = vocabulary.encode(whole)
+def test_the_output_cap_holds_inside_forced_text(model):
+    tokens = pieces_of(model, ask("Which is in France?", output_schema=LABELS))
     for cap in (2, 4, 5, 7, len(tokens)):
         cut = model.generate(ask("Which is in France?", cap, output_schema=LABELS), timeout_s=60)
-        assert cut.text.encode() == b"".join(map(vocabulary.piece, tokens[:cap]))
+        assert cut.text == "".join(tokens[:cap])
         assert cut.usage.output_tokens == cap
         assert cut.finish_reason == ("stop" if cap == len(tokens) else "length")
 

@@ -67,7 +67,7 @@ class Context:
         assert memory is not None and vocabulary is not None
         self._memory = memory
         self._vocabulary_size = llama_cpp.llama_vocab_n_tokens(vocabulary)
-        self._can_step_back = not (
+        self.can_step_back = not (
             llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
         )
         self.tokens: list[int] = []
@@ -83,7 +83,7 @@ class Context:
         self, prompt: list[int], *, tenant: str | None = None, instruction_tokens: int = 0
     ) -> int:
         """Leave in the cache the longest start of `prompt` known to `tenant`; return its length."""
-        if not self._can_step_back:
+        if not self.can_step_back:
             self._truncate(0)
             return 0
         # The last token is always read again, for its logits.
@@ -105,17 +105,29 @@ class Context:
         self._prompt = wanted
         return len(self.tokens)
 
-    def read(self, tokens: Sequence[int]) -> None:
-        """Append at most BATCH_TOKENS."""
+    def read(self, tokens: Sequence[int], *, scored_tokens: int = 1) -> None:
+        """Append at most BATCH_TOKENS, and score what may follow each of the last few."""
         array = (llama_cpp.llama_token * len(tokens))(*tokens)
-        if llama_cpp.llama_decode(self._handle, llama_cpp.llama_batch_get_one(array, len(array))):
+        is_scored = (ctypes.c_int8 * len(tokens))()
+        is_scored[-scored_tokens:] = [1] * scored_tokens
+        batch = llama_cpp.llama_batch_get_one(array, len(array))
+        batch.logits = is_scored
+        if llama_cpp.llama_decode(self._handle, batch):
             self._truncate(0)
             raise RuntimeError(f"llama.cpp failed to decode: {native.take_error()}")
         self.tokens.extend(tokens)
 
-    def logits(self) -> NDArray[np.float32]:
-        """The scores of the next token; valid until the next `read`."""
-        pointer = llama_cpp.llama_get_logits_ith(self._handle, -1)
+    def step_back(self, count_tokens: int) -> None:
+        """Forget the end of the latest `read`. Needs `can_step_back`."""
+        length = len(self.tokens) - count_tokens
+        if not llama_cpp.llama_memory_seq_rm(self._memory, 0, length, -1):
+            self._truncate(0)
+            raise RuntimeError("llama.cpp failed to forget a draft")
+        del self.tokens[length:]
+
+    def logits(self, *, back_tokens: int = 0) -> NDArray[np.float32]:
+        """The scores of the next token, or of an earlier one; valid until the next `read`."""
+        pointer = llama_cpp.llama_get_logits_ith(self._handle, -1 - back_tokens)
         return np.ctypeslib.as_array(pointer, shape=(self._vocabulary_size,))
 
     def _truncate(self, length: int) -> None:

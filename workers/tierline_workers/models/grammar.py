@@ -1,7 +1,7 @@
 """A reply's place in its grammar: which tokens may come next, and which must."""
 
 import codecs
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from typing import Any, Self
 
 import llama_cpp
@@ -43,6 +43,12 @@ class Grammar:
     def close(self) -> None:
         llama_cpp.llama_sampler_free(self._handle)
 
+    def copy(self) -> AbstractContextManager[Self]:
+        """One at the same place, with which to look ahead."""
+        twin = type(self)(self._vocabulary, llama_cpp.llama_sampler_clone(self._handle))
+        twin._lead = self._lead
+        return closing(twin)
+
     def accept(self, token: int) -> None:
         """`token` must be allowed, or llama.cpp aborts the process."""
         llama_cpp.llama_sampler_accept(self._handle, token)
@@ -67,10 +73,10 @@ class Grammar:
     def take_forced(self, most_tokens: int) -> list[int]:
         """Accept and return the tokens of the text that must come next.
 
-        The text is split as the tokenizer would split the whole reply, which is how the model
-        learned to read it. Where that depends on what follows, the choice is left to the model.
+        The text is split as the tokenizer would split the whole reply. Where that depends on
+        what follows, the tokens stop short.
         """
-        text, ends_reply = self._forced_text()
+        text, ends_reply = self.forced_text()
         if not text:
             return []
         tokens = self._split(text, after=self._lead)
@@ -89,13 +95,13 @@ class Grammar:
     def _allowed_roots(self) -> Tokens:
         return self.allowed_among(self._vocabulary.tree.roots)
 
-    def _forced_text(self) -> tuple[bytes, bool]:
+    def forced_text(self) -> tuple[bytes, bool]:
         """The bytes that must come next, and whether the reply must end after them."""
         roots = self._allowed_roots()
         if len(roots) != 1:
             return b"", False
         text, vocabulary = b"", self._vocabulary
-        with closing(Grammar(vocabulary, llama_cpp.llama_sampler_clone(self._handle))) as scout:
+        with self.copy() as scout:
             while len(roots) == 1 and len(text) < _MAX_FORCED_BYTES:
                 if vocabulary.is_end(root := int(roots[0])):
                     break

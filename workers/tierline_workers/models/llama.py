@@ -17,6 +17,7 @@ from tierline.errors import ConfigError
 from tierline.steps.engine import EngineError, ModelAnswer, ModelRequest, Timing, Usage
 from tierline_workers.models.confidence import ConfidenceMeter
 from tierline_workers.models.context import BATCH_TOKENS, Context
+from tierline_workers.models.drafts import Drafter, Habits
 from tierline_workers.models.params import SamplingParams, parse_params
 from tierline_workers.models.prompt import Prompt, build_prompt
 from tierline_workers.models.sampler import Sampler
@@ -102,6 +103,7 @@ class LlamaModel:
             raise ConfigError(f"threads is {threads}; set it to 1 or more")
         self._context = Context(path, context_tokens=context_tokens, threads=threads)
         self._vocabulary = Vocabulary(self._context.model, str(path))
+        self._habits = Habits()
         self._lock = threading.Lock()
         self._is_closed = False
 
@@ -154,10 +156,12 @@ class LlamaModel:
                 generation.meter = ConfidenceMeter(expects_json=prompt.has_schema)
             sampler = Sampler(self._vocabulary, sampling or self._sampling, prompt.grammar)
             with closing(sampler):
-                opening = self._take_forced(sampler, request.max_output_tokens)
-                self._read_prompt(generation, tokens, opening, tenant)
+                drafter = self._drafter(sampler, prompt, tenant)
+                draft = self._draft(drafter, request.max_output_tokens)
+                draft = [] if drafter.ends_reply else draft
+                draft = self._read_prompt(generation, tokens, draft, tenant)
                 finished = self._write_reply(
-                    generation, sampler, opening, request.max_output_tokens
+                    generation, sampler, drafter, draft, request.max_output_tokens
                 )
             return generation.answer(finished=finished)
         finally:
@@ -178,54 +182,90 @@ class LlamaModel:
                 "or raise context_tokens",
             )
 
+    def _drafter(self, sampler: Sampler, prompt: Prompt, tenant: str | None) -> Drafter:
+        instructions = tuple(turn for turn in prompt.turns if turn.role == "system")
+        grammar = sampler.grammar if self._skips_forced else None
+        step = (tenant, instructions, prompt.grammar)
+        return Drafter(self._vocabulary, grammar, self._habits, step)
+
+    def _draft(self, drafter: Drafter, room_tokens: int) -> list[int]:
+        draft = drafter.draft(room_tokens)
+        return draft if drafter.ends_reply or self._context.can_step_back else []
+
     def _read_prompt(
-        self, generation: _Generation, tokens: list[int], opening: list[int], tenant: str | None
-    ) -> None:
-        """The reply's forced `opening` goes in the prompt's last batch."""
+        self, generation: _Generation, tokens: list[int], draft: list[int], tenant: str | None
+    ) -> list[int]:
+        """Returns as `_read` does."""
         instruction_tokens = self._vocabulary.count_instructions(generation.prompt.turns, tokens)
         generation.input_tokens = generation.cached_tokens = self._context.reuse(
             tokens, tenant=tenant, instruction_tokens=instruction_tokens
         )
-        known = tokens + opening
-        for start in range(generation.cached_tokens, len(known), BATCH_TOKENS):
-            generation.check_deadline()
-            self._context.read(known[start : start + BATCH_TOKENS])
+        try:
+            draft = self._read(generation, tokens[generation.cached_tokens :], draft)
+        finally:
             generation.input_tokens = min(len(self._context.tokens), len(tokens))
         generation.first_token_s = time.monotonic()
+        return draft
+
+    def _read(self, generation: _Generation, tokens: list[int], draft: list[int]) -> list[int]:
+        """Read `tokens`, and as much of `draft` as fits in their last batch; return that much."""
+        draft = draft[: -len(tokens) % BATCH_TOKENS]
+        known = tokens + draft
+        for start in range(0, len(known), BATCH_TOKENS):
+            generation.check_deadline()
+            is_last = start + BATCH_TOKENS >= len(known)
+            self._context.read(
+                known[start : start + BATCH_TOKENS], scored_tokens=1 + len(draft) if is_last else 1
+            )
+        return draft
 
     def _write_reply(
-        self, generation: _Generation, sampler: Sampler, opening: list[int], max_output_tokens: int
+        self,
+        generation: _Generation,
+        sampler: Sampler,
+        drafter: Drafter,
+        draft: list[int],
+        max_output_tokens: int,
     ) -> bool:
-        """Whether the reply came to its own end."""
-        forced = opening
+        """Whether the reply came to its own end. The model has read `draft` already."""
         unread: list[int] = []
         while True:
-            for token in forced:
-                generation.write(self._vocabulary.piece(token))
             # After a closing brace there is no need to ask the model for its end token.
             if generation.prompt.expects_json(generation.reply) and sampler.satisfied():
                 return True
-            room_tokens = max_output_tokens - generation.output_tokens
-            if not room_tokens:
+            if not (room_tokens := max_output_tokens - generation.output_tokens):
                 return False
-            for start in range(0, len(unread), BATCH_TOKENS):
-                generation.check_deadline()
-                self._context.read(unread[start : start + BATCH_TOKENS])
-            logits = self._context.logits()
+            if unread:
+                draft = self._draft(drafter, room_tokens)
+                if draft and drafter.ends_reply:
+                    for token in draft:
+                        generation.write(self._vocabulary.piece(token))
+                        sampler.accept(token)
+                    unread += draft
+                    continue
+                draft, unread = self._read(generation, unread, draft), []
+            logits = self._context.logits(back_tokens=len(draft))
             token = sampler.pick(logits)
             if self._vocabulary.is_end(token):
                 generation.output_tokens += 1
                 return True
-            odds = partial(self._odds, sampler, logits, token)
+            odds = partial(self._odds, sampler, drafter, logits, token)
             generation.write(self._vocabulary.piece(token), odds)
             sampler.accept(token)
-            forced = self._take_forced(sampler, room_tokens - 1)
-            unread = [token, *forced]
+            drafter.note(token)
+            if draft and token == draft[0]:
+                draft = draft[1:]
+                continue
+            if draft:
+                self._context.step_back(len(draft))
+            unread = [token]
 
-    def _take_forced(self, sampler: Sampler, most_tokens: int) -> list[int]:
-        return sampler.take_forced(most_tokens) if self._skips_forced else []
-
-    def _odds(self, sampler: Sampler, logits: NDArray[np.float32], token: int) -> dict[str, float]:
+    def _odds(
+        self, sampler: Sampler, drafter: Drafter, logits: NDArray[np.float32], token: int
+    ) -> dict[str, float]:
+        # Doubt about how to split a text is no doubt about the answer.
+        if drafter.is_certain():
+            return {_spelling(self._vocabulary.piece(token)): 1.0}
         odds = sampler.odds(logits, token)
         return {_spelling(self._vocabulary.piece(each)): p for each, p in odds.items()}
 

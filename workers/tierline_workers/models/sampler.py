@@ -24,33 +24,26 @@ class Sampler:
 
     def __init__(self, vocabulary: Vocabulary, params: SamplingParams, grammar: str | None) -> None:
         self._vocabulary = vocabulary
-        self._grammar = None if grammar is None else Grammar.parse(vocabulary, grammar)
+        self.grammar = None if grammar is None else Grammar.parse(vocabulary, grammar)
         self._chain = _chain(params, vocabulary.size)
 
     def close(self) -> None:
         llama_cpp.llama_sampler_free(self._chain)
-        if self._grammar:
-            self._grammar.close()
+        if self.grammar:
+            self.grammar.close()
 
     def pick(self, logits: NDArray[np.float32]) -> int:
         """The next token. Pass it to `accept` before picking another."""
         # Checking one token is far cheaper than listing all that fit, and it usually passes.
         token = self._choose(self._vocabulary.writable_tokens, logits)
-        if self._grammar and not self._grammar.allows(token):
-            token = self._choose(self._grammar.allowed(), logits)
+        if self.grammar and not self.grammar.allows(token):
+            token = self._choose(self.grammar.allowed(), logits)
         return token
 
     def accept(self, token: int) -> None:
-        if self._grammar:
-            self._grammar.accept(token)
+        if self.grammar:
+            self.grammar.accept(token)
         llama_cpp.llama_sampler_accept(self._chain, token)
-
-    def take_forced(self, most_tokens: int) -> list[int]:
-        """The next tokens, as far as the grammar leaves no choice. They are already accepted."""
-        tokens = self._grammar.take_forced(most_tokens) if self._grammar else []
-        for token in tokens:
-            llama_cpp.llama_sampler_accept(self._chain, token)
-        return tokens
 
     def odds(self, logits: NDArray[np.float32], token: int) -> dict[int, float]:
         """The probabilities of `token` and its likeliest rivals, among what the grammar allows."""
@@ -61,17 +54,17 @@ class Sampler:
         best = writable[np.argpartition(scores, -_LIKELY_TOKENS)[-_LIKELY_TOKENS:]]
         likely = np.union1d(best, [token]).astype(np.int32)
         total_weight = weights.sum()
-        if self._grammar:
+        if self.grammar:
             rest_weight = total_weight - weights[likely].sum()
-            likely = self._grammar.allowed_among(likely)
+            likely = self.grammar.allowed_among(likely)
             total_weight = weights[likely].sum()
             if rest_weight > _NEGLIGIBLE_SHARE * total_weight:
-                total_weight = weights[self._grammar.allowed()].sum()
+                total_weight = weights[self.grammar.allowed()].sum()
         return {int(each): float(weights[each] / total_weight) for each in likely}
 
     def satisfied(self) -> bool:
         """Whether the grammar would let the reply end here."""
-        return not self._grammar or self._grammar.allows(*self._vocabulary.end_tokens)
+        return not self.grammar or self.grammar.allows(*self._vocabulary.end_tokens)
 
     def _choose(self, tokens: Tokens, logits: NDArray[np.float32]) -> int:
         if not len(tokens):
