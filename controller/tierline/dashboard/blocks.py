@@ -55,6 +55,8 @@ class Chart:
     """A series for each value of this key, from the one key in `y`."""
     marks: Sequence[tuple[str, Any, Any]] = ()
     """Points to pick out: label, x and y."""
+    interval: tuple[str, str] | None = None
+    """Keys of the low and high ends, drawn as whiskers on the first series of a line chart."""
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ def chart_spec(chart: Chart) -> dict[str, Any]:
             for name, points in series.items()
         ],
         "marks": [[label, _plain(x), _plain(y)] for label, x, y in chart.marks],
+        "interval": chart.interval and [[_plain(row[k]) for k in chart.interval] for row in rows],
     }
 
 

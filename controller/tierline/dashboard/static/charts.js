@@ -30,7 +30,13 @@ function trace(spec, series, place) {
     marker: { color, size: xs.length > 2 ? 6 : 10, symbol: place % 2 ? "diamond-open" : "circle" },
     // Dashed in turn, so that two lines that coincide both show.
     line: { color, width: 2, dash: place % 2 ? "dash" : "solid" },
+    ...(spec.interval && place === 0 && { error_y: whiskers(spec.interval, ys, color) }),
   };
+}
+
+function whiskers(ends, ys, color) {
+  const reach = (end) => ends.map((pair, at) => (pair[end] === null ? null : Math.abs(pair[end] - ys[at])));
+  return { array: reach(1), arrayminus: reach(0), color, thickness: 1, width: ys.length > 45 ? 0 : 3 };
 }
 
 function mark([label, x, y], place) {
