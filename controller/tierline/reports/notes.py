@@ -63,6 +63,13 @@ def warnings_on(total: Mapping[str, Any]) -> list[str]:
     return warnings
 
 
+def savings_caveat(baseline: str) -> str:
+    return (
+        f"Savings are an estimate: each step's last answer, token for token, at {baseline}'s "
+        "prices, as if right the first time and with no rework."
+    )
+
+
 def losing_steps(database: Reader, selection: Selection) -> list[str]:
     """Steps on which a tier, with its rework, cost more than the baseline would have."""
     baseline = baseline_of(database, selection)
@@ -70,6 +77,11 @@ def losing_steps(database: Reader, selection: Selection) -> list[str]:
     only = {name: value for name, value in selection.only.items() if name != "tier"}
     by_step = replace(selection, by=("workflow", "step", "tier"), only=only, currency=None)
     rows = summarise(database, SAVINGS, by_step)["rows"]
+    return losses_in(rows, baseline, selection.only.get("tier"))
+
+
+def losses_in(rows: list[dict[str, Any]], baseline: str, only_tier: str | None = None) -> list[str]:
+    """From the savings by workflow, step and tier."""
     # The baseline causes rework too. Where it has served the step, that is allowed for.
     usual_rework_usd = {
         (row["workflow"], row["step"]): row["rework_cost_usd"] / row["accepted"]
@@ -82,7 +94,7 @@ def losing_steps(database: Reader, selection: Selection) -> list[str]:
         loss_usd: Decimal = -row["estimated_savings_usd"] - allowed_usd
         # Calls that only failed say nothing of a tier's answers.
         has_answered = row["accepted"] or row["rejected"]
-        if loss_usd > 0 and has_answered and selection.only.get("tier", row["tier"]) == row["tier"]:
+        if loss_usd > 0 and has_answered and only_tier in (None, row["tier"]):
             text = (
                 f"The {row['tier']} tier loses money on step '{row['step']}' of {row['workflow']}: "
                 f"{usd(row['cost_usd'])} in calls and {usd(row['rework_cost_usd'])} in rework, "
@@ -90,7 +102,7 @@ def losing_steps(database: Reader, selection: Selection) -> list[str]:
                 f"on {baseline}."
             )
             losses.append((loss_usd, text))
-    losses += _idle_losses(rows, selection.only.get("tier"))
+    losses += _idle_losses(rows, only_tier)
     return [text for _, text in sorted(losses, reverse=True)]
 
 

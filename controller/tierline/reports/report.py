@@ -6,7 +6,7 @@ from typing import Any
 
 from tierline.reports.intervals import share_interval, unit_cost_factors
 from tierline.reports.kinds import COST, MEAN_TIMES, REWORK, SAVINGS, SPEND, UTILISATION, Kind
-from tierline.reports.notes import losing_steps, warnings_on
+from tierline.reports.notes import losing_steps, savings_caveat, warnings_on
 from tierline.reports.selection import GROUP, Selection
 from tierline.reports.summary import Summary, baseline_of, configured_baseline, summarise
 from tierline.store.snapshot import Reader
@@ -28,10 +28,7 @@ def build_report(database: Reader, kind: Kind, selection: Selection) -> dict[str
     report["findings"] = losing_steps(database, selection) if is_about_steps else []
     if kind is SAVINGS:
         report["baseline_tier"] = baseline = baseline_of(database, selection)
-        report["warnings"].append(
-            f"Savings are an estimate: each step's last answer, token for token, at {baseline}'s "
-            "prices, as if right the first time and with no rework."
-        )
+        report["warnings"].append(savings_caveat(baseline))
     return report | ({"currency": selection.currency} if selection.currency else {})
 
 

@@ -11,7 +11,7 @@ from tierline.reports.kinds import UTILISATION
 from tierline.reports.notes import warnings_on
 from tierline.reports.report import unit_costs
 from tierline.reports.selection import PERIODS, Selection
-from tierline.reports.summary import summarise
+from tierline.reports.summary import Summary, summarise
 from tierline.store.snapshot import Reader
 
 Row = dict[str, Any]
@@ -22,8 +22,14 @@ _LEAST_QUALITY_MOVE = 0.005
 # Good news and bad come at different speeds, so a period with more pending is not judged.
 _MOST_PENDING = 0.2
 
+BAD_VERDICTS = ("cost fell with quality", "cost rose for nothing", "quality fell")
+GOOD_VERDICTS = ("cost fell, quality rose", "cost fell, quality held", "quality rose")
 
-def review(database: Reader, selection: Selection) -> dict[str, Any]:
+
+def review(
+    database: Reader, selection: Selection, *, with_utilisation: bool = True
+) -> dict[str, Any]:
+    """Utilisation is of all machines and all tenants, whatever the selection keeps."""
     by = tuple(selection.by) or ("month",)
     if len(by) != 1 or by[0] not in PERIODS:
         raise InvalidRequest(
@@ -31,7 +37,9 @@ def review(database: Reader, selection: Selection) -> dict[str, Any]:
         )
     [period] = by
     costs = unit_costs(database, replace(selection, by=by))
-    machines = summarise(database, UTILISATION, Selection(by, selection.since, selection.until))
+    machines: Summary = {"total": {"utilisation": None}, "rows": []}
+    if with_utilisation:
+        machines = summarise(database, UTILISATION, Selection(by, selection.since, selection.until))
     utilisation = {row[period]: row["utilisation"] for row in machines["rows"]}
     total = _curves(costs["total"], machines["total"]["utilisation"])
     rows = [_curves(row, utilisation.get(row[period])) for row in costs["rows"]]

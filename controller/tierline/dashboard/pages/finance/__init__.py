@@ -1,5 +1,13 @@
 """The finance pages."""
 
-from tierline.dashboard.pages.finance import cost
+from tierline.dashboard.pages.finance import (
+    budgets,
+    chargeback,
+    cost,
+    margin,
+    review,
+    rework,
+    spend,
+)
 
-PAGES = [cost.PAGE]
+PAGES = [each.PAGE for each in (cost, spend, rework, margin, budgets, chargeback, review)]

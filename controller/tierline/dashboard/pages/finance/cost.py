@@ -1,48 +1,114 @@
-"""Cost per resolved task, over time and by workflow."""
+"""Cost per resolved task, over time and by group."""
 
 from tierline.access import Right
-from tierline.dashboard.blocks import Block, Chart, Column, Empty, Notes, Table, Tile, Tiles
+from tierline.dashboard.blocks import Block, Chart, Column, Notes, Row, Table, Tile, Tiles
 from tierline.dashboard.page import DAYS, GROUPS, PER, Page, Visit
+from tierline.dashboard.pages.finance.common import (
+    DIRECT,
+    LOADED,
+    NO_TASK,
+    dimension,
+    groups_of,
+    largest_first,
+)
+from tierline.reports.figures import usd
+from tierline.reports.kinds import COST
 from tierline.reports.notes import warnings_on
 from tierline.reports.report import unit_costs
 
-DIRECT = Column("cost_per_resolved_usd", "Direct")
-LOADED = Column("loaded_cost_per_resolved_usd", "Loaded")
+_LOW = Column("cost_per_resolved_low_usd", "95% from")
+_HIGH = Column("cost_per_resolved_high_usd", "95% to")
+_FIGURES = ("tasks", "resolved", "pending", "cost_usd", DIRECT, _LOW, _HIGH, LOADED)
 
 
 def show(visit: Visit) -> list[Block]:
     per = visit.chosen(PER)
     with visit.snapshot() as database:
         over_time = unit_costs(database, visit.selection(per))
-        by_workflow = unit_costs(database, visit.selection("workflow", "policy_version"))
-    total = over_time["total"]
-    if not over_time["rows"]:
-        return [Empty("No task matches", "Submit one with `tierline submit`.")]
-    figures = ("tasks", "resolved", "cost_usd", DIRECT, LOADED, "rework_rate")
+        by_workflow = unit_costs(database, visit.selection(*COST.usual_by))
+        by_group = {name: unit_costs(database, visit.selection(name)) for name in groups_of(visit)}
+    rows, total = over_time["rows"], over_time["total"]
+    if not rows:
+        return [NO_TASK]
+    about = "Whiskers are the direct figure's 95% interval. Loaded adds idle hardware."
     return [
-        Tiles(
-            [
-                Tile(Column(DIRECT.key, "Cost per resolved task"), total[DIRECT.key]),
-                Tile(LOADED, total[LOADED.key], "With idle hardware"),
-                Tile(Column("cost_usd"), total["cost_usd"]),
-                Tile(Column("resolved"), total["resolved"], f"Of {total['tasks']:,} tasks"),
-                Tile(Column("rework_rate"), total["rework_rate"]),
-            ]
-        ),
+        _tiles(total),
         Notes(warnings_on(total), "warning"),
         Chart(
-            Table("cost-over-time", "Cost per resolved task", over_time["rows"], (per, *figures)),
+            Table(
+                "cost-over-time",
+                "Cost per resolved task",
+                rows,
+                (per, *_FIGURES),
+                total=total,
+                about=about,
+            ),
             per,
             (DIRECT.key, LOADED.key),
+            interval=(_LOW.key, _HIGH.key),
+        ),
+        _outcomes(rows, per),
+        Chart(
+            Table(
+                "whole-cost",
+                "Cost",
+                rows,
+                (per, Column("cost_usd", "Direct"), Column("idle_cost_usd", "Idle hardware")),
+                half=True,
+            ),
+            per,
+            ("cost_usd", "idle_cost_usd"),
+            style="stack",
         ),
         Table(
             "cost-by-workflow",
             "By workflow and policy",
-            by_workflow["rows"],
-            ("workflow", Column("policy_version", "Policy", "code"), *figures),
-            total=by_workflow["total"],
+            largest_first(by_workflow["rows"]),
+            (*(dimension(visit, name) for name in COST.usual_by), *_FIGURES, "rework_rate"),
+            total=total,
+        ),
+        *(
+            Table(
+                f"cost-by-{name}",
+                f"By {name}",
+                largest_first(report["rows"]),
+                (dimension(visit, name), "resolved", "cost_usd", DIRECT, LOADED),
+                total=total,
+                most_rows=10,
+                half=len(by_group) > 1,
+            )
+            for name, report in by_group.items()
         ),
     ]
+
+
+def _tiles(total: Row) -> Tiles:
+    sureness = "Too few tasks for an interval" if total["resolved"] else "None is resolved yet"
+    if total[_LOW.key] is not None:
+        sureness = f"95%: {usd(total[_LOW.key])} to {usd(total[_HIGH.key])}"
+    elif total["resolved"] and total["cost_usd"] <= 0:
+        sureness = ""
+    idle = f"With {usd(total['idle_cost_usd'])} of idle hardware"
+    return Tiles(
+        [
+            Tile(Column(DIRECT.key, "Cost per resolved task"), total[DIRECT.key], sureness),
+            Tile(LOADED, total[LOADED.key], idle),
+            Tile(Column("cost_usd"), total["cost_usd"], "Failed tasks and rework included"),
+            Tile(Column("resolved"), total["resolved"], f"Of {total['tasks']:,} submitted"),
+            Tile(Column("pending"), total["pending"], f"{usd(total['pending_cost_usd'])} so far"),
+        ]
+    )
+
+
+def _outcomes(rows: list[Row], per: str) -> Chart:
+    counts = [
+        {name: row[name] for name in (per, "tasks", "resolved", "pending")}
+        | {"unresolved": row["tasks"] - row["resolved"] - row["pending"]}
+        for row in rows
+    ]
+    parts = ("resolved", "unresolved", "pending")
+    table = Table("outcomes", "Tasks by outcome", counts, (per, "tasks", *parts), half=True)
+    return Chart(table, per, parts, style="stack")
 
 
 PAGE = Page(

@@ -1,0 +1,116 @@
+"""Each cap against what is spent, and where this month is heading."""
+
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+from tierline.access import Right
+from tierline.dashboard.blocks import (
+    Block,
+    Column,
+    Empty,
+    Notes,
+    Part,
+    Row,
+    Table,
+    Tile,
+    Tiles,
+    Tone,
+)
+from tierline.dashboard.page import DAYS, GROUPS, Page, Visit
+from tierline.dashboard.pages.finance.common import newest_first
+from tierline.reports.kinds import BUDGETS
+from tierline.reports.report import build_report
+
+_SCOPE = ("tenant", "feature", "workflow")
+_TONES: dict[str, Tone] = {"Used up": "bad", "Will run out": "warning", "Within budget": "good"}
+_COLUMNS = (
+    Column("scope", "Cap on"),
+    "budget_usd",
+    Column("actual_usd", "Spent"),
+    Column("used_share", "Used", bar=True),
+    "remaining_usd",
+    "forecast_usd",
+    Column("whole_cost_usd", "With people and hardware"),
+    Column("status", tone=lambda row: _TONES[row["status"]]),
+)
+_NO_CAP = Empty(
+    "No cap matches", "Add `budgets` to the config, and put them in force: `tierline budget apply`."
+)
+
+
+def show(visit: Visit) -> list[Block]:
+    selection = visit.selection(*BUDGETS.usual_by)
+    with visit.snapshot() as database:
+        report = build_report(database, BUDGETS, selection)
+    wider = "Only caps that name this {} are shown. Wider ones may apply to it too."
+    narrowed = Notes([wider.format(" and ".join(selection.only))] if selection.only else [])
+    if not report["rows"]:
+        return [narrowed, _NO_CAP]
+    rows = [row | {"scope": _scope(row), "status": _status(row)} for row in report["rows"]]
+    rows.sort(key=_urgency)
+    this_month = f"{datetime.now(ZoneInfo(visit.project.config.timezone)):%Y-%m}"
+    current = [row for row in rows if row["month"] == this_month]
+    earlier = newest_first([row for row in rows if row["month"] != this_month], "month")
+    blocks: list[Block] = [narrowed, Notes(report["warnings"], "warning")]
+    if current:
+        blocks = [_tiles(current), *blocks, _meters(current)]
+    if earlier:
+        columns = ("month", *(column for column in _COLUMNS if column != "forecast_usd"))
+        blocks.append(Table("earlier-budgets", "Earlier months", earlier, columns))
+    return blocks
+
+
+def _scope(cap: Row) -> str:
+    names = ", ".join(f"{name} {cap[name]}" for name in _SCOPE if cap[name]) or "everything"
+    limits = ["overflow only"] * cap["overflow"] + ["a daily cap"] * (cap["per"] == "day")
+    return names[0].upper() + names[1:] + (f" ({', '.join(limits)})" if limits else "")
+
+
+def _status(cap: Row) -> str:
+    if cap["remaining_usd"] <= 0:
+        return "Used up"
+    return "Will run out" if cap["forecast_usd"] > cap["budget_usd"] else "Within budget"
+
+
+def _urgency(cap: Row) -> tuple[int, float]:
+    return list(_TONES).index(cap["status"]), -(cap["used_share"] or 0)
+
+
+def _tiles(caps: list[Row]) -> Tiles:
+    statuses = [cap["status"] for cap in caps]
+    return Tiles(
+        [
+            Tile(Column("within_budget"), statuses.count("Within budget"), "Caps, this month"),
+            Tile(Column("will_run_out"), statuses.count("Will run out"), "At the last week's pace"),
+            Tile(Column("used_up"), statuses.count("Used up"), "Nothing is left"),
+        ]
+    )
+
+
+def _meters(caps: list[Row]) -> Part:
+    about = (
+        "The forecast is for the month's end, at the pace of today and the 7 days before. "
+        "A daily cap counts once for each day of the month; `tierline budget list` has today's."
+    )
+    table = Table("budgets", "This month", caps, _COLUMNS, about=about)
+    meters = [
+        {"cap": cap, "tone": _TONES[cap["status"]], "widths": _widths(cap)}
+        for cap in caps[: table.most_rows]
+    ]
+    return Part("finance/meters.html", {"table": table, "meters": meters}, [table])
+
+
+def _widths(cap: Row) -> dict[str, str]:
+    amounts_usd = {name: cap[f"{name}_usd"] for name in ("actual", "forecast", "budget")}
+    longest_usd = max(amounts_usd.values()) or 1
+    return {name: f"{max(usd, 0) / longest_usd:.1%}" for name, usd in amounts_usd.items()}
+
+
+PAGE = Page(
+    "/budgets",
+    "Budgets",
+    Right.READ_COSTS,
+    show,
+    about="Each cap against the model and tool charges that it governs. Dates pick whole months.",
+    filters=(*DAYS, *(each for each in GROUPS if each.name in _SCOPE)),
+)

@@ -1,0 +1,89 @@
+"""Who pays, by the month of posting, and the months that are closed."""
+
+from tierline.access import Right
+from tierline.dashboard.blocks import Block, Chart, Column, Notes, Table
+from tierline.dashboard.page import DAYS, GROUPS, Page, Visit
+from tierline.dashboard.pages.finance.common import (
+    DIRECT,
+    LOADED,
+    NO_CHARGE,
+    dimension,
+    largest_first,
+    newest_first,
+)
+from tierline.reports.kinds import CHARGEBACK, CLOSED
+from tierline.reports.report import build_report
+from tierline.reports.summary import summarise
+
+_COST = Column("cost_usd", bar=True, blank="Unpriced")
+_LATE = Column("late_cost_usd", "From earlier months")
+
+
+def show(visit: Visit) -> list[Block]:
+    payer = "feature" if visit.tenant else "tenant"
+    with visit.snapshot() as database:
+        lines = build_report(database, CHARGEBACK, visit.selection(*CHARGEBACK.usual_by))
+        by_payer = summarise(database, CHARGEBACK, visit.selection(payer))
+        by_kind = summarise(database, CHARGEBACK, visit.selection("month", "kind"))
+        closed = summarise(database, CLOSED, visit.selection(*CLOSED.usual_by))
+    if not lines["rows"]:
+        return [NO_CHARGE]
+    total = lines["total"]
+    return [
+        Notes(lines["warnings"], "warning"),
+        Chart(
+            Table(
+                "chargeback-by-payer",
+                f"By {payer}",
+                largest_first(by_payer["rows"]),
+                (dimension(visit, payer), _COST),
+                total=total,
+                half=True,
+            ),
+            payer,
+            ("cost_usd",),
+            style="ranked",
+        ),
+        Chart(
+            Table(
+                "chargeback-by-kind",
+                "By month and kind",
+                by_kind["rows"],
+                ("month", "kind", _COST),
+                total=total,
+                half=True,
+            ),
+            "month",
+            ("cost_usd",),
+            style="stack",
+            split="kind",
+        ),
+        Table(
+            "chargeback",
+            "Chargeback",
+            newest_first(largest_first(lines["rows"]), "month"),
+            ("month", dimension(visit, "tenant"), dimension(visit, "feature"), _LATE, _COST),
+            total=total,
+            about="It adds up to the ledger.",
+            most_rows=20,
+        ),
+        Table(
+            "closed",
+            "Closed months",
+            newest_first(closed["rows"], "month"),
+            ("month", dimension(visit, "feature"), "tasks", "resolved", "cost_usd", DIRECT, LOADED),
+            about="Cost per resolved task as it stood at the close. Late news does not change it.",
+            when_empty="No closed month matches. `tierline close MONTH` closes one.",
+            most_rows=20,
+        ),
+    ]
+
+
+PAGE = Page(
+    "/chargeback",
+    "Chargeback",
+    Right.READ_COSTS,
+    show,
+    about="Who pays, by the month in which each charge was posted. Dates pick whole months.",
+    filters=(*DAYS, *(each for each in GROUPS if each.name in CHARGEBACK.dimensions)),
+)

@@ -1,0 +1,66 @@
+"""What the finance pages share."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+
+from tierline.dashboard.blocks import Column, Empty, Notes, Row, Tone
+from tierline.dashboard.page import Visit
+from tierline.reports.selection import GROUP
+
+NO_TASK = Empty("No task matches", "Submit one with `tierline submit`.")
+NO_CHARGE = Empty("No charge matches", "Submit a task with `tierline submit`.")
+
+DIRECT = Column("cost_per_resolved_usd", "Direct")
+LOADED = Column("loaded_cost_per_resolved_usd", "Loaded")
+
+_MOST_FINDINGS = 5
+
+
+def dimension(visit: Visit, name: str) -> Column:
+    """A column of names. Where the page can be narrowed to one, it links there."""
+
+    def narrowed(row: Row) -> str | None:
+        is_chosen = row[name] == (visit.tenant if name == "tenant" else visit.query.get(name))
+        return visit.url(**{name: row[name]}) if row[name] and not is_chosen else None
+
+    is_filter = name in GROUP and any(each.name == name for each in visit.page.filters)
+    link = narrowed if is_filter else None
+    if name == "policy_version":
+        return Column(name, "Policy", "code", link=link, blank="None")
+    return Column(name, form="text", link=link, blank="None")
+
+
+def groups_of(visit: Visit) -> tuple[str, ...]:
+    """What a page's smaller tables go by. One tenant would be a table of one row."""
+    return ("feature",) if visit.tenant else ("feature", "tenant")
+
+
+def largest_first(rows: Sequence[Row], key: str = "cost_usd") -> list[Row]:
+    return sorted(rows, key=lambda row: -(row[key] or 0))
+
+
+def newest_first(rows: Sequence[Row], period: str) -> list[Row]:
+    return sorted(rows, key=lambda row: row[period], reverse=True)
+
+
+def share(part: Decimal | None, whole: Decimal | None) -> float | None:
+    return round(float(part / whole), 12) if part is not None and whole else None
+
+
+def of_the_cost(part_usd: Decimal, cost_usd: Decimal | None) -> str:
+    return f"{part_usd / cost_usd:.1%} of the cost" if cost_usd else ""
+
+
+def signed(key: str, header: str) -> Column:
+    """An amount that is good above zero and bad below."""
+
+    def tone(row: Row) -> Tone | None:
+        return "bad" if row[key] < 0 else "good" if row[key] else None
+
+    return Column(key, header, tone=tone)
+
+
+def findings(texts: Sequence[str], command: str) -> Notes:
+    more = len(texts) - _MOST_FINDINGS
+    rest = [f"And {more} more; `{command} --json` has them all."] if more > 0 else []
+    return Notes([*texts[:_MOST_FINDINGS], *rest], "bad")

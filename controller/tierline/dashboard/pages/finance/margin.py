@@ -1,0 +1,91 @@
+"""What resolved tasks were worth, less what all tasks cost."""
+
+from tierline.access import Right
+from tierline.dashboard.blocks import Block, Chart, Column, Notes, Row, Table, Tile, Tiles
+from tierline.dashboard.page import DAYS, GROUPS, PER, Page, Visit
+from tierline.dashboard.pages.finance.common import (
+    NO_TASK,
+    dimension,
+    groups_of,
+    largest_first,
+    signed,
+)
+from tierline.reports.kinds import MARGIN
+from tierline.reports.report import build_report
+from tierline.reports.summary import summarise
+
+_FIGURES = (
+    "tasks",
+    Column("valued_tasks", "With a value"),
+    "value_usd",
+    Column("cost_usd", bar=True),
+    signed("margin_usd", "Margin"),
+    "margin_rate",
+)
+_HOW_TO_VALUE = (
+    "No task has a value, so there is no margin yet. "
+    "Give `value_usd` to `run.resolve`, or send it with an outcome."
+)
+
+
+def show(visit: Visit) -> list[Block]:
+    per = visit.chosen(PER)
+    with visit.snapshot() as database:
+        over_time = build_report(database, MARGIN, visit.selection(per))
+        by_group = {
+            name: summarise(database, MARGIN, visit.selection(name))["rows"]
+            for name in groups_of(visit)
+        }
+    rows, total = over_time["rows"], over_time["total"]
+    if not rows:
+        return [NO_TASK]
+    by_feature, *others = (
+        Table(
+            f"margin-by-{name}",
+            f"By {name}",
+            largest_first(groups),
+            (dimension(visit, name), *_FIGURES),
+            total=total,
+            most_rows=20,
+        )
+        for name, groups in by_group.items()
+    )
+    losing = [row["feature"] for row in by_group["feature"] if (row["margin_usd"] or 0) < 0]
+    return [
+        _tiles(total, len(losing), len(by_group["feature"])),
+        Notes([] if total["valued_tasks"] else [_HOW_TO_VALUE]),
+        Notes(over_time["warnings"], "warning"),
+        by_feature,
+        Chart(
+            Table("margin-over-time", "Value and cost", rows, (per, *_FIGURES), total=total),
+            per,
+            ("value_usd", "cost_usd"),
+        ),
+        *others,
+    ]
+
+
+def _tiles(total: Row, losing_features: int, features: int) -> Tiles:
+    return Tiles(
+        [
+            Tile(Column("margin_usd"), total["margin_usd"], "Value less cost"),
+            Tile(Column("margin_rate"), total["margin_rate"], "Margin over value"),
+            Tile(Column("value_usd"), total["value_usd"], "Of resolved tasks"),
+            Tile(Column("cost_usd"), total["cost_usd"], "Of all tasks, with idle hardware"),
+            Tile(
+                Column("losing_features", "Features at a loss"),
+                losing_features if total["valued_tasks"] else None,
+                f"Of {features:,}",
+            ),
+        ]
+    )
+
+
+PAGE = Page(
+    "/margin",
+    "Margin",
+    Right.READ_COSTS,
+    show,
+    about="The value of resolved tasks, less the whole cost of all of them.",
+    filters=(*DAYS, *GROUPS, PER),
+)

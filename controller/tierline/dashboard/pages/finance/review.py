@@ -1,0 +1,97 @@
+"""Cost per resolved task, quality and utilisation side by side, with a verdict on each move."""
+
+from tierline.access import Right
+from tierline.dashboard.blocks import Block, Chart, Column, Notes, Row, Table, Tone
+from tierline.dashboard.page import DAYS, GROUPS, Filter, Page, Visit
+from tierline.dashboard.pages.finance.common import LOADED, NO_TASK, findings, newest_first
+from tierline.reports.kinds import UTILISATION
+from tierline.reports.review import BAD_VERDICTS, GOOD_VERDICTS, review
+from tierline.reports.selection import Selection
+from tierline.reports.summary import Summary, summarise
+
+_PER = Filter("per", "By", ("week", "month", "quarter", "day"))
+_QUALITY = Column("quality", form="percent")
+_UTILISATION = Column("utilisation", form="percent")
+_NO_HARDWARE = (
+    "No hardware is posted. If you run some, `tierline hardware post` posts it up to now."
+)
+
+
+def show(visit: Visit) -> list[Block]:
+    per = visit.chosen(_PER)
+    selection = visit.selection(per)
+    # How busy a machine is tells of other tenants' work.
+    sees_machines = visit.caller.tenant is None
+    with visit.snapshot() as database:
+        report = review(database, selection, with_utilisation=sees_machines)
+        by_machine = Selection(UTILISATION.usual_by, selection.since, selection.until)
+        machines = summarise(database, UTILISATION, by_machine) if sees_machines else None
+    if not (rows := report["rows"]):
+        return [NO_TASK]
+    curves = [
+        _curve(rows, per, LOADED, "Cost per resolved task", "Loaded: with idle hardware."),
+        _curve(rows, per, _QUALITY, "Quality", "Resolved with no rework, of known outcomes."),
+    ]
+    columns: list[Column | str] = [per, "tasks", "pending", LOADED, _QUALITY]
+    if machines:
+        posted = rows if machines["rows"] else []
+        curves.append(_curve(posted, per, _UTILISATION, "Utilisation", "Of all own machines."))
+        columns.append(_UTILISATION)
+    return [
+        *curves,
+        findings(report["findings"][::-1], f"tierline report --review --by {per}"),
+        Table(
+            "review",
+            "Verdicts",
+            newest_first(rows, per),
+            (*columns, Column("verdict", tone=_tone)),
+            total=report["total"],
+            about=f"Each {per} against the one before, where the move is more than chance. "
+            "A change in the mix of work moves the figures too, so try one feature at a time.",
+        ),
+        *([_machines(machines)] if machines and machines["rows"] else []),
+        Notes(report["warnings"], "warning"),
+    ]
+
+
+def _curve(rows: list[Row], per: str, column: Column, title: str, about: str) -> Chart:
+    table = Table(
+        f"curve-{title.split()[0].lower()}",
+        title,
+        [{name: row[name] for name in (per, column.key)} for row in rows],
+        (per, column),
+        about=about,
+        when_empty=_NO_HARDWARE,
+        half=True,
+    )
+    return Chart(table, per, (column.key,))
+
+
+def _tone(row: Row) -> Tone | None:
+    verdict = row["verdict"]
+    return "bad" if verdict in BAD_VERDICTS else "good" if verdict in GOOD_VERDICTS else None
+
+
+def _machines(machines: Summary) -> Table:
+    return Table(
+        "machines",
+        "Own hardware",
+        machines["rows"],
+        (
+            *("machine", "instance_hours", "busy_hours"),
+            Column("utilisation", form="percent", bar=True),
+            *("bill_usd", "busy_cost_usd", "idle_cost_usd"),
+        ),
+        total=machines["total"],
+        about="For all tenants and features, whatever the filters say but the dates.",
+    )
+
+
+PAGE = Page(
+    "/review",
+    "Review",
+    Right.READ_COSTS,
+    show,
+    about="A saving is real only if quality held. These are the curves to read together.",
+    filters=(*DAYS, *GROUPS, _PER),
+)

@@ -1,0 +1,93 @@
+"""How often people had to mend a task, what that cost, and which step caused it."""
+
+from tierline.access import Right
+from tierline.dashboard.blocks import Block, Chart, Column, Notes, Row, Table, Tile, Tiles
+from tierline.dashboard.page import DAYS, GROUPS, PER, Page, Visit
+from tierline.dashboard.pages.finance.common import (
+    NO_TASK,
+    dimension,
+    findings,
+    largest_first,
+    of_the_cost,
+)
+from tierline.reports.kinds import REWORK
+from tierline.reports.report import build_report, unit_costs
+
+_COST = "rework_cost_usd"
+_LOW = Column("rework_rate_low", "95% from", "percent")
+_HIGH = Column("rework_rate_high", "95% to", "percent")
+_HOW_TO_RECORD = (
+    "No rework is recorded. Send `corrected` or `reopened` outcomes with their `human_minutes`, "
+    "or load a help desk's export with `tierline outcomes import`."
+)
+
+
+def show(visit: Visit) -> list[Block]:
+    per = visit.chosen(PER)
+    with visit.snapshot() as database:
+        over_time = unit_costs(database, visit.selection(per))
+        causes = build_report(database, REWORK, visit.selection(*REWORK.usual_by))
+    rows, total = over_time["rows"], over_time["total"]
+    if not rows:
+        return [NO_TASK]
+    rates = (per, "finished", "reworked", "rework_rate", _LOW, _HIGH)
+    return [
+        _tiles(total),
+        Notes([] if total["reworked"] else [_HOW_TO_RECORD]),
+        findings(causes["findings"], "tierline report --of rework"),
+        Notes(causes["warnings"], "warning"),
+        Chart(
+            Table("rework-rate", "Rework rate", rows, rates, total=total, half=True),
+            per,
+            ("rework_rate",),
+            interval=(_LOW.key, _HIGH.key),
+        ),
+        Chart(
+            Table("rework-cost", "Rework cost", rows, (per, _COST), total=total, half=True),
+            per,
+            (_COST,),
+            style="bars",
+        ),
+        Table(
+            "causes",
+            "By the step and tier that caused it",
+            largest_first(causes["rows"], _COST),
+            (
+                *(dimension(visit, name) for name in REWORK.usual_by),
+                *("accepted", "rejected", "reworked", "reworked_share", "cost_usd"),
+                Column(_COST, bar=True),
+                Column("cost_per_accepted_usd", "Both, per accepted"),
+            ),
+            total=causes["total"],
+            about="A cheap tier is cheap only if it stays so with its rework. "
+            "A row with no step is idle hardware, or rework whose cause is not known.",
+            when_empty="No model was called.",
+        ),
+    ]
+
+
+def _tiles(total: Row) -> Tiles:
+    low, high = total[_LOW.key], total[_HIGH.key]
+    return Tiles(
+        [
+            Tile(
+                Column("rework_rate"),
+                total["rework_rate"],
+                "No task has finished" if low is None else f"95%: {low:.1%} to {high:.1%}",
+            ),
+            Tile(Column("reworked"), total["reworked"], f"Of {total['finished']:,} finished"),
+            Tile(Column(_COST), total[_COST], of_the_cost(total[_COST], total["cost_usd"])),
+            Tile(Column("redos"), total["redos"], "Tasks that redid another"),
+            Tile(Column("escalation_rate"), total["escalation_rate"], "First answers rejected"),
+        ]
+    )
+
+
+PAGE = Page(
+    "/rework",
+    "Rework",
+    Right.READ_COSTS,
+    show,
+    about="Finished tasks that a person corrected, reopened or edited, or that were redone.",
+    filters=(*DAYS, *GROUPS, PER),
+)

@@ -1,0 +1,144 @@
+"""Where the money goes, what is wasted, and what routing saves."""
+
+from dataclasses import replace
+
+from tierline.access import Right
+from tierline.dashboard.blocks import Block, Chart, Column, Notes, Row, Table, Tile, Tiles
+from tierline.dashboard.page import DAYS, GROUPS, PER, Filter, Page, Visit
+from tierline.dashboard.pages.finance.common import (
+    NO_CHARGE,
+    dimension,
+    findings,
+    largest_first,
+    of_the_cost,
+    share,
+    signed,
+)
+from tierline.reports.kinds import SAVINGS, SPEND
+from tierline.reports.notes import losses_in, savings_caveat
+from tierline.reports.report import build_report
+from tierline.reports.selection import GROUP
+from tierline.reports.summary import Summary, configured_baseline, summarise
+
+_SPLIT = Filter(
+    "split", "Split by", ("tier", "model", "step", "kind", *GROUP, "provider", "machine", "purpose")
+)
+_WASTED = Column("wasted_cost_usd", "Wasted")
+_ON_REJECTED = Column("rejected_cost_usd", "On rejected answers")
+_ON_FAILED = Column("failed_cost_usd", "On failed tasks")
+_SAVED = "estimated_savings_usd"
+_COSTS = replace(SPEND, counts=("unpriced_charges",), amounts=("cost_usd",))
+_WASTE = replace(SPEND, counts=("unpriced_charges",))
+
+
+def show(visit: Visit) -> list[Block]:
+    per, split = visit.chosen(PER), visit.chosen(_SPLIT)
+    by_step = visit.selection(*SAVINGS.usual_by)
+    with visit.snapshot() as database:
+        spend = build_report(database, SPEND, visit.selection(split))
+        over_time = summarise(database, _COSTS, visit.selection(per, split))
+        waste = summarise(database, _WASTE, by_step)
+        baseline = configured_baseline(database)
+        savings = summarise(database, SAVINGS, by_step) if baseline else None
+    if not spend["rows"]:
+        return [NO_CHARGE]
+    total, name = spend["total"], split.replace("_", " ")
+    blocks: list[Block] = [
+        _tiles(total, savings, baseline),
+        Notes(spend["warnings"], "warning"),
+        Chart(
+            Table(
+                "spend-over-time",
+                "Spend over time",
+                over_time["rows"],
+                (per, dimension(visit, split), "cost_usd"),
+            ),
+            per,
+            ("cost_usd",),
+            style="stack",
+            split=split,
+        ),
+        Table(
+            "spend",
+            f"By {name}",
+            [
+                {**row, "cost_share": share(row["cost_usd"], total["cost_usd"])}
+                for row in largest_first(spend["rows"])
+            ],
+            (
+                dimension(visit, split),
+                Column("cost_usd", blank="Unpriced"),
+                Column("cost_share", "Share", bar=True),
+                *("calls", "input_tokens", "output_tokens", _WASTED),
+            ),
+            total=total,
+            about=f"None is what has no {name}, such as people's time: split by kind to see it."
+            if any(row[split] is None for row in spend["rows"])
+            else "",
+            most_rows=20,
+        ),
+        _waste(visit, waste),
+    ]
+    if savings and baseline:
+        losses = losses_in(savings["rows"], baseline)
+        return [*blocks, _savings(visit, savings, baseline), findings(losses, "tierline report")]
+    advice = "To see what routing saves, name a tier priced by the token as `baseline_tier`."
+    return [*blocks, Notes([advice])]
+
+
+def _tiles(total: Row, savings: Summary | None, baseline: str | None) -> Tiles:
+    tiles = [Tile(Column("cost_usd", "Spend"), total["cost_usd"], f"Calls: {total['calls']:,}")]
+    tiles += [
+        Tile(column, total[column.key], of_the_cost(total[column.key], total["cost_usd"]))
+        for column in (_WASTED, _ON_REJECTED, _ON_FAILED)
+    ]
+    if savings:
+        about = f"Against using only {baseline}"
+        tiles.append(Tile(Column(_SAVED), savings["total"][_SAVED], about))
+    return Tiles(tiles)
+
+
+def _waste(visit: Visit, waste: Summary) -> Table:
+    return Table(
+        "waste",
+        "Waste",
+        [row for row in largest_first(waste["rows"], _WASTED.key) if row[_WASTED.key]],
+        (
+            *(dimension(visit, name) for name in SAVINGS.usual_by),
+            *(_ON_REJECTED, _ON_FAILED, replace(_WASTED, bar=True)),
+        ),
+        total=waste["total"],
+        about="A rejected answer of a task that then failed is wasted only once.",
+        when_empty="Nothing was spent on a rejected answer or a failed task.",
+        most_rows=10,
+    )
+
+
+def _savings(visit: Visit, savings: Summary, baseline: str) -> Table:
+    return Table(
+        "savings",
+        f"Savings against {baseline}",
+        largest_first(savings["rows"], _SAVED),
+        (
+            dimension(visit, "workflow"),
+            Column("step", blank="Idle"),
+            dimension(visit, "tier"),
+            *("accepted", "cost_usd", "rework_cost_usd"),
+            Column("estimated_baseline_usd", f"On {baseline}"),
+            signed(_SAVED, "Saved"),
+        ),
+        total=savings["total"],
+        about=savings_caveat(baseline),
+        when_empty="No model was called.",
+        most_rows=20,
+    )
+
+
+PAGE = Page(
+    "/spend",
+    "Spend",
+    Right.READ_COSTS,
+    show,
+    about="Where the money goes: every charge, idle hardware and evals too.",
+    filters=(*DAYS, *GROUPS, PER, _SPLIT),
+)
