@@ -144,7 +144,7 @@ def diff(a: str | None, b: str | None, as_json: bool) -> None:
     """
     from tierline.cli.display import harmless
     from tierline.cli.policy_sources import Found, Sources
-    from tierline.cli.policy_text import diff_lines
+    from tierline.config.policy_text import diff_lines
 
     sources = Sources()
     old = sources.any(a if b else None)
@@ -167,7 +167,7 @@ def diff(a: str | None, b: str | None, as_json: bool) -> None:
 def show(name: str | None, as_json: bool) -> None:
     """Print a shipped policy or a version, to copy. By default, the version in force."""
     from tierline.cli.policy_sources import Sources
-    from tierline.cli.policy_text import as_yaml
+    from tierline.config.policy_text import as_yaml
     from tierline.config.shipped import SHIPPED
 
     sources = Sources()

@@ -37,9 +37,9 @@ def tune(file: str | None, output: Path | None, force: bool, as_json: bool, **fl
     """
     from tierline.cli.policy_replay_view import print_json
     from tierline.cli.policy_sources import Sources
-    from tierline.cli.policy_text import as_yaml, diff_lines
     from tierline.cli.policy_tune_view import print_tuning
     from tierline.config.policy_check import surroundings
+    from tierline.config.policy_text import as_yaml, diff_lines
     from tierline.exports.output import STDOUT, opened
     from tierline_policies.analysis import analyse
     from tierline_policies.replay import tuning

@@ -9,9 +9,10 @@ from sqlalchemy import RowMapping
 
 from tierline.learning.examples import Subject, right_answer, said
 from tierline.learning.keeper import FEWEST_STEPS, STEPS_LOOKED_AT
-from tierline.steps.tutor import Learner, Setup
+from tierline.steps.tutor import Learner, Setup, conditions_of
 from tierline.store.database import Database
 from tierline_policies.floors import trials
+from tierline_policies.policy import Policy
 from tierline_policies.quality import Floor
 
 # Counts go this far back, so that a status is quick however long the history.
@@ -99,6 +100,30 @@ def floor_statuses(database: Database) -> list[FloorStatus]:
             if floor := subject.setup.floor:
                 statuses.append(_status(subject, floor, notes))
     return statuses
+
+
+def of_tenant(floors: list[FloorStatus], tenant: str | None) -> list[FloorStatus]:
+    return [entry for entry in floors if not tenant or tenant in (entry.tenants or [tenant])]
+
+
+def rule_numbers(policy: Policy, floors: list[FloorStatus]) -> tuple[list[int | None], list[int]]:
+    """Each floor's rule in this policy, and the rules whose floor has had no step."""
+    numbers = {
+        (conditions_of(rule), rule.route[0], str(rule.floor)): number
+        for number, rule in enumerate(policy.rules, start=1)
+        if rule.floor
+    }
+    rules = [numbers.get((entry.when, entry.cheap_tier, str(entry.floor))) for entry in floors]
+    return rules, [number for number in numbers.values() if number not in rules]
+
+
+def quality_alerts(database: Database, most: int) -> list[RowMapping]:
+    """Newest first."""
+    return database.rows(
+        "SELECT at AS raised_at, cause, message FROM tierline.quality_alerts "
+        "ORDER BY id DESC LIMIT :most",
+        most=most,
+    )
 
 
 def _status(subject: Subject, floor: Floor, notes: list[str]) -> FloorStatus:

@@ -8,17 +8,13 @@ from sqlalchemy import RowMapping
 from tierline.broker import Broker
 from tierline.config.model import Config
 from tierline.metrics.labels import OTHER, Labels
+from tierline.reports.queues import FAILING, IN_FLIGHT
 from tierline.store.budgets import list_caps
 from tierline.store.database import Database
 from tierline.store.leases import count_live_runners
 
 _QUEUED = "SELECT workflow, count(*) FROM tierline.tasks WHERE state = 'queued' GROUP BY 1"
 _RUNNING = "SELECT workflow, count(*) FROM tierline.tasks WHERE state = 'running' GROUP BY 1"
-_IN_FLIGHT = """
-    SELECT tier, count(*), coalesce(sum(admitted_tokens), 0) AS tokens
-    FROM tierline.attempts WHERE state = 'open' AND tier IS NOT NULL GROUP BY 1
-"""
-_FAILING = "SELECT tier, 1 AS count FROM tierline.tier_health WHERE probe_at IS NOT NULL"
 _UNSENT_SPANS = "SELECT exporter, count(*) FROM tierline.span_outbox GROUP BY 1"
 _UNDELIVERED = "SELECT webhook, count(*) FROM tierline.deliveries GROUP BY 1"
 _QUALITY_ALERTS = "SELECT cause, count(*) FROM tierline.quality_alerts GROUP BY 1"
@@ -27,7 +23,7 @@ _CAP_SCOPE = ["tenant", "feature", "workflow", "per", "overflow"]
 
 
 def read_gauges(database: Database, config: Config, labels: Labels) -> Iterator[Metric]:
-    queued, in_flight = database.rows(_QUEUED), database.rows(_IN_FLIGHT)
+    queued, in_flight = database.rows(_QUEUED), database.rows(IN_FLIGHT)
     yield _gauge("queued_tasks", "Tasks that wait for a runner.", queued, workflow=labels.workflows)
     running = database.rows(_RUNNING)
     yield _gauge("running_tasks", "Tasks that runners hold.", running, workflow=labels.workflows)
@@ -42,7 +38,7 @@ def read_gauges(database: Database, config: Config, labels: Labels) -> Iterator[
     yield _gauge(
         "tier_failing",
         "1 from a tier's fifth failure in a row until its next success.",
-        database.rows(_FAILING),
+        database.rows(FAILING),
         tier=list(config.tiers),
     )
     yield _gauge(

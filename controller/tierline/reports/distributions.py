@@ -1,10 +1,11 @@
 """Percentiles of tasks' and calls' times, from histograms that are merged by adding counts."""
 
-import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from tierline.reports.recent_tasks import conditions_of, recent_tasks
 from tierline.reports.selection import PERIODS, Selection
 from tierline.store.snapshot import Reader
 
@@ -20,26 +21,69 @@ _SUMS = (
 # The running sums have no tenant or feature, which would multiply their buckets.
 # Without OFFSET 0, Postgres 15 fails to plan it.
 _TASK_BY_TASK = """(
-    SELECT t.tenant, t.feature, lines.* FROM (
-        SELECT tenant, feature, tasks AS task, timezone FROM tierline.tasks, tierline.settings
-        WHERE submitted_at >= coalesce(CAST(:since AS date) - 1, '-infinity')
-          AND submitted_at < coalesce(CAST(:until AS date) + 2, 'infinity') OFFSET 0) t,
-    LATERAL (SELECT * FROM tierline.distribution_lines(t.task, timezone) OFFSET 0) lines)
+    SELECT t.tenant, t.feature, weight, lines.*
+    FROM unnest(CAST(:ids AS uuid[]), CAST(:weights AS float[])) recent (id, weight),
+    LATERAL (SELECT tenant, feature, tasks AS task FROM tierline.tasks
+             WHERE id = recent.id OFFSET 0) t,
+    LATERAL (SELECT * FROM tierline.distribution_lines(t.task, :zone) OFFSET 0) lines)
 """
 
 
-def task_percentiles(database: Reader, selection: Selection) -> dict[tuple[Any, ...], Row]:
+@dataclass(frozen=True)
+class Histograms:
+    buckets: Sequence[Mapping[str, Any]]
+    warnings: list[str]
+
+
+def read_histograms(
+    database: Reader, of_tasks: Selection, of_calls: Selection | None = None
+) -> Histograms:
+    """Those of tasks and, if asked, of their calls. They differ only in CALL_DIMENSIONS."""
+    selection = of_calls or of_tasks
+    by = tuple(dict.fromkeys((*selection.by, *of_tasks.by)))
+    given: Row = {"since": selection.since, "until": selection.until, **selection.only}
+    source, weighed, warnings = "tierline.distribution_sums_now", "", []
+    if {"tenant", "feature"} & {*by, *selection.only}:
+        recent = recent_tasks(database, of_tasks)
+        zone = database.value("SELECT tierline.timezone()")
+        source, weighed = _TASK_BY_TASK, " * weight"
+        given |= {"ids": recent.ids, "weights": recent.weights, "zone": zone}
+        if (tasks := round(sum(recent.weights))) > len(recent.ids):
+            warnings.append(
+                "With a tenant or a feature, percentiles and the figures of calls are estimated "
+                f"from each row's newest tasks: {len(recent.ids):,} of {tasks:,} in all."
+            )
+    calls = [f"{name} = :{name}" for name in selection.only if name in CALL_DIMENSIONS]
+    wanted = " AND ".join(["true" if of_calls else "false", *calls])
+    groups = [PERIODS.get(name, name).format("day") for name in by]
+    named = "".join(f"{sql} AS {name}, " for sql, name in zip(groups, by, strict=True))
+    keys = ", ".join([*groups, "measure", "bucket"])
+    sums = ", ".join(f"sum({name}{weighed})::float AS {name}" for name in ("lines", "ms"))
+    for name in _SUMS:
+        sums += f", sum({name}{weighed}) FILTER (WHERE measure = 'call')::float AS {name}"
+    buckets = database.rows(
+        f"""
+        SELECT {named} measure, bucket, {sums} FROM {source} source
+        WHERE (measure = 'task' OR {wanted}) AND {" AND ".join(conditions_of(selection))}
+        GROUP BY {keys} HAVING sum(lines) > 0 ORDER BY {keys}
+        """,
+        **given,
+    )
+    return Histograms(buckets, warnings)
+
+
+def task_percentiles(histograms: Histograms, by: Sequence[str]) -> dict[tuple[Any, ...], Row]:
     """By group: how long a task took, without its waits."""
-    merged = _merge(database, selection, ["task"])
+    merged = _merge(histograms, by, ["task"])
     return {group: _percentiles("", by_measure["task"]) for group, by_measure in merged.items()}
 
 
-def call_rows(database: Reader, selection: Selection) -> list[Row]:
+def call_rows(histograms: Histograms, by: Sequence[str]) -> list[Row]:
     rows = []
-    for group, by_measure in _merge(database, selection, CALL_MEASURES).items():
-        calls = sum(bucket["count"] for bucket in by_measure["call"])
+    for group, by_measure in _merge(histograms, by, CALL_MEASURES).items():
+        calls = round(sum(bucket["lines"] for bucket in by_measure["call"]))
         sums = {name: sum(bucket[name] or 0 for bucket in by_measure["call"]) for name in _SUMS}
-        row = dict(zip(selection.by, group, strict=True)) | {"calls": calls}
+        row = dict(zip(by, group, strict=True)) | {"calls": calls}
         for measure in CALL_MEASURES:
             row |= _percentiles("" if measure == "call" else f"{measure}_", by_measure[measure])
         rates = {
@@ -48,47 +92,34 @@ def call_rows(database: Reader, selection: Selection) -> list[Row]:
             "cache_hit_rate": (sums["cached_input_tokens"], sums["input_tokens"]),
             "mean_bytes_sent": (sums["bytes_sent"], sums["bytes_sent"] and calls),
         }
-        rows.append(row | {n: round(float(a / b), 4) if b else None for n, (a, b) in rates.items()})
+        rows.append(row | {n: round(a / b, 4) if b else None for n, (a, b) in rates.items()})
     return rows
 
 
 def _merge(
-    database: Reader, selection: Selection, measures: Sequence[str]
+    histograms: Histograms, by: Sequence[str], measures: Sequence[str]
 ) -> dict[tuple[Any, ...], dict[str, list[Any]]]:
-    """By group and measure, the buckets from the quickest up."""
-    is_by_task = {"tenant", "feature"} & {*selection.by, *selection.only}
-    groups = [PERIODS.get(name, name).format("day") for name in selection.by]
-    conditions = ["measure = ANY (:measures)", *(f"{name} = :{name}" for name in selection.only)]
-    conditions += ["day >= :since"] if selection.since else []
-    conditions += ["day <= :until"] if selection.until else []
-    named = "".join(f"{sql} AS {name}, " for sql, name in zip(groups, selection.by, strict=True))
-    keys = ", ".join([*groups, "measure", "bucket"])
-    rows = database.rows(
-        f"""
-        SELECT {named} measure, sum(lines)::bigint AS count, sum(ms) AS ms,
-               {", ".join(f"sum({name}) AS {name}" for name in _SUMS)}
-        FROM {_TASK_BY_TASK if is_by_task else "tierline.distribution_sums_now"} source
-        WHERE {" AND ".join(conditions)} GROUP BY {keys} HAVING sum(lines) > 0 ORDER BY {keys}
-        """,
-        measures=list(measures),
-        since=selection.since,
-        until=selection.until,
-        **selection.only,
-    )
+    """The buckets by group and measure."""
     merged: dict[tuple[Any, ...], dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
-    for row in rows:
-        merged[tuple(row[name] for name in selection.by)][row["measure"]].append(row)
+    for row in histograms.buckets:
+        if row["measure"] in measures:
+            merged[tuple(row[name] for name in by)][row["measure"]].append(row)
     return merged
 
 
 def _percentiles(prefix: str, buckets: list[Any]) -> Row:
     """Each is the mean of the bucket that holds its rank, so within 4% of the value itself."""
+    counts: dict[int, float] = defaultdict(float)
+    sums_ms: dict[int, float] = defaultdict(float)
+    for row in buckets:
+        counts[row["bucket"]] += row["lines"]
+        sums_ms[row["bucket"]] += row["ms"]
 
     def at(percent: int) -> float | None:
-        rank = math.ceil(sum(bucket["count"] for bucket in buckets) * percent / 100)
-        for bucket in buckets:
-            if (rank := rank - bucket["count"]) <= 0:
-                return round(float(bucket["ms"] / bucket["count"]), 3)
+        rank = sum(counts.values()) * percent / 100
+        for bucket in sorted(counts):
+            if (rank := rank - counts[bucket]) <= 0:
+                return round(sums_ms[bucket] / counts[bucket], 3)
         return None
 
     return {f"{prefix}p{percent}_ms": at(percent) for percent in PERCENTILES}

@@ -5,7 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from tierline.errors import InvalidRequest, suggest
-from tierline.reports.distributions import CALL_DIMENSIONS, call_rows, task_percentiles
+from tierline.reports.distributions import (
+    CALL_DIMENSIONS,
+    call_rows,
+    read_histograms,
+    task_percentiles,
+)
 from tierline.reports.figures import duration
 from tierline.reports.kinds import MEAN_TIMES
 from tierline.reports.selection import GROUP, PERIODS, Selection
@@ -30,8 +35,8 @@ def latency_report(database: Reader, selection: Selection) -> Row:
     budgets = summarise(
         database, _WITH_BREACHES, replace(of_tasks, by=(*of_tasks.by, "target", "breaches"))
     )["rows"]
-    percentiles = task_percentiles(database, of_tasks)
-    percentiles |= task_percentiles(database, replace(of_tasks, by=()))
+    histograms = read_histograms(database, of_tasks, of_calls)
+    percentiles = task_percentiles(histograms, of_tasks.by) | task_percentiles(histograms, ())
     targets: dict[tuple[Any, ...], set[float]] = defaultdict(set)
     faults: Counter[tuple[Any, ...]] = Counter()
     for row in budgets:
@@ -51,14 +56,15 @@ def latency_report(database: Reader, selection: Selection) -> Row:
     columns = (*of_tasks.by, "budget", "part", "step", "tier")
     is_estimate = report["total"]["network_estimated"]
     return report | {
-        "calls": call_rows(database, of_calls),
+        "calls": call_rows(histograms, of_calls.by),
         "breaches": [
             dict(zip(columns, fault, strict=True)) | {"tasks": count}
             for fault, count in faults.most_common()
         ],
         "findings": findings,
         "warnings": ["Network time is partly an estimate: a server did not say how long it worked."]
-        * is_estimate,
+        * is_estimate
+        + histograms.warnings,
     }
 
 

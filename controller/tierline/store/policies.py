@@ -4,6 +4,8 @@ import logging
 from dataclasses import asdict
 from typing import Any
 
+from sqlalchemy import Connection, Executable, RowMapping, text
+
 from tierline.config.policy_history import Activation, Source, changes, version_before
 from tierline.config.project import Project
 from tierline.errors import Conflict
@@ -14,6 +16,7 @@ from tierline.store.deliveries import subscribe
 from tierline.store.migrate import open_database
 from tierline.store.retention import adopt_retention
 from tierline.store.span_outbox import subscribe_exporters
+from tierline.store.transactions import transaction
 from tierline_policies.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -30,6 +33,18 @@ _LAST_CHANGE_IF_ROLLED_BACK = """
         SELECT FROM tierline.policy_activations
         WHERE activated_at > c.started_at AND version <> c.baseline_version)
 """
+
+
+class _InTransaction(Database):
+    """Lets this module's functions share one transaction."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def rows(self, statement: Executable | str, /, **parameters: Any) -> list[RowMapping]:
+        query = text(statement) if isinstance(statement, str) else statement
+        result = self._connection.execute(query, parameters)
+        return list(result.mappings()) if result.returns_rows else []
 
 
 def open_and_publish(project: Project, *, check_connections: bool = True) -> Database:
@@ -100,13 +115,37 @@ def apply_policy(database: Database, policy: Policy, file: Policy | None, note: 
     _end_canary(database, canary_id, note or "by `tierline policy apply`")
 
 
-def roll_back(database: Database, version: str, file: Policy | None, note: str | None) -> None:
-    canary_id = running_canary(database)
-    notice_file(database, file)
-    if version != current_version(database):
-        _record(database, version, "rollback", note)
-        notice_file(database, file)
-    _end_canary(database, canary_id, note or "by `tierline policy rollback`")
+def roll_back(
+    database: Database,
+    version: str,
+    file: Policy | None,
+    note: str | None,
+    *,
+    seen: str | None = None,
+) -> None:
+    """Raises Conflict if `seen` is given and is no longer the `state_mark`."""
+    with transaction(database) as connection:
+        locked = _InTransaction(connection)
+        locked.rows("LOCK tierline.policy_activations IN SHARE ROW EXCLUSIVE MODE")
+        canary_id = locked.value(
+            "SELECT id FROM tierline.canaries WHERE state = 'running' FOR NO KEY UPDATE"
+        )
+        if seen is not None and seen != state_mark(locked):
+            raise Conflict(
+                "this request changed nothing, since the policy or its canary had changed "
+                f"already; {current_version(locked)} is in force"
+            )
+        notice_file(locked, file)
+        if version != current_version(locked):
+            _record(locked, version, "rollback", note)
+            notice_file(locked, file)
+        _end_canary(locked, canary_id, note or "by `tierline policy rollback`")
+
+
+def state_mark(database: Database) -> str:
+    """Differs after each change of policy, and whenever a canary starts or ends."""
+    canaries = database.value("SELECT count(*) + count(ended_at) FROM tierline.canaries")
+    return f"{len(changes(activations(database)))}.{canaries}"
 
 
 def rollback_target(database: Database) -> str | None:
@@ -124,6 +163,11 @@ def rollback_target(database: Database) -> str | None:
         "SELECT baseline_version FROM tierline.canaries WHERE state = 'running'"
     )
     return version or version_before(activations(database))
+
+
+def undoable_to(database: Database) -> str | None:
+    """As `rollback_target`, but None where that refuses."""
+    return None if database.value(_LAST_CHANGE_IF_ROLLED_BACK) else rollback_target(database)
 
 
 def history(database: Database) -> list[dict[str, Any]]:
@@ -167,8 +211,10 @@ def stored_versions(database: Database) -> list[str]:
 
 
 def tasks_by_version(database: Database) -> dict[str, int]:
+    """As a report counts them: without evals and redos."""
     rows = database.rows(
-        "SELECT policy_version, count(*) FROM tierline.tasks WHERE purpose = 'serve' GROUP BY 1"
+        "SELECT policy_version, sum(lines - evals)::bigint AS count "
+        "FROM tierline.task_sums_now GROUP BY 1"
     )
     return {row["policy_version"]: row["count"] for row in rows}
 

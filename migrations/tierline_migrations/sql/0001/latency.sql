@@ -207,3 +207,8 @@ CREATE FUNCTION tierline.distribution_lines(task tierline.tasks, p_zone text) RE
     WHERE task.finished_at IS NOT NULL AND task.purpose = 'serve'
 $$;
 CALL tierline.declare_sums('distribution');
+
+-- For percentiles by tenant or feature. A task enters it only when it ends.
+CREATE INDEX tasks_finished_in_group
+    ON tierline.tasks (tenant, feature, workflow, policy_version, submitted_at)
+    WHERE finished_at IS NOT NULL;

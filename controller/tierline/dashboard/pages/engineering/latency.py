@@ -1,0 +1,176 @@
+"""Queues now, and where finished tasks' time went."""
+
+from typing import Any
+
+from tierline.access import Right
+from tierline.dashboard.blocks import Block, Chart, Column, Empty, Notes, Row, Table, Tile, Tiles
+from tierline.dashboard.page import DAYS, GROUPS, PER, Page, Visit
+from tierline.reports.distributions import PERCENTILES
+from tierline.reports.kinds import MEAN_TIMES
+from tierline.reports.latency import latency_report
+from tierline.reports.queues import MOST_QUEUED, task_queues, tier_queues
+from tierline.reports.summary import summarise
+from tierline.store.leases import count_live_runners
+from tierline.wire import LATENCY_PARTS
+
+_PERCENTILES = [Column(f"p{n}_ms", f"p{n}") for n in PERCENTILES]
+_WITHIN = Column("attainment", "Within budget", "percent")
+_BUDGETS = {"first_token": "first token", "hop": "one hop", "hops": "number of hops"}
+_MOST_FINDINGS = 5
+
+
+def show(visit: Visit) -> list[Block]:
+    per = visit.chosen(PER)
+    with visit.snapshot() as database:
+        report = latency_report(database, visit.selection("workflow"))
+        over_time = summarise(database, MEAN_TIMES, visit.selection(per))["rows"]
+        queued = task_queues(database, visit.tenant)
+    now = _queues(visit, queued)
+    if not report["rows"]:
+        return [*now, Empty("No finished task", "Submit one with `tierline submit`.")]
+    total = report["total"]
+    parts = [f"{part}_ms" for part in LATENCY_PARTS if part != "waiting"]
+    return [
+        Tiles(
+            [
+                *(
+                    Tile(Column(column.key, f"Task time, {column.header}"), total.get(column.key))
+                    for column in _PERCENTILES
+                ),
+                Tile(_WITHIN, total["attainment"], _on_budgets(total)),
+                Tile(Column("hops", "Hops a task"), total["hops"], "The mean"),
+            ]
+        ),
+        Notes(report["warnings"], "warning"),
+        *now,
+        Chart(
+            Table(
+                "time-by-part",
+                "Where the mean task's time goes",
+                over_time,
+                (per, Column("finished", "Tasks"), *parts, "waiting_ms", "total_ms"),
+                about="Waits for a person, a signal or a timer are left out of the chart.",
+            ),
+            per,
+            [part for part in parts if total[part]] or parts,
+            style="stack",
+        ),
+        Notes(report["findings"][:_MOST_FINDINGS]),
+        _by_workflow(report),
+        _calls(report["calls"]),
+        _breaches(report),
+    ]
+
+
+def _on_budgets(total: Row) -> str:
+    if not total["budgeted"]:
+        return "No task has a latency budget"
+    return f"{total['breached']:,} of {total['budgeted']:,} broke theirs"
+
+
+def _queues(visit: Visit, queued: list[dict[str, Any]]) -> list[Block]:
+    about = "Only the tenant filter applies." if not visit.caller.tenant else ""
+    if sum(row["queued"] for row in queued) >= MOST_QUEUED:
+        about += f" Only the first {MOST_QUEUED:,} of the queue are counted."
+    tasks = Table(
+        "task-queues",
+        "Tasks now",
+        queued,
+        ("workflow", "queued", "running", "longest_wait_ms"),
+        about=about,
+        when_empty="No task is queued or running.",
+        half=not visit.caller.tenant,
+    )
+    if visit.caller.tenant:
+        return [tasks]
+    runners = count_live_runners(visit.database)
+    tiers = Table(
+        "tier-queues",
+        "Tiers now",
+        tier_queues(visit.database, visit.broker, visit.project.config),
+        (
+            "tier",
+            Column("state", tone=lambda row: "good" if row["state"] == "Ready" else "bad"),
+            Column("depth", "Calls"),
+            Column("tokens_in_flight", "Tokens"),
+            Column("workers", form="count"),
+        ),
+        about=f"Calls that wait or run, of all tenants. Live runners: {runners}.",
+        half=True,
+    )
+    stalled = ["No runner is alive, so no task will run. Start one with `tierline worker`."]
+    return [Notes([] if runners else stalled, "bad"), tasks, tiers]
+
+
+def _by_workflow(report: Row) -> Table:
+    # A row with no task among those that were read has no percentiles.
+    blank = dict.fromkeys(column.key for column in _PERCENTILES)
+    return Table(
+        "latency-by-workflow",
+        "By workflow",
+        [row | {key: row.get(key) for key in blank} for row in report["rows"]],
+        (
+            *("workflow", Column("finished", "Tasks"), *_PERCENTILES, "hops", _WITHIN),
+            Column("target", form="percent"),
+            Column("target_met", tone=lambda row: "good" if row["target_met"] else "bad"),
+        ),
+        total=report["total"],
+        about="A task's time, without its waits.",
+    )
+
+
+def _calls(calls: list[Row]) -> Table:
+    return Table(
+        "calls",
+        "Calls and time to first token",
+        calls,
+        (
+            *("workflow", "step", "tier", "hop", "calls", *_PERCENTILES[:2]),
+            Column("first_token_p50_ms", "First token p50"),
+            Column("first_token_p95_ms", "First token p95"),
+            Column("hop_p95_ms", "Network p95"),
+            Column("decode_tokens_per_s", "Tokens a second", "number"),
+            Column("cache_hit_rate", "Cached"),
+        ),
+        when_empty="These tasks called no model and no tool.",
+        most_rows=100,
+    )
+
+
+def _breaches(report: Row) -> Table:
+    """A step and tier name a hop, and its calls say between which regions it runs."""
+    hops: dict[tuple[Any, ...], list[str]] = {}
+    for call in report["calls"]:
+        if call["hop"]:
+            hops.setdefault((call["workflow"], call["step"], call["tier"]), []).append(call["hop"])
+    rows = [
+        row
+        | {
+            "budget": _BUDGETS.get(row["budget"], row["budget"]),
+            "hop": ", ".join(hops.get((row["workflow"], row["step"], row["tier"]), [])),
+        }
+        for row in report["breaches"]
+    ]
+    return Table(
+        "breaches",
+        "Breaches by hop",
+        rows,
+        (
+            *("workflow", Column("budget", "Budget broken"), Column("part", "At fault")),
+            *("step", "tier", "hop", Column("tasks", bar=True)),
+        ),
+        about="A task counts once for each budget that it broke.",
+        when_empty="No task broke its budget."
+        if report["total"]["budgeted"]
+        else "Give a workflow a `latency_budget` to see which hop breaks it.",
+    )
+
+
+PAGE = Page(
+    "/latency",
+    "Latency",
+    Right.READ_ROUTING,
+    show,
+    about="What is queued now, and where the time of finished tasks went.",
+    filters=(*DAYS, *GROUPS, PER),
+)
