@@ -1,19 +1,19 @@
 """One task, as `tierline show` prints it."""
 
 import json
-from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
 import click
 
 from tierline.cli.display import harmless, print_table
-from tierline.cli.waterfall import describe_breach, waterfall
+from tierline.cli.waterfall import waterfall
 from tierline.reports.figures import duration, usd
+from tierline.reports.step_lines import StepLine, step_lines
+from tierline.reports.waterfall import describe_breach
 from tierline.wire import LATENCY_PARTS
 
 _PREVIEW_CHARACTERS = 300
-_STATE_WORDS = {"accepted": "ok", "open": "running"}
 
 
 def print_task(task: dict[str, Any]) -> None:
@@ -52,7 +52,7 @@ def print_task(task: dict[str, Any]) -> None:
         click.echo()
         print_table(
             ["step", "tier", "result", ">tokens in", ">out", ">time", ">cost", "reason"],
-            [row for step in task["steps"] for row in _step_rows(step, bool(content_gone))],
+            [_cells(line) for line in step_lines(task)],
         )
         rows, key = waterfall(task)
         click.echo()
@@ -62,42 +62,17 @@ def print_task(task: dict[str, Any]) -> None:
         click.echo(f"\n{harmless(task['traceback'])}")
 
 
-def _step_rows(step: dict[str, Any], is_gone: bool) -> Iterator[tuple[object, ...]]:
-    name = step["path"] + (f" (turn {step['turn']})" if step["turn"] else "")
-    name += " (set aside)" if step["superseded"] else ""
-    notes = [f"{tier} passed over: {why}" for tier, why in (step["passed_over"] or {}).items()]
-    if step["redacted_from"]:
-        notes.append(f"redacted from {' and '.join(step['redacted_from'])} to {step['data_class']}")
-    for number, attempt in enumerate(step["attempts"], start=1):
-        # Why an attempt went wrong is the next one's reason, so only the last repeats it.
-        is_last = number == len(step["attempts"])
-        reasons = [attempt["reason"], *(notes if number == 1 else [])]
-        reasons += [attempt["problem"]] if attempt["problem"] and is_last else []
-        yield (
-            name if number == 1 else "",
-            attempt["tier"] or step["kind"],
-            _STATE_WORDS.get(attempt["state"], attempt["state"]),
-            attempt["input_tokens"],
-            attempt["output_tokens"],
-            duration(attempt["duration_ms"]),
-            ("~" if attempt["basis"] == "estimated" else "") + usd(attempt["cost_usd"]),
-            "; ".join(reasons),
-        )
-    if not step["attempts"]:
-        cost = usd(step["cost_usd"]) if step["cost_usd"] else "unpriced"
-        took = duration(step["duration_ms"])
-        result = _result_word(step, is_gone)
-        yield (name, step["kind"], result, None, None, took, cost, step["error"])
-
-
-def _result_word(step: dict[str, Any], is_gone: bool) -> str:
-    if step["error"]:
-        return "failed"
-    if not step["finished_at"]:
-        return "running" if step["kind"] == "map" else "waiting"
-    if step["kind"] in ("wait", "human") and step["result"] is None and not step["reworked"]:
-        return "ended" if is_gone else "timed out"
-    return "edited" if step["reworked"] else "ok"
+def _cells(line: StepLine) -> tuple[object, ...]:
+    return (
+        line.step if line.is_first else "",
+        line.tier,
+        line.result,
+        line.input_tokens,
+        line.output_tokens,
+        duration(line.duration_ms),
+        line.cost,
+        line.reason,
+    )
 
 
 def print_event(event: dict[str, Any], *, to_stderr: bool) -> None:

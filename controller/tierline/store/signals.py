@@ -64,9 +64,7 @@ def answer_question(database: Database, question_id: str, answer: Approval) -> S
         query = "SELECT * FROM tierline.steps WHERE id = :id AND kind = 'human'"
         [step] = database.rows(query, id=UUID(question_id))
     except ValueError:
-        raise NotFound(
-            f"there is no question {question_id!r:.80}; `tierline questions` shows their ids"
-        ) from None
+        raise _no_such_question(question_id) from None
     if not isinstance(answer, Answer):
         draft = step["request"]["draft"]
         if draft is None or _misfit(draft, step["request"]):
@@ -135,3 +133,35 @@ def list_questions(database: Database, wanted: QuestionFilter) -> list[dict[str,
     )
     questions = [{**row, **row["request"]} for row in rows]
     return [{k: v for k, v in q.items() if k not in ("request", "takes_draft")} for q in questions]
+
+
+def read_question(database: Database, question_id: str) -> dict[str, Any]:
+    """Open or not, with the answer that stands, or why the last one was refused."""
+    try:
+        [row] = database.rows(
+            """
+            SELECT s.id, s.task_id, t.key, t.tenant, t.workflow, t.input, t.state, s.path AS step,
+                   s.request, s.superseded, s.started_at AS asked_at, s.wake_at AS expires_at,
+                   t.content_gone_at IS NOT NULL AS is_content_gone,
+                   coalesce(s.wake_at <= now(), false) AS has_expired,
+                   EXISTS (SELECT FROM tierline.open_questions WHERE id = s.id) AS is_open,
+                   g.value AS answer, g.received_at AS answered_at, g.rejection
+            FROM tierline.steps s JOIN tierline.tasks t ON t.id = s.task_id LEFT JOIN LATERAL (
+                SELECT * FROM tierline.signals
+                WHERE task_id = s.task_id AND s.id = coalesce(taken_by, for_step_id)
+                ORDER BY rejection IS NULL DESC, id DESC LIMIT 1) g ON true
+            WHERE s.id = :id AND s.kind = 'human'
+            """,
+            id=UUID(question_id),
+        )
+    except ValueError:
+        raise _no_such_question(question_id) from None
+    request = row["request"]
+    can_be_approved = request["draft"] is not None and not _misfit(request["draft"], request)
+    return {"question": None, **row, **request, "can_be_approved": can_be_approved}
+
+
+def _no_such_question(question_id: str) -> NotFound:
+    return NotFound(
+        f"there is no question {question_id!r:.80}; `tierline questions` shows their ids"
+    )

@@ -13,6 +13,7 @@ from sqlalchemy import RowMapping
 
 from tierline.errors import Conflict, NotFound
 from tierline.store.database import Database
+from tierline.store.snapshot import Reader
 from tierline.validation import Name, Strict
 from tierline.wire import FINAL_STATES
 from tierline.workflows.catalog import Catalog
@@ -80,6 +81,13 @@ def list_tasks(database: Database, wanted: TaskFilter) -> list[RowMapping]:
         "ORDER BY t.submitted_at DESC, t.id DESC LIMIT :limit",
         **given,
     )
+
+
+def summarise_tasks(database: Reader, task_ids: Sequence[UUID]) -> list[dict[str, Any]]:
+    """As `list_tasks` gives them, in the order of the ids."""
+    query = f"SELECT {_SUMMARY} FROM {_TASKS} WHERE t.id = ANY (CAST(:ids AS uuid[]))"
+    found = {row["id"]: dict(row) for row in database.rows(query, ids=list(task_ids))}
+    return [found[task_id] for task_id in task_ids if task_id in found]
 
 
 def read_task(database: Database, task_id: UUID, *, with_steps: bool = True) -> dict[str, Any]:

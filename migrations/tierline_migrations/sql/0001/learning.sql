@@ -90,6 +90,19 @@ ALTER TABLE tierline.examples
     ALTER text SET STATISTICS 0, ALTER embedding SET STATISTICS 0,
     ALTER cheap_answer SET STATISTICS 0, ALTER strong_answer SET STATISTICS 0;
 
+-- Steps drawn for a floor's random sample. Labels leave for outcome_records in the order of `id`.
+CREATE TABLE tierline.label_draws (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    population text NOT NULL,
+    example_id bigint NOT NULL UNIQUE REFERENCES tierline.examples ON DELETE CASCADE,
+    -- The name of the key that has it, or that passed it on.
+    labeller text NOT NULL,
+    is_passed_on boolean NOT NULL DEFAULT false,
+    touched_at timestamptz NOT NULL DEFAULT now(),
+    label json
+);
+CREATE INDEX label_draws_in_order ON tierline.label_draws (population, id);
+
 CREATE TABLE tierline.learned_versions (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     learner_id text NOT NULL REFERENCES tierline.learners,

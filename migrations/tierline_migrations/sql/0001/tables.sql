@@ -54,7 +54,8 @@ CREATE TABLE tierline.runners (
 
 CREATE TABLE tierline.tasks (
     id uuid PRIMARY KEY,
-    key text,
+    -- In byte order, so that its index also finds the keys with a prefix.
+    key text COLLATE "C",
     tenant text NOT NULL,
     feature text NOT NULL,
     workflow text NOT NULL,
@@ -129,6 +130,9 @@ CREATE INDEX tasks_completed ON tierline.tasks (workflow, finished_at) WHERE sta
 CREATE INDEX tasks_timers ON tierline.tasks (due_at) WHERE state = 'waiting';
 CREATE INDEX tasks_leases ON tierline.tasks (runner_id) WHERE state = 'running';
 CREATE INDEX tasks_submitted ON tierline.tasks (submitted_at, id);
+CREATE INDEX tasks_of_tenant ON tierline.tasks (tenant, submitted_at, id);
+CREATE INDEX tasks_stopped ON tierline.tasks (state, submitted_at, id)
+    WHERE state IN ('waiting', 'failed', 'cancelled');
 CREATE INDEX tasks_redos ON tierline.tasks (original_id) WHERE original_id IS NOT NULL;
 CREATE INDEX tasks_silent ON tierline.tasks (resolves_at)
     WHERE outcome = 'pending' AND resolves_at IS NOT NULL;

@@ -1,0 +1,156 @@
+"""The floors that want labels, and each one's random sample."""
+
+from collections import Counter
+from uuid import UUID
+
+from tierline.access import Right
+from tierline.dashboard.blocks import Block, Column, Empty, Part, Row, Table
+from tierline.dashboard.page import Action, Page, Visit
+from tierline.dashboard.pages.product.typed_form import label_form, read_label
+from tierline.dashboard.pages.product.words import TONES, messages_in
+from tierline.errors import NotFound
+from tierline.learning.label_sample import NO_RIGHT_ANSWER, Sample, floors_to_label, not_in_sample
+from tierline.learning.status import FloorStatus, floor_statuses
+from tierline.steps.tutor import Learner, Setup
+from tierline_policies.quality import Floor
+
+_NONE_LEFT = "No recent step is left to label. More come as tasks run."
+
+
+def _in_words(floor: Floor | None) -> str:
+    if floor and floor.max_loss:
+        return f"Loses at most {floor.max_loss * 100:g} points"
+    return f"At least {floor.level * 100:g}% right" if floor else ""
+
+
+def _is_of(status: FloorStatus, learner: Learner, setup: Setup) -> bool:
+    same = ("workflow", "step", "tenants", "cheap_tier")
+    is_its_learner = all(getattr(status, name) == getattr(learner, name) for name in same)
+    return is_its_learner and (status.when, status.floor) == (setup.when, setup.floor)
+
+
+def _row(status: FloorStatus, setup: Setup) -> Row:
+    return {
+        "step": f"{status.workflow} / {status.step}",
+        "tenants": ", ".join(status.tenants) or "All",
+        "floor": _in_words(status.floor),
+        "state": status.state,
+        "sample_labels": status.counts["sample_labels"],
+        "census_labels": status.counts["census_labels"],
+        "labels_needed": status.labels_needed,
+        "when": status.when,
+        "id": setup.id,
+    }
+
+
+def show(visit: Visit) -> list[Block]:
+    floors = floors_to_label(visit.database, visit.caller.tenant)
+    if not floors:
+        advice = (
+            "A rule with a `min_accuracy` or `max_loss` floor appears here once its step has run."
+        )
+        if visit.caller.tenant:
+            advice += " A floor that tenants share needs a key with no tenant."
+        return [Empty("No floor wants labels", advice)]
+    rows = []
+    for status in floor_statuses(visit.database):
+        if found := next((own for own in floors if _is_of(status, *own)), None):
+            floors.remove(found)
+            rows.append(_row(status, found[1]))
+    has_twins = max(Counter((row["step"], row["tenants"]) for row in rows).values(), default=0) > 1
+    columns = (
+        Column("step", link=lambda row: f"/labels/{row['id']}"),
+        "tenants",
+        "floor",
+        *([Column("when", "Rule", "code")] if has_twins else []),
+        Column("state", tone=lambda row: TONES.get(row["state"])),
+        "sample_labels",
+        "census_labels",
+        Column("labels_needed", "About this many more", "count", blank="Not on course"),
+    )
+    about = "Choose a step to label. A certified floor still uses labels, to notice drift."
+    return [Table("floors", "Floors", rows, columns, about=about, most_rows=500)]
+
+
+def _own_sample(visit: Visit) -> tuple[Learner, Sample]:
+    setup_id = visit.path_params["floor_id"]
+    for learner, setup in floors_to_label(visit.database, visit.caller.tenant, setup_id):
+        return learner, Sample(visit.database, visit.project.config, setup, visit.caller.name)
+    raise NotFound("there is no such floor in use; choose one on the Labels page")
+
+
+def show_floor(visit: Visit) -> list[Block]:
+    learner, sample = _own_sample(visit)
+    step = sample.in_hand()
+    context = {
+        "learner": learner,
+        "floor": _in_words(sample.setup.floor),
+        "setup": sample.setup,
+        "backlog": sample.backlog(),
+        "step_id": step and step["id"],
+        "messages": messages_in(step and step["request"]),
+        "form": label_form(step and step["request"]),
+    }
+    return [Part("product/sample.html", context)]
+
+
+def _step_id(visit: Visit) -> UUID:
+    try:
+        return UUID(visit.form.get("step_id", ""))
+    except ValueError:
+        raise not_in_sample() from None
+
+
+def _draw(visit: Visit) -> str:
+    return "" if _own_sample(visit)[1].draw() else _NONE_LEFT
+
+
+def _label(visit: Visit) -> str:
+    _, sample = _own_sample(visit)
+    step_id = _step_id(visit)
+    label = NO_RIGHT_ANSWER
+    if not visit.form.get("none_fits"):
+        label = read_label(sample.request_of(step_id), visit.form)
+    news = "Labelled." if sample.label(step_id, label) else "That step has its label, which stands."
+    return news if sample.draw() else f"{news} {_NONE_LEFT}"
+
+
+def _pass_on(visit: Visit) -> str:
+    _, sample = _own_sample(visit)
+    sample.pass_on(_step_id(visit))
+    sample.draw()
+    step = sample.in_hand()
+    if step and step["id"] == _step_id(visit):
+        return "No other step is left, so here it is again."
+    return "Passed on. It stays in the sample until someone labels it."
+
+
+def _take_back(visit: Visit) -> str:
+    _own_sample(visit)[1].take_back()
+    return ""
+
+
+PAGE = Page(
+    "/labels",
+    "Labels",
+    Right.READ_TASKS,
+    show,
+    about="A quality floor is proved on the right answers to a random sample of its steps.",
+)
+FLOOR = Page(
+    "/labels/{floor_id}",
+    "Label a sample",
+    Right.READ_TASKS,
+    show_floor,
+    about="Steps are drawn at random. The model's answer is hidden, so that it cannot sway yours.",
+    actions={
+        name: Action(Right.RECORD_OUTCOMES, do)
+        for name, do in {
+            "draw": _draw,
+            "label": _label,
+            "pass": _pass_on,
+            "take-back": _take_back,
+        }.items()
+    },
+    under="/labels",
+)

@@ -1,0 +1,218 @@
+"""One task: where its time and money went, what went in and came out, and what was said of it."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from tierline.access import Right
+from tierline.dashboard.blocks import Block, Column, Notes, Part, Row, Table, Tile, Tiles
+from tierline.dashboard.page import Page, Visit
+from tierline.dashboard.pages.product.task_actions import ACTIONS, own_task_id
+from tierline.dashboard.pages.product.typed_form import label_form
+from tierline.dashboard.pages.product.words import TONES, clipped, messages_in
+from tierline.errors import InvalidRequest
+from tierline.reports.figures import duration, usd
+from tierline.reports.step_lines import lines_of
+from tierline.reports.waterfall import PARTS, Bar, describe_breach, describe_hop, waterfall_of
+from tierline.store.signals import QuestionFilter, list_questions
+from tierline.store.task_records import find_step_to_label, read_charges, read_outcomes
+from tierline.store.tasks import read_task
+from tierline.wire import LATENCY_PARTS
+
+_LINES_ON_A_PAGE = 200
+_ANSWER_CHARACTERS = 2000
+_COLUMNS = ("step", "tier", "result", "input_tokens", "output_tokens", "duration_ms", "reason")
+
+
+def show(visit: Visit) -> list[Block]:
+    task = read_task(visit.database, own_task_id(visit))
+    charges = read_charges(visit.database, task["id"])
+    outcomes = read_outcomes(visit.database, task["id"])
+    to_label = None
+    if not task["content_gone"]:
+        to_label = find_step_to_label(visit.database, task["id"], visit.query.get("step"))
+    context = {
+        "task": task,
+        "tones": TONES,
+        "clipped": clipped,
+        "is_outside": task["policy_version"] == "outside",
+        "questions": list_questions(visit.database, QuestionFilter(task_id=task["id"], limit=5)),
+        "records": len(outcomes),
+        "label": to_label
+        and {
+            "step": to_label["path"],
+            "form": label_form(to_label["request"]),
+            "messages": messages_in(to_label["request"]),
+            "answer": _said(to_label["result"]),
+        },
+    }
+    return [
+        Part("product/task_head.html", context),
+        _tiles(task, charges),
+        Notes(_warnings(task), "warning"),
+        Part("product/task_content.html", context),
+        _waterfall(visit, task),
+        Part("product/task_forms.html", context),
+        Table(
+            "outcomes",
+            "Outcomes and labels on record",
+            outcomes,
+            (
+                Column("at", "When", "time"),
+                "event",
+                Column("human_minutes", "Minutes", "number"),
+                "value_usd",
+                "step",
+                "label",
+                "source",
+            ),
+            when_empty="None has been recorded from outside the workflow.",
+        ),
+        Table(
+            "charges",
+            "Charges",
+            charges,
+            (
+                *("step", "tier", "model", "kind", "purpose", "basis", "posted_at"),
+                Column("cost_usd", blank="unpriced"),
+            ),
+            total={"cost_usd": task["cost_usd"]},
+            when_empty="Nothing has been charged.",
+        ),
+    ]
+
+
+def _tiles(task: Row, charges: Any) -> Tiles:
+    latency = task["latency"] or {}
+    parts = sorted(((latency.get(f"{p}_ms") or 0, p) for p in LATENCY_PARTS), reverse=True)
+    about_cost = []
+    if unpriced := sum(charge["cost_usd"] is None for charge in charges):
+        about_cost.append(f"{unpriced:,} posted without a price")
+    if task["budget_usd"]:
+        about_cost.append(f"Models and tools are capped at {usd(task['budget_usd'])}")
+    attempts = sum(len(step["attempts"]) for step in task["steps"])
+    escalated = sum(step["escalated"] for step in task["steps"])
+    return Tiles(
+        [
+            Tile(Column("cost_usd"), task["cost_usd"], ". ".join(about_cost)),
+            Tile(
+                Column("total_ms", "Time"),
+                latency.get("total_ms"),
+                ", ".join(f"{part} {duration(ms)}" for ms, part in parts[:3] if ms).capitalize(),
+            ),
+            Tile(Column("hops"), latency.get("hops"), "Round trips on the critical path"),
+            Tile(
+                Column("steps"),
+                len(task["steps"]),
+                f"Attempts: {attempts:,}. Escalated: {escalated:,}",
+            ),
+        ]
+    )
+
+
+def _warnings(task: Row) -> list[str]:
+    notes = [f"Over its latency budget: {describe_breach(b)}." for b in task["breaches"]]
+    for signal in task["signals"]:
+        if signal["rejection"]:
+            notes.append(f"A signal for {signal['name']} was rejected: {signal['rejection']}")
+        elif not signal["taken"]:
+            notes.append(f"A signal for {signal['name']} has come, and is not yet taken.")
+    return notes[:10]
+
+
+def _waterfall(visit: Visit, task: Row) -> Part:
+    whole = waterfall_of(task)
+    bars = {id(bar.source): bar for bar in whole.bars}
+    queued = [(bars[id(own)], _queue_line(own)) for own in task["queued"]]
+    lines = list(
+        heapq.merge(queued, _lines(task, bars), key=lambda x: x[0].start_ms if x[0] else 0)
+    )
+    pages = max(-(-len(lines) // _LINES_ON_A_PAGE), 1)
+    asked = visit.query.get("page", "1")
+    if not (asked.isdecimal() and len(asked) < 9 and int(asked)):
+        raise InvalidRequest(f"'{asked:.20}' is not a page; give a number from 1 to {pages}")
+    page = min(int(asked), pages)
+    first = (page - 1) * _LINES_ON_A_PAGE
+    shown = lines[first : first + _LINES_ON_A_PAGE]
+    about = f"{duration(whole.width_ms)} from end to end" + ", less waits" * whole.has_cuts + "."
+    if pages > 1:
+        about += f" Lines {first + 1:,} to {first + len(shown):,} of {len(lines):,}."
+    table = Table(
+        "waterfall",
+        "Steps",
+        [line["figures"] for _, line in lines],
+        _COLUMNS,
+        about=about if whole.bars else "",
+        when_empty="No step has run.",
+    )
+    links = {
+        "Earlier steps": page > 1 and f"{visit.url(page=page - 1)}#waterfall",
+        "Later steps": page < pages and f"{visit.url(page=page + 1)}#waterfall",
+    }
+    context = {"table": table, "lines": shown, "width_ms": whole.width_ms, "links": links}
+    return Part("product/waterfall.html", context | {"parts": PARTS, "tones": TONES}, [table])
+
+
+def _lines(task: Row, bars: dict[int, Bar]) -> Iterator[tuple[Bar | None, dict[str, Any]]]:
+    current = [s for s in task["steps"] if s["kind"] == "model" and not s["superseded"]]
+    named = Counter(name for step in current for name in {step["path"], step["name"]})
+    for step in task["steps"]:
+        is_model = step["kind"] == "model" and not (step["superseded"] or step["turn"])
+        takes_label = is_model and named[step["path"]] == 1 and not task["content_gone"]
+        for line in lines_of(step, bool(task["content_gone"])):
+            attempt = line.source if step["attempts"] else {}
+            figures = {name: getattr(line, name) for name in _COLUMNS} | {
+                "cost_usd": line.source["cost_usd"],
+                "hop": (attempt and describe_hop(attempt)) or None,
+                "started_at": line.source["started_at"],
+                **{f"{part}_ms": attempt.get(f"{part}_ms") for part in PARTS},
+            }
+            is_last = not attempt or attempt is step["attempts"][-1]
+            answer = (
+                attempt["answer"] if attempt.get("tier") else (is_last and step["result"]) or None
+            )
+            yield (
+                bars.get(id(line.source)),
+                {
+                    "figures": figures,
+                    "cost": line.cost,
+                    "is_first": line.is_first,
+                    "is_parallel": attempt.get("on_critical_path") is False,
+                    "answer": _said(answer) if attempt.get("tier") else _result(answer),
+                    "to_label": takes_label and line.is_first and step["path"],
+                },
+            )
+
+
+def _queue_line(queued: Row) -> dict[str, Any]:
+    figures = dict.fromkeys(
+        (*_COLUMNS, "cost_usd", "hop", "started_at", *(f"{p}_ms" for p in PARTS))
+    )
+    figures |= {"step": "(for a runner)", "queue_ms": queued["duration_ms"], **queued}
+    blank = dict.fromkeys(("cost", "is_parallel", "answer", "to_label"), "")
+    return {"figures": figures, "is_first": True, **blank}
+
+
+def _said(answer: Row | None) -> str | None:
+    """A model's text and its calls of tools."""
+    calls = [f"{c['name']}({c['arguments']})" for c in (answer or {}).get("tool_calls") or []]
+    text = "\n".join(filter(None, [(answer or {}).get("text"), *calls]))
+    return clipped(text, _ANSWER_CHARACTERS) or None
+
+
+def _result(result: Any) -> str | None:
+    if isinstance(result, dict) and [*result] == ["value"]:
+        result = result["value"]
+    return None if result is None else clipped(result, _ANSWER_CHARACTERS)
+
+
+PAGE = Page(
+    "/tasks/{task_id}",
+    "Task",
+    Right.READ_TASKS,
+    show,
+    actions=ACTIONS,
+    is_live=True,
+    under="/tasks",
+)

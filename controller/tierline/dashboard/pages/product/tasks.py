@@ -1,0 +1,91 @@
+"""The newest tasks, and a search of the rest."""
+
+from typing import Any, get_args
+from zoneinfo import ZoneInfo
+
+from tierline.access import Right
+from tierline.dashboard.blocks import Block, Column, Empty, Part, Row, Table
+from tierline.dashboard.cells import shown
+from tierline.dashboard.page import DAYS, GROUPS, Filter, Page, Visit
+from tierline.dashboard.pages.product.words import TONES, gist
+from tierline.store.task_search import Search, search_tasks
+from tierline.store.tasks import State
+from tierline.store.tenancy import require_own_task
+
+STATE = Filter("state", "State", ("", *get_args(State)))
+OUTCOME = Filter("outcome", "Outcome", ("", "pending", "resolved", "unresolved"))
+_COLUMNS = (
+    Column("task", "Key or id", "code", link=lambda row: f"/tasks/{row['id']}"),
+    Column("state", tone=lambda row: TONES.get(row["state"])),
+    Column("outcome", tone=lambda row: TONES.get(row["outcome"])),
+    Column("cost_usd"),
+    Column("workflow"),
+    Column("tenant"),
+    Column("feature"),
+    Column("submitted_at"),
+    Column("error", blank=""),
+)
+
+
+def show(visit: Visit) -> list[Block]:
+    selection = visit.selection()
+    chosen = {own.name: visit.chosen(own) for own in (STATE, OUTCOME) if visit.chosen(own)}
+    before = visit.query.get("before")
+    search = Search(
+        {**selection.only, **chosen},
+        selection.since,
+        selection.until,
+        visit.query.get("key"),
+        visit.query.get("text"),
+        require_own_task(visit.database, visit.caller, before) if before else None,
+    )
+    with visit.snapshot() as database:
+        found = search_tasks(database, search)
+    if not (found.tasks or found.go_on_before or before):
+        title = "No task matches" if visit.is_filtered else "No task yet"
+        return [Empty(title, "Submit one with `tierline submit`, or `POST /v1/tasks`.")]
+    rows = [_row(task) for task in found.tasks]
+    has_errors = any(row["error"] for row in rows)
+    hidden = {"tenant" if visit.caller.tenant else "", "" if has_errors else "error"}
+    about = ""
+    if found.stopped_at:
+        zone = ZoneInfo(visit.project.config.timezone)
+        stopped_at = shown(found.stopped_at, Column("", form="time"), zone)
+        about = f"Looked back as far as {stopped_at}. Go on from there, or give dates."
+    table = Table(
+        "tasks",
+        "Older tasks" if before else "Newest first",
+        rows,
+        [column for column in _COLUMNS if column.key not in hidden],
+        about=about,
+        when_empty="No match so far." if found.go_on_before else "No older task matches.",
+        most_rows=len(rows),
+    )
+    links = {
+        "Newest": before and visit.url(before=None),
+        "Look further back" if found.stopped_at else "Older": found.go_on_before
+        and visit.url(before=found.go_on_before),
+    }
+    return [Part("product/paged.html", {"table": table, "links": links}, [table])]
+
+
+def _row(task: Row) -> dict[str, Any]:
+    return {"task": task["key"] or str(task["id"]), **task, "error": gist(task["error"])}
+
+
+PAGE = Page(
+    "/tasks",
+    "Tasks",
+    Right.READ_TASKS,
+    show,
+    about="State says whether the code ran. Outcome says whether it helped.",
+    filters=(
+        Filter("key", "Id, key or start of a key", kind="search"),
+        Filter("text", "Text in the input or error", kind="search"),
+        STATE,
+        OUTCOME,
+        *GROUPS,
+        *DAYS,
+    ),
+    is_live=True,
+)
