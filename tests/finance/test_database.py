@@ -5,6 +5,8 @@ import psycopg
 import pytest
 from sqlalchemy.exc import DBAPIError
 
+from tests.support.books import ask
+from tests.support.cluster import eventually
 from tierline.errors import Unavailable
 from tierline.store.database import Database
 from tierline.store.leases import Leases
@@ -63,6 +65,21 @@ def test_a_call_that_waits_for_a_lock_holds_up_no_other(books, note):
         assert not blocked.done()
         blocker.rollback()
     assert blocked.result() == 1
+
+
+def test_no_step_reads_a_whole_table_that_grows(open_books):
+    books = open_books(budgets=[{"per": "month", "usd": 5}])
+    for key in ("a", "b", "b", None):
+        books.run(ask("a", rejected_by=["cheap"]), {"tool": 1}, workflow="hurried", key=key)
+    books.database.close()
+    others = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()"
+    # A connection reports its reads as it ends.
+    eventually(lambda: books.value(f"{others} AND backend_type = 'client backend'") == 1)
+    read = books.sql(
+        "SELECT relname, seq_tup_read FROM pg_stat_user_tables WHERE n_tup_ins > 0 "
+        "AND relname IN ('tasks', 'steps', 'attempts', 'charges', 'spans', 'events')"
+    )
+    assert len(read) == 6 and [row for row in read if row["seq_tup_read"]] == []
 
 
 def test_postgres_is_told_to_notice_a_dropped_link(books):

@@ -53,7 +53,8 @@ BEGIN
         END IF;
     END IF;
     RETURN (SELECT json_build_object('id', id, 'state', state, 'request_fingerprint', request_fingerprint)
-            FROM tierline.tasks WHERE id = given.id OR (tenant = given.tenant AND key = given.key) LIMIT 1);
+            FROM (SELECT * FROM tierline.tasks WHERE id = given.id UNION ALL
+                  SELECT * FROM tierline.tasks WHERE tenant = given.tenant AND key = given.key) t LIMIT 1);
 END $$;
 
 -- The version that a runner with p_versions, {name: [ascending versions]}, would run, or null.
