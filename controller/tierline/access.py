@@ -12,6 +12,8 @@ Role = Literal["submit", "finance", "engineer", "admin"]
 class Right(Enum):
     READ_TASKS = "read tasks"
     RUN_TASKS = "submit or steer tasks"
+    RAISE_BUDGETS = "raise a task's budget above its workflow's"
+    SEND_TRACES = "send traces"
     RECORD_OUTCOMES = "record outcomes"
     READ_COSTS = "read costs"
     READ_ROUTING = "read routing and latency"
@@ -22,7 +24,7 @@ class Right(Enum):
     ERASE = "erase content"
 
 
-_OF_PRODUCT_TEAMS = {Right.READ_TASKS, Right.RUN_TASKS, Right.RECORD_OUTCOMES}
+_OF_PRODUCT_TEAMS = {Right.READ_TASKS, Right.RUN_TASKS, Right.SEND_TRACES, Right.RECORD_OUTCOMES}
 RIGHTS: dict[Role, set[Right]] = {
     "submit": _OF_PRODUCT_TEAMS,
     "finance": {Right.READ_COSTS, Right.RECORD_OUTCOMES, Right.PLAN, Right.READ_METRICS},
@@ -45,7 +47,7 @@ class Caller:
         if right not in RIGHTS[self.role]:
             roles = " or ".join(role for role, rights in RIGHTS.items() if right in rights)
             raise Forbidden(
-                f"a {self.role} key may not {right.value}; use one whose role is {roles}"
+                f"the role {self.role} may not {right.value}; use a key whose role is {roles}"
             )
         if not self.may(right):
             raise Forbidden(f"a key for one tenant may not {right.value}; use one with no tenant")

@@ -1,20 +1,29 @@
 """The HTTP routes."""
 
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, TypeVar
 
-from fastapi import BackgroundTasks, Depends, FastAPI, Header, Query
+from fastapi import BackgroundTasks, Depends, FastAPI, Header, Query, Request
 from fastapi.security import HTTPBearer
 from starlette.responses import Response, StreamingResponse
 
+from tierline.access import Caller, Right
 from tierline.api.events import EventStreams
-from tierline.api.gate import Gate
+from tierline.api.gate import METRICS_PATH, Gate
 from tierline.api.otlp import receive_traces
 from tierline.api.responses import handle_errors, reply
+from tierline.api.rights import (
+    Eraser,
+    MetricsReader,
+    OutcomeRecorder,
+    Submitter,
+    TaskReader,
+    require_declared_rights,
+)
 from tierline.broker import Broker
 from tierline.config.project import Project
 from tierline.dashboard.app import Dashboard
-from tierline.errors import Unavailable
+from tierline.errors import NotFound, Unavailable
 from tierline.health import find_obstacles
 from tierline.metrics.scrape import CONTENT_TYPE, Scraper
 from tierline.store import retention, signals, submissions, tasks
@@ -22,12 +31,20 @@ from tierline.store.database import Database
 from tierline.store.draft_erasure import erase_drafts
 from tierline.store.keys import Keyring
 from tierline.store.outcomes import OutcomeRecord, record_outcome
+from tierline.store.tenancy import require_own_question, require_own_task
 from tierline.validation import Strict, Usd
+
+_Asked = TypeVar("_Asked", bound=Strict)
 
 
 class RetryOptions(Strict):
     fresh: bool = False
     budget_usd: Usd | None = None
+
+
+def _confined(asked: _Asked, caller: Caller) -> _Asked:
+    """With the key's tenant as its own. Raises Forbidden if it names another."""
+    return asked.model_copy(update={"tenant": caller.tenant_for(vars(asked)["tenant"])})
 
 
 def create_app(project: Project, database: Database, broker: Broker, admin_key: str) -> FastAPI:
@@ -40,14 +57,14 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
         # Only describes the scheme in openapi.json; the Gate enforces it.
         dependencies=[Depends(HTTPBearer(auto_error=False))],
     )
-    app.add_middleware(Gate, admin_key=admin_key)
     keyring = Keyring(database, admin_key)
+    app.add_middleware(Gate, keyring=keyring)
     app.add_middleware(
         Dashboard, project=project, database=database, broker=broker, keyring=keyring
     )
     handle_errors(app)
     receive_traces(app, project.config, database)
-    streams = EventStreams(project.config, database, broker.redis)
+    streams = EventStreams(project.config, database, broker.redis, keyring)
 
     @app.get("/healthz")
     def health() -> Response:
@@ -62,12 +79,12 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
                 obstacles = [str(error)]
         return reply({"ready": not obstacles, "problems": obstacles}, 503 if obstacles else 200)
 
-    @app.get("/metrics", response_class=Response)
-    def metrics() -> Response:
+    @app.get(METRICS_PATH, response_class=Response)
+    def metrics(caller: MetricsReader) -> Response:
         return Response(Scraper(project, database, broker).scrape(), media_type=CONTENT_TYPE)
 
     @app.get("/v1/workflows/{name}")
-    def get_workflow(name: str) -> Response:
+    def get_workflow(caller: TaskReader, name: str) -> Response:
         workflow = project.catalog.newest(name)
         return reply(
             {"name": name, "version": workflow.version, "input_schema": workflow.input_schema}
@@ -75,6 +92,7 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
 
     @app.post("/v1/tasks", status_code=202)
     def submit_task(
+        caller: Submitter,
         submission: submissions.Submission,
         after: BackgroundTasks,
         traceparent: Annotated[str | None, Header()] = None,
@@ -83,45 +101,65 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
         if submission.traceparent is None:
             given = {"traceparent": traceparent, "tracestate": tracestate}
             submission = submission.model_copy(update=given)
-        receipt = submissions.submit(database, project, submission)
+        receipt = submissions.submit(database, project, _confined(submission, caller))
         if receipt.is_new:
             after.add_task(broker.wake_runners)
         return reply({"id": receipt.id, "state": receipt.state}, 202 if receipt.is_new else 200)
 
     @app.get("/v1/tasks")
-    def list_tasks(wanted: Annotated[tasks.TaskFilter, Query()]) -> Response:
+    def list_tasks(caller: TaskReader, wanted: Annotated[tasks.TaskFilter, Query()]) -> Response:
+        wanted = _confined(wanted, caller)
+        try:
+            if wanted.before:
+                require_own_task(database, caller, wanted.before)
+        except NotFound:
+            return reply({"tasks": []})
         return reply({"tasks": tasks.list_tasks(database, wanted)})
 
     @app.get("/v1/tasks/{task_id}")
-    def get_task(task_id: str, steps: bool = True) -> Response:
-        return reply(tasks.read_task(database, tasks.parse_task_id(task_id), with_steps=steps))
+    def get_task(caller: TaskReader, task_id: str, steps: bool = True) -> Response:
+        return reply(
+            tasks.read_task(database, require_own_task(database, caller, task_id), with_steps=steps)
+        )
 
     @app.get("/v1/tasks/{task_id}/events")
     def follow_task(
-        task_id: str, last_event_id: Annotated[int, Header(ge=0, lt=2**63)] = 0
+        caller: TaskReader,
+        request: Request,
+        task_id: str,
+        last_event_id: Annotated[int, Header(ge=0, lt=2**63)] = 0,
     ) -> Response:
         # Read first, so that an unknown task is a 404 and not an empty stream.
-        task = tasks.read_task(database, tasks.parse_task_id(task_id), with_steps=False)
+        task = tasks.read_task(
+            database, require_own_task(database, caller, task_id), with_steps=False
+        )
         return StreamingResponse(
-            streams.follow(task["id"], last_event_id),
+            streams.follow(task["id"], last_event_id, request.state.key_digest),
             media_type="text/event-stream",
             headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
         )
 
     @app.post("/v1/tasks/{task_id}/cancel")
-    def cancel_task(task_id: str, after: BackgroundTasks) -> Response:
-        scope = retention.task_scope(database, tasks.parse_task_id(task_id))
-        tasks.cancel_task(database, tasks.parse_task_id(task_id))
+    def cancel_task(caller: Submitter, task_id: str, after: BackgroundTasks) -> Response:
+        own_id = require_own_task(database, caller, task_id)
+        scope = retention.task_scope(database, own_id)
+        tasks.cancel_task(database, own_id)
         # Its content may expire while a call is still in flight.
         after.add_task(erase_drafts, database, scope, lambda: broker)
         return reply({"id": task_id, "state": "cancelled"})
 
     @app.post("/v1/tasks/{task_id}/retry", status_code=202)
     def retry_task(
-        task_id: str, after: BackgroundTasks, options: RetryOptions | None = None
+        caller: Submitter, task_id: str, after: BackgroundTasks, options: RetryOptions | None = None
     ) -> Response:
-        chosen = dict(options or RetryOptions())
-        tasks.retry_task(database, project.catalog, tasks.parse_task_id(task_id), **chosen)
+        own_id = require_own_task(database, caller, task_id)
+        options = options or RetryOptions()
+        if options.budget_usd is not None and not caller.may(Right.RAISE_BUDGETS):
+            name = tasks.read_task(database, own_id, with_steps=False)["workflow"]
+            most_usd = project.catalog.newest(name).budget_usd
+            if most_usd is not None and options.budget_usd > most_usd:
+                caller.require(Right.RAISE_BUDGETS)
+        tasks.retry_task(database, project.catalog, own_id, **dict(options))
         after.add_task(broker.wake_runners)
         return reply({"id": task_id, "state": "queued"}, 202)
 
@@ -131,11 +169,13 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
         return reply(vars(erasure))
 
     @app.delete("/v1/tasks/{task_id}/content")
-    def erase_task(task_id: str, cancel: bool = False) -> Response:
-        return erased(retention.task_scope(database, tasks.parse_task_id(task_id)), cancel)
+    def erase_task(caller: Eraser, task_id: str, cancel: bool = False) -> Response:
+        own_id = require_own_task(database, caller, task_id)
+        return erased(retention.task_scope(database, own_id), cancel)
 
     @app.delete("/v1/tenants/{tenant:path}/content")
-    def erase_tenant(tenant: str, cancel: bool = False) -> Response:
+    def erase_tenant(caller: Eraser, tenant: str, cancel: bool = False) -> Response:
+        caller.tenant_for(tenant)
         return erased(retention.tenant_scope(database, tenant), cancel)
 
     def signalled(receipt: signals.SignalReceipt, after: BackgroundTasks) -> Response:
@@ -145,33 +185,53 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
 
     @app.post("/v1/tasks/{task_id}/signals/{name:path}", status_code=202)
     def send_signal(
-        task_id: str, name: str, body: signals.SignalBody, after: BackgroundTasks
+        caller: Submitter, task_id: str, name: str, body: signals.SignalBody, after: BackgroundTasks
     ) -> Response:
-        receipt = signals.send_signal(database, tasks.parse_task_id(task_id), name, body)
-        return signalled(receipt, after)
+        own_id = require_own_task(database, caller, task_id)
+        return signalled(signals.send_signal(database, own_id, name, body), after)
 
     @app.get("/v1/questions")
-    def list_questions(wanted: Annotated[signals.QuestionFilter, Query()]) -> Response:
+    def list_questions(
+        caller: TaskReader, wanted: Annotated[signals.QuestionFilter, Query()]
+    ) -> Response:
+        wanted = _confined(wanted, caller)
+        try:
+            if wanted.after:
+                require_own_question(database, caller, wanted.after)
+        except NotFound:
+            return reply({"questions": []})
         return reply({"questions": signals.list_questions(database, wanted)})
 
     @app.post("/v1/questions/{question_id}/answer", status_code=202)
-    def answer_question(question_id: str, body: signals.Answer, after: BackgroundTasks) -> Response:
+    def answer_question(
+        caller: Submitter, question_id: str, body: signals.Answer, after: BackgroundTasks
+    ) -> Response:
+        require_own_question(database, caller, question_id)
         return signalled(signals.answer_question(database, question_id, body), after)
 
     @app.post("/v1/questions/{question_id}/approve", status_code=202)
     def approve_draft(
-        question_id: str, after: BackgroundTasks, body: signals.Approval | None = None
+        caller: Submitter,
+        question_id: str,
+        after: BackgroundTasks,
+        body: signals.Approval | None = None,
     ) -> Response:
+        require_own_question(database, caller, question_id)
         receipt = signals.answer_question(database, question_id, body or signals.Approval())
         return signalled(receipt, after)
 
     @app.post("/v1/outcomes")
-    def add_outcome(outcome: OutcomeRecord) -> Response:
-        receipt = record_outcome(database, project.config, outcome)
+    def add_outcome(caller: OutcomeRecorder, outcome: OutcomeRecord) -> Response:
+        receipt = record_outcome(database, project.config, _confined(outcome, caller))
         return reply(vars(receipt) | {"recorded": receipt.status == "recorded"})
 
     @app.get("/v1/refused-messages")
-    def list_refused_messages(limit: Annotated[int, Query(ge=1, le=1000)] = 50) -> Response:
-        return reply({"messages": submissions.list_refused_messages(database, limit)})
+    def list_refused_messages(
+        caller: TaskReader, limit: Annotated[int, Query(ge=1, le=1000)] = 50
+    ) -> Response:
+        return reply(
+            {"messages": submissions.list_refused_messages(database, limit, caller.tenant)}
+        )
 
+    require_declared_rights(app)
     return app

@@ -36,11 +36,11 @@ _OUTAGE_PATIENCE_S = 30
 
 
 class Client:
-    """`url` and `key` default to TIERLINE_URL and TIERLINE_ADMIN_KEY, else to `tierline up`'s."""
+    """Defaults: TIERLINE_URL, and TIERLINE_KEY or TIERLINE_ADMIN_KEY; else `tierline up`'s."""
 
     def __init__(self, url: str | None = None, key: str | None = None) -> None:
         self.url = (url or environment.setting(environment.URL)).rstrip("/")
-        key = key or environment.setting(environment.ADMIN_KEY)
+        key = key or _default_key()
         try:
             self._http = httpx2.Client(
                 base_url=self.url,
@@ -217,6 +217,8 @@ class TaskHandle:
                     reached_s = time.monotonic()
                     if line.startswith("data:"):
                         event = json.loads(line.removeprefix("data:"))
+                        if event["type"] == "refused":
+                            raise ConfigError(event["error"])
                         last_id = event["id"]
                         yield event
                 return
@@ -247,6 +249,15 @@ class TaskHandle:
     def erase(self, *, cancel: bool = False) -> None:
         """Erase its content for good. Raises Conflict if it is unfinished, unless `cancel`."""
         self._client._send("DELETE", f"{self._path}/content", cancel=cancel)
+
+
+def _default_key() -> str:
+    try:
+        return os.environ.get("TIERLINE_KEY") or environment.setting(environment.ADMIN_KEY)
+    except Unavailable:
+        raise ConfigError(
+            "there is no key; set TIERLINE_KEY to one from `tierline key create`"
+        ) from None
 
 
 def _given(**values: Any) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from tierline.config.model import Config
 from tierline.drafts import read_drafts
 from tierline.errors import Unavailable
 from tierline.store.database import Database
+from tierline.store.keys import Keyring
 from tierline.store.tasks import EventPage, read_events
 from tierline.wire import to_json
 
@@ -24,25 +25,34 @@ _SLOWEST_POLL_IN_A_CALL_S = 0.1
 _SLOWEST_POLL_S = 0.5
 _REDIS_PATIENCE_S = 0.5
 _KEEP_ALIVE_S = 10
+_KEY_CHECK_S = 1
+# Or the end of the stream would look like the end of the task.
+_REFUSED = {"type": "refused", "error": "the key was revoked; go on with another"}
 
 
 class EventStreams:
     """All open streams share one query at a time to Postgres, and one to Redis."""
 
-    def __init__(self, config: Config, database: Database, redis: Redis) -> None:
+    def __init__(self, config: Config, database: Database, redis: Redis, keyring: Keyring) -> None:
         self._shows_drafts = config.retention.drafts
         self._events = Batcher(partial(read_events, database))
         self._drafts = Batcher(partial(read_drafts, redis))
+        self._keys = Batcher(keyring.are_in_use)
 
-    async def follow(self, task_id: UUID, after_id: int) -> AsyncIterator[str]:
-        """From the start or from `after_id`, until the task has ended."""
+    async def follow(self, task_id: UUID, after_id: int, key_digest: bytes) -> AsyncIterator[str]:
+        """From the start or from `after_id`, until the task has ended or the key is revoked."""
         feed = Feed(after_id, shows_drafts=self._shows_drafts)
         poll_s = _FASTEST_POLL_S
-        spoke_at_s = time.monotonic()
+        spoke_at_s = key_checked_at_s = time.monotonic()
         while True:
             # Redis first, so that Postgres has the last word on what was withdrawn or erased.
             pieces = await self._read_pieces(feed)
             try:
+                if time.monotonic() - key_checked_at_s > _KEY_CHECK_S:
+                    if not await self._keys.ask(key_digest):
+                        yield f"event: refused\ndata: {to_json(_REFUSED)}\n\n"
+                        return
+                    key_checked_at_s = time.monotonic()
                 page = await self._events.ask((task_id, feed.last_id))
             except Unavailable:
                 page, pieces = EventPage(), {}

@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
+from tierline.api.rights import TraceSender
 from tierline.config.model import Config
 from tierline.errors import InvalidRequest, Unavailable
 from tierline.outside.booking import Bookings
@@ -31,6 +32,7 @@ _MOST_WAITING = 64
 _RETRY_AFTER_S = 2
 _CODES = {
     401: code_pb2.UNAUTHENTICATED,
+    403: code_pb2.PERMISSION_DENIED,
     413: code_pb2.RESOURCE_EXHAUSTED,
     503: code_pb2.UNAVAILABLE,
 }
@@ -42,7 +44,9 @@ def receive_traces(app: FastAPI, config: Config, database: Database) -> None:
     bookings = Bookings(Database(url, pool_size=_BOOKED_AT_ONCE), config)
     limiter = anyio.CapacityLimiter(_BOOKED_AT_ONCE)
 
-    def take(body: bytes, media_type: str, is_packed: bool) -> ExportTraceServiceResponse:
+    def take(
+        body: bytes, media_type: str, is_packed: bool, tenant: str | None
+    ) -> ExportTraceServiceResponse:
         body = gunzip(body, MAX_TRACES_BYTES) if is_packed else body
         delivery = Delivery()
         if media_type == _PROTOBUF:
@@ -50,7 +54,7 @@ def receive_traces(app: FastAPI, config: Config, database: Database) -> None:
         else:
             for document in json_documents(body):
                 read_request(document, delivery)
-        bookings.book(delivery.spans)
+        bookings.book(delivery.spans, tenant=tenant, reject=delivery.reject)
         response = ExportTraceServiceResponse()
         if delivery.rejected:
             response.partial_success.rejected_spans = delivery.rejected
@@ -58,7 +62,7 @@ def receive_traces(app: FastAPI, config: Config, database: Database) -> None:
         return response
 
     @app.post(TRACES_PATH)
-    async def export_traces(request: Request) -> Response:
+    async def export_traces(request: Request, caller: TraceSender) -> Response:
         """Takes an OTLP export, in protobuf or JSON, and answers once it is committed."""
         headers = request.headers
         media_type = _media_type(headers)
@@ -72,7 +76,7 @@ def receive_traces(app: FastAPI, config: Config, database: Database) -> None:
             if limiter.statistics().tasks_waiting >= _MOST_WAITING:
                 return refusal(headers, 503, "too many exports are waiting; try again")
             response = await anyio.to_thread.run_sync(
-                take, body, media_type, encoding == "gzip", limiter=limiter
+                take, body, media_type, encoding == "gzip", caller.tenant, limiter=limiter
             )
         except InvalidRequest as error:
             status = 413 if isinstance(error, TooLarge) else 400

@@ -4,9 +4,12 @@ from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Scope
 
+from tierline.api import otlp
 from tierline.api.statuses import STATUS_OF
 from tierline.errors import TierlineError
 from tierline.validation import describe_details
@@ -17,10 +20,20 @@ def reply(content: Any, status: int = 200) -> Response:
     return Response(to_json(content), status, media_type="application/json")
 
 
+def refuse(scope: Scope, status: int, why: str) -> Response:
+    if scope["path"] == otlp.TRACES_PATH:
+        response = otlp.refusal(Headers(scope=scope), status, why)
+    else:
+        response = reply({"error": why}, status)
+    if status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(TierlineError)
     def ours(request: Request, error: TierlineError) -> Response:
-        return reply({"error": str(error)}, STATUS_OF.get(type(error), 500))
+        return refuse(request.scope, STATUS_OF.get(type(error), 500), str(error))
 
     @app.exception_handler(Exception)
     def unexpected(request: Request, error: Exception) -> Response:

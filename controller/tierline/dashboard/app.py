@@ -31,6 +31,7 @@ from tierline.dashboard.sessions import (
 )
 from tierline.errors import Forbidden, InvalidRequest, NotFound, TierlineError
 from tierline.reports.names import names_in_use
+from tierline.store.change_log import acting_as
 from tierline.store.database import Database, storable
 from tierline.store.keys import Keyring, digest_of
 from tierline.store.sign_ins import use_link
@@ -165,7 +166,8 @@ class Dashboard:
             if (action := visit.page.actions.get(visit.form.get("action", ""))) is None:
                 raise InvalidRequest("this page has no such form; reload it")
             session.caller.require(action.needs)
-            news = action.do(visit)
+            with acting_as(self._database, session.caller) as database:
+                news = action.do(replace(visit, database=database))
         except TierlineError as error:
             return self._show(session, visit, error)
         response = RedirectResponse(visit.url(), 303)

@@ -1,10 +1,11 @@
 """Stores spans, and brings their tasks' books to what all the spans so far call for."""
 
+import logging
 import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from psycopg.errors import DeadlockDetected, UniqueViolation
@@ -15,12 +16,15 @@ from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from tierline.config.model import Config
 from tierline.errors import Unavailable
+from tierline.outside.confinement import crosses_tenants, is_confined
 from tierline.outside.delivery import Span
 from tierline.outside.outline import Outline, Tree, outlines_of
 from tierline.outside.prices import Prices
 from tierline.outside.rows import task_rows, tenant_and_key
 from tierline.store.database import Database
 from tierline.traces.attributes import sorter_for
+
+log = logging.getLogger(__name__)
 
 Identity = tuple[str, str]
 """A task's tenant and key."""
@@ -36,6 +40,14 @@ _CALL_COLUMNS = (
     *("reasoning_tokens", "busy_ms"),
 )
 _ESCAPED_NUL = re.compile(rb"(\\\\)|\\u0000")
+_CROSSES_TENANTS = (
+    "it names another tenant than its key's, or its trace has another's spans; "
+    "send each tenant's spans with its own key, in traces of their own"
+)
+
+
+def _warn(name: str, why: str) -> None:
+    log.warning("span %.80a was rejected: %s", name, why)
 
 
 class Bookings:
@@ -45,22 +57,34 @@ class Bookings:
         self._prices = Prices(config)
         self._sorter = sorter_for(config.traces)
 
-    def book(self, spans: Iterable[Span], defaults: Mapping[str, str] = {}) -> int:
+    def book(
+        self,
+        spans: Iterable[Span],
+        defaults: Mapping[str, str] = {},
+        *,
+        tenant: str | None = None,
+        reject: Callable[[str, str], None] = _warn,
+    ) -> int:
         """Returns how many were new, once all are committed. Raises Unavailable.
 
         It is safe to repeat, also after a failure part of the way through.
+        `tenant` is that of the sender's key. `reject` gets the name of each span that is left out
+        to keep tenants apart, and why.
         """
         by_trace = defaultdict(list)
         for span in spans:
             by_trace[span.trace_id].append(span)
         traces = list(by_trace.values())
-        return sum(
-            self._book([s for t in traces[i : i + _TRACES_PER_TRANSACTION] for s in t], defaults)
-            for i in range(0, len(traces), _TRACES_PER_TRANSACTION)
-        )
+        new_spans = 0
+        for first in range(0, len(traces), _TRACES_PER_TRANSACTION):
+            batch = [s for trace in traces[first : first + _TRACES_PER_TRANSACTION] for s in trace]
+            new, refused = self._book(batch, outlines_of(batch, defaults, tenant))
+            new_spans += new
+            for span in (span for trace_id in refused for span in by_trace[trace_id]):
+                reject(span.name, _CROSSES_TENANTS)
+        return new_spans
 
-    def _book(self, spans: list[Span], defaults: Mapping[str, str]) -> int:
-        arrived = outlines_of(spans, defaults)
+    def _book(self, spans: list[Span], arrived: dict[str, Outline]) -> tuple[int, list[str]]:
         rows = {(span.trace_id, span.span_id): self._span_row(span) for span in reversed(spans)}
         for tries_left in reversed(range(_TRIES)):
             try:
@@ -92,13 +116,20 @@ class _Booking:
         self._prices = prices
         self._rows: dict[str, list[Any]] = defaultdict(list)
 
-    def run(self, arrived: dict[str, Outline], spans: dict[tuple[str, str], list[Any]]) -> int:
+    def run(
+        self, arrived: dict[str, Outline], spans: dict[tuple[str, str], list[Any]]
+    ) -> tuple[int, list[str]]:
+        """Returns how many spans were new, and the traces that were refused."""
         known = {row["trace_id"]: row for row in self._call("lock_traces", list(arrived))}
         own_spans = {trace_id: row["own_spans"] or {} for trace_id, row in known.items()}
-        trees, outlines, earlier = {}, {}, {}
+        trees, outlines, earlier, refused = {}, {}, {}, []
         for trace_id, more in arrived.items():
             stored = known[trace_id]["outline"]
             earlier[trace_id] = Outline.from_json(stored) if stored else Outline()
+            if self._crosses_tenants(earlier[trace_id], more, own_spans[trace_id]):
+                refused.append(trace_id)
+                del known[trace_id]
+                continue
             outlines[trace_id] = earlier[trace_id].with_more(more)
             trees[trace_id] = Tree(trace_id, outlines[trace_id], own_spans[trace_id])
         was_in = {trace_id: row["task_id"] for trace_id, row in known.items() if row["task_id"]}
@@ -136,7 +167,15 @@ class _Booking:
         )
         owners.update(row["task_id"] for row in self._rows["moved_spans"])
         self._call("book_outside", *(self._rows[part] for part in parts), list(owners))
-        return new_spans
+        return new_spans, refused
+
+    def _crosses_tenants(self, earlier: Outline, more: Outline, own_spans: dict[str, str]) -> bool:
+        if not is_confined(earlier, more):
+            return False
+        query = "SELECT id::text, tenant FROM tierline.tasks WHERE id = ANY (%s::uuid[])"
+        task_ids = list(set(own_spans.values()))
+        rows = self._connection.exec_driver_sql(query, (task_ids,)) if task_ids else ()
+        return crosses_tenants(earlier, more, own_spans, {row.id: row.tenant for row in rows})
 
     def _book_tasks(self, trees: dict[str, Tree], was_in: dict[str, str]) -> dict[str, str]:
         """Returns the task of each trace that has one."""

@@ -13,6 +13,8 @@ from pydantic_core import to_json
 from tierline.outside.conventions import Work, as_name, labels_in, work_of
 from tierline.outside.delivery import Span
 
+SENDER = "sender"
+"""Among a resource's labels: the tenant of the key that sent it, if that had one."""
 _PLUMBING = frozenset(
     {
         "http.method",
@@ -59,14 +61,19 @@ class Outline:
         return Outline(more.nodes | self.nodes, more.resources | self.resources)
 
 
-def outlines_of(spans: Iterable[Span], defaults: Mapping[str, str]) -> dict[str, Outline]:
+def outlines_of(
+    spans: Iterable[Span], defaults: Mapping[str, str], sender: str | None = None
+) -> dict[str, Outline]:
     outlines: dict[str, Outline] = defaultdict(Outline)
     resource, clock, labels = None, "", {}
     for span in spans:
         if span.resource is not resource:
             resource = span.resource
-            clock = hashlib.sha256(ascii(sorted(resource.items())).encode()).hexdigest()[:10]
+            identity = ascii(sorted(resource.items())) + (ascii(sender) if sender else "")
+            clock = hashlib.sha256(identity.encode()).hexdigest()[:10]
             labels = labels_in(resource) | {f"default_{k}": v for k, v in defaults.items()}
+            if sender:
+                labels |= {SENDER: sender, "default_tenant": sender}
             if service := as_name(resource.get("service.name")):
                 labels["service"] = service
         outline = outlines[span.trace_id]

@@ -2,11 +2,13 @@
 
 import json
 import logging
+import os
+import pwd
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar, cast
 
 import psycopg
@@ -40,7 +42,10 @@ _Call = tuple[str, Mapping[str, Any]]
 
 
 class Database:
-    def __init__(self, url: str, *, pool_size: int = 8, check_connections: bool = True) -> None:
+    def __init__(
+        self, url: str, *, pool_size: int = 8, check_connections: bool = True, actor: str = ""
+    ) -> None:
+        """`actor` is who the log of changes names. By default it is this process's user."""
         try:
             parsed = make_url(url)
         except (ArgumentError, ValueError):
@@ -61,6 +66,7 @@ class Database:
             connect_args=connection_settings(parsed.query),
         )
         event.listen(self.engine, "connect", _have_server_watch_link)
+        event.listen(self.engine, "connect", partial(_name_actor, actor or _local_user()))
         self._groups = GroupCommit(self._send_group)
 
     def rows(self, statement: Executable | str, /, **parameters: Any) -> list[RowMapping]:
@@ -175,6 +181,19 @@ def _have_server_watch_link(connection: psycopg.Connection, _: object) -> None:
     """Or a machine that is cut off would keep its locks for hours."""
     connection.execute(_SERVER_PATIENCE)
     connection.commit()
+
+
+def _name_actor(actor: str, connection: psycopg.Connection, _: object) -> None:
+    connection.execute("SELECT set_config('tierline.actor', %s, false)", [storable(actor)])
+    connection.commit()
+
+
+def _local_user() -> str:
+    try:
+        user = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        user = str(os.getuid())
+    return f"{user}@{os.uname().nodename}"
 
 
 def _dump_record(fields: Any) -> str | bytes:

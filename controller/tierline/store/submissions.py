@@ -155,9 +155,12 @@ def submit_message(database: Database, project: Project, message: Any) -> bool:
     return False
 
 
-def list_refused_messages(database: Database, limit: int) -> list[RowMapping]:
+def list_refused_messages(
+    database: Database, limit: int, tenant: str | None = None
+) -> list[RowMapping]:
     return database.rows(
         "SELECT refused_at, key, reason, message FROM tierline.refused_messages "
-        "ORDER BY id DESC LIMIT :limit",
+        "WHERE CAST(:tenant AS text) IS NULL OR tenant = :tenant ORDER BY id DESC LIMIT :limit",
+        tenant=tenant,
         limit=limit,
     )
