@@ -86,13 +86,14 @@ def timed_s(action):
     return time.perf_counter() - started_s
 
 
-def load_history(books, tasks):
+def load_history(books, tasks, load=LOAD, **parameters):
+    """`load` inserts tasks `first` to `last` of `all`, and notes them in `changes`."""
     fold_s = 0
     for first in range(1, tasks + 1, 20_000):
         # Without triggers and foreign keys, which only the loading of synthetic rows skips.
         books.sql("SET session_replication_role = replica")
         span = {"first": first, "last": min(first + 19_999, tasks), "all": tasks, "month": MONTH}
-        books._connection.execute(LOAD, span)
+        books._connection.execute(load, span | parameters)
         books.sql("RESET session_replication_role")
         if first == 1:
             books.sql("ANALYZE")
