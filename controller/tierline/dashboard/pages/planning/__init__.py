@@ -1,5 +1,5 @@
 """The planning pages."""
 
-from tierline.dashboard.page import Page
+from tierline.dashboard.pages.planning import capacity
 
-PAGES: list[Page] = []
+PAGES = [capacity.PAGE]

@@ -1,0 +1,1 @@
+"""Gathers what `tierline plan` and its page need: inputs, stored traffic and the config."""

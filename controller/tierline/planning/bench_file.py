@@ -1,0 +1,45 @@
+"""Reads what `tierline bench --json` wrote."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, Field, ValidationError
+
+from tierline.batches.text import decode, read_content
+from tierline.errors import InvalidRequest
+from tierline.validation import Name, describe
+
+_Speed = Annotated[float, Field(ge=0.001, le=1e12, strict=True)]
+
+
+class BenchRun(BaseModel):
+    threads: int
+    prefill_tokens_per_s: _Speed
+    decode_tokens_per_s: _Speed | None
+
+
+class Benched(BaseModel):
+    tier: Name | None = None
+    engine: str
+    model: Name
+    knee_threads: int
+    runs: list[BenchRun] = Field(min_length=1)
+
+    def run_at(self, threads: int | None) -> BenchRun:
+        """The nearest to that many threads, or to the knee."""
+        return min(self.runs, key=lambda run: abs(run.threads - (threads or self.knee_threads)))
+
+
+class _File(BaseModel):
+    models: list[Benched] = Field(min_length=1)
+
+
+def read_bench(path: Path) -> list[Benched]:
+    """Raises InvalidRequest."""
+    try:
+        return _File.model_validate_json("".join(decode(read_content(path)).lines)).models
+    except ValidationError as error:
+        raise InvalidRequest(
+            f"{path} is not a bench result ({describe(error)}); "
+            "write it with `tierline bench --json > FILE`"
+        ) from None

@@ -1,0 +1,43 @@
+"""Picks each figure from the best source that has it, and remembers which that was."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tierline.planning.inputs import Given
+
+Source = Literal["given", "measured", "bench", "config", "derived", "assumption", "example"]
+Candidate = tuple[float | None, Source, str]
+
+
+@dataclass
+class Origins:
+    given: Given
+    _rows: dict[tuple[str, ...], dict[str, Any]] = field(default_factory=dict)
+
+    def pick(self, about: str, name: str, *candidates: Candidate) -> float | None:
+        """The input of that name if it was given, else the first candidate that has a value."""
+        given: Candidate = (self.given.numbers.get(name), "given", "")
+        known = (each for each in (given, *candidates) if each[0] is not None)
+        value, source, how = next(known, (None, "unknown", ""))
+        shown = None if value is None else float(f"{value:.10g}")
+        row = {"about": about, "input": name, "value": shown, "source": source, "how": how}
+        self._rows[about, name] = row
+        return value
+
+    def number(self, about: str, name: str, *candidates: Candidate) -> float:
+        """Where the last candidate always has a value."""
+        value = self.pick(about, name, *candidates)
+        assert value is not None
+        return value
+
+    def rows(self) -> list[dict[str, Any]]:
+        """An option's figure that is the same for every step is listed once."""
+        alike: dict[tuple[str, str], list[dict[str, Any]]] = {}
+        for (about, name), row in self._rows.items():
+            alike.setdefault((about.partition(" for ")[0], name), []).append(row)
+        rows: list[dict[str, Any]] = []
+        for (about, _), own in alike.items():
+            merged = [row | {"about": about} for row in own]
+            rows += merged[:1] if all(row == merged[0] for row in merged) else own
+        order = list(dict.fromkeys(row["about"] for row in rows))
+        return sorted(rows, key=lambda row: order.index(row["about"]))

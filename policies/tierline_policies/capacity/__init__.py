@@ -1,0 +1,1 @@
+"""CPU, GPU or API: the arithmetic of `tierline plan`."""

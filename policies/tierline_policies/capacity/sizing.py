@@ -1,0 +1,94 @@
+"""Whether an option can serve a step, and how many instances it takes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tierline_policies.capacity.model import SECONDS_PER_MONTH, Offer, Step
+
+
+def ceil(number: float) -> int:
+    """Rounding noise must not buy an instance."""
+    return math.ceil(round(number, 9))
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """A step on an option."""
+
+    step: Step
+    offer: Offer
+    one_request_s: float | None
+    """For a request of p95 size, with nothing ahead of it."""
+    ruled_out: tuple[str, ...]
+    instance_s_per_call: float
+    token_usd_per_call: float
+    """Its own tokens, and the API's for the answers that are rejected."""
+
+    @property
+    def busy_instances(self) -> float:
+        return self.step.calls_per_month * self.instance_s_per_call / SECONDS_PER_MONTH
+
+    @property
+    def decode_instances(self) -> int:
+        """ceil(peak concurrency x mean output tokens / tokens a second / latency target)"""
+        step = self.step
+        instance_s = self.offer.decode_s(step.output_tokens) / self.offer.slots
+        return ceil(step.peak_concurrency * instance_s / step.latency_target_s)
+
+    @property
+    def is_trusted(self) -> bool:
+        """No step is moved to an option of unknown quality, except to the API it is judged by."""
+        is_usual = self.offer.name in (self.step.today, self.step.api.name)
+        return is_usual or self.offer.quality is not None
+
+
+def place(step: Step, offer: Offer) -> Placement:
+    one_request_s = None
+    if offer.tokens_per_s or offer.prefill_tokens_per_s:
+        prompt_tokens = max(step.p95_context_tokens - step.p95_output_tokens, step.input_tokens)
+        one_request_s = offer.network_s + offer.work_s(prompt_tokens, step.p95_output_tokens)
+    reasons = [offer.barred] if offer.barred else []
+    if one_request_s is not None and round(one_request_s, 9) > step.latency_target_s:
+        reasons.append(
+            f"one p95 request takes {one_request_s:,.4g} s, "
+            f"over the target of {step.latency_target_s:,g} s"
+        )
+    if offer.context_tokens and step.p95_context_tokens > offer.context_tokens:
+        reasons.append(
+            f"the p95 context of {step.p95_context_tokens:,.0f} tokens "
+            f"is over its {offer.context_tokens:,.0f}"
+        )
+    if offer.quality is not None and offer.quality < (step.quality_bar or 0):
+        reasons.append(
+            f"its quality of {offer.quality:.1%} is below the bar of {step.quality_bar:.1%}"
+        )
+    work_s = offer.work_s(step.input_tokens, step.output_tokens) if offer.hardware else 0
+    again_usd = 0 if offer is step.api else offer.rejected_share * step.api.usd_per_call
+    return Placement(
+        step,
+        offer,
+        one_request_s,
+        tuple(reasons),
+        instance_s_per_call=work_s / offer.slots,
+        token_usd_per_call=offer.usd_per_call + again_usd,
+    )
+
+
+def instances_needed(placements: Sequence[Placement], joint_peak: float | None) -> float:
+    """Unrounded, with prefill: to clear the peak within the targets, and to keep up on average.
+
+    Steps seldom peak together, so the joint peak is filled with the heaviest requests first.
+    """
+
+    def weight(placement: Placement) -> float:
+        return placement.instance_s_per_call / placement.step.latency_target_s
+
+    largest = max(placement.step.peak_concurrency for placement in placements)
+    room = math.inf if joint_peak is None else max(joint_peak, largest)
+    at_peak = 0.0
+    for placement in sorted(placements, key=weight, reverse=True):
+        requests = min(placement.step.peak_concurrency, room)
+        at_peak += requests * weight(placement)
+        room -= requests
+    return max(at_peak, sum(placement.busy_instances for placement in placements))
