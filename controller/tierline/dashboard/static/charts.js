@@ -22,7 +22,10 @@ function trace(spec, series, place) {
   const color = colour(`series-${place + 1}`);
   const common = { name: asText(series.name), x: xs, y: ys, marker: { color } };
   if (spec.style === "ranked") return { ...common, type: "bar", orientation: "h", x: ys, y: xs };
-  if (spec.style !== "line") return { ...common, type: "bar" };
+  // Plotly takes a bar's width from the gap between dates, and with one date draws a hair.
+  const isOneDate = spec.x.form === "date" && spec.series.every(({ points }) => points.every(([x]) => x === xs[0]));
+  const width = isOneDate ? (0.6 * DAY_MS) / (spec.style === "bars" ? spec.series.length : 1) : undefined;
+  if (spec.style !== "line") return { ...common, type: "bar", width };
   return {
     ...common,
     type: "scatter",
