@@ -16,6 +16,7 @@ from decimal import Decimal
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx2
 import pytest
 
 from tests.demo.support import descendants, dollars, is_alive, paid_flags, printed, sql
@@ -207,6 +208,10 @@ def test_the_commands_to_go_on_work_as_printed(home, shell, runs):
         eventually(lambda: "Up at" in log.read_text() or server.poll() is not None, timeout_s=200)
         assert server.poll() is None, log.read_text()
         started = descendants(server)
+        with httpx2.Client(follow_redirects=True) as browser:
+            page = browser.get(re.search(r"Dashboard: (\S+)", log.read_text())[1])
+            assert "all-frontier@" in page.text
+            assert browser.get(page.url.join("/static/plotly.min.js")).is_success
         # So that the stand-in, too, is known to answer the stream's step.
         commands.append(f"{home}/venv/bin/tierline submit triage '{LOCKED_OUT}' --wait")
         answers = output_of("sh", "-ec", "\n".join(commands), **shell)

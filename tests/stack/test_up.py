@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import httpx2
 import psutil
 import pytest
 
@@ -43,7 +44,9 @@ def start_up(project):
         said = []
         for line in up.stdout:
             said.append(line)
-            if "Tierline is up" in line:
+            if line.startswith("Dashboard: "):
+                with httpx2.Client(follow_redirects=True) as browser:
+                    assert "Sign out" in browser.get(line.split()[1]).text
                 return up
         pytest.fail("".join(said))
 

@@ -36,6 +36,7 @@ def up(port: int) -> None:
                 say(f"{name}: {warning}")
             say(f"Tierline is up at {stack.url}" + (f", with policy {version}" if version else ""))
             say(f"Workflows: {names or 'none'}. Logs: {logs}")
+            say(f"Dashboard: {stack.sign_in_link()}")
             say(f"In another terminal, try `tierline {command}`. Ctrl-C stops everything.")
             stack.tend_forever()
     say("Stopped.")
@@ -56,6 +57,17 @@ def env() -> None:
 
 @click.command()
 @config_option
+def dashboard() -> None:
+    """Print a link that signs you in to the dashboard, once."""
+    from tierline.store.migrate import open_database
+    from tierline.store.sign_ins import sign_in_link
+
+    key = os.environ.get("TIERLINE_KEY") or environment.setting(environment.ADMIN_KEY)
+    say(sign_in_link(open_database(), environment.setting(environment.URL), key))
+
+
+@click.command()
+@config_option
 def migrate() -> None:
     """Bring the database's schema up to this release."""
     from tierline.store import migrate as migrations
@@ -72,7 +84,7 @@ def migrate() -> None:
 @port_option
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 def serve(host: str, port: int) -> None:
-    """Run the HTTP API alone."""
+    """Run the HTTP API and the dashboard alone."""
     from tierline.api import server
     from tierline.api.app import create_app
     from tierline.broker import Broker
@@ -88,7 +100,7 @@ def serve(host: str, port: int) -> None:
     with server.listen(host, port) as listener:
         database = open_and_publish(project)
         app = create_app(project, database, broker, admin_key)
-        say(f"The API is at http://{host}:{listener.getsockname()[1]}")
+        say(f"The API and the dashboard are at http://{host}:{listener.getsockname()[1]}")
         with keeping_books(database, project.config):
             server.serve(app, listener)
 

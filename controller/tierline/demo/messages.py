@@ -65,7 +65,7 @@ def next_steps(folder: Path, task_id: str, to_unset: list[str], tenant: str | No
         else ""
     )
     return (
-        "To go on, start the services again, with this run's data:\n"
+        "To go on, start the services and the dashboard again, with this run's data:\n"
         f"  {tierline} demo --dir {where} --serve\n"
         "Once they are up, in another terminal:\n"
         f"{unset}"

@@ -37,6 +37,7 @@ def run_demo(
         policies = [project.load_policy(project.folder / name) for name in _POLICY_FILES]
         learned = project.load_policy(project.folder / "learned.yaml") if stream_limit else None
         tickets = read_tickets(stack, client)[:ticket_limit]
+        click.echo(f"Watch it in the dashboard: {stack.sign_in_link()}\n")
         click.echo(LEGEND, err=True)
         tasks: list[Task] = []
         # One policy after the other, so that neither waits behind the other's tasks.
@@ -53,6 +54,7 @@ def run_demo(
 
 def serve_demo(folder: Path, paid: setup.PaidApi | None) -> None:
     with _services(folder, paid) as stack:
+        click.echo(f"Dashboard: {stack.sign_in_link()}")
         click.echo(f"Up at {stack.url}. Ctrl-C stops everything.")
         click.echo(f"In another terminal, run commands from {stack.project.folder}")
         stack.tend_forever()

@@ -21,6 +21,7 @@ from tierline.local.supervisor import Supervisor
 from tierline.local.workers import WORKER_ENV, python_module, worker_command
 from tierline.store.database import Database
 from tierline.store.migrate import migrate
+from tierline.store.sign_ins import sign_in_link
 
 _START_PATIENCE_S = 600
 _TEND_EVERY_S = 0.5
@@ -39,6 +40,9 @@ class Stack:
     @property
     def url(self) -> str:
         return self.settings[environment.URL]
+
+    def sign_in_link(self) -> str:
+        return sign_in_link(self.database, self.url, self.settings[environment.ADMIN_KEY])
 
     def start(self, name: str, argv: list[str]) -> None:
         env = {**os.environ, **self.settings, **WORKER_ENV, "PYTHONUNBUFFERED": "1"}
