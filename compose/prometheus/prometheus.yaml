@@ -11,7 +11,7 @@ scrape_configs:
   # The alerts take each job for one deployment. Begin every such job's name with `tierline`.
   - job_name: tierline
     authorization:
-      # Holds TIERLINE_ADMIN_KEY.
+      # Holds a key from `tierline key create prometheus --role finance`.
       credentials_file: admin-key
     static_configs:
       - targets: ["127.0.0.1:8420"]

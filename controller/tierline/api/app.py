@@ -7,7 +7,7 @@ from fastapi import BackgroundTasks, Depends, FastAPI, Header, Query, Request
 from fastapi.security import HTTPBearer
 from starlette.responses import Response, StreamingResponse
 
-from tierline.access import Caller, Right
+from tierline.access import Caller
 from tierline.api.events import EventStreams
 from tierline.api.gate import METRICS_PATH, Gate
 from tierline.api.otlp import receive_traces
@@ -31,7 +31,7 @@ from tierline.store.database import Database
 from tierline.store.draft_erasure import erase_drafts
 from tierline.store.keys import Keyring
 from tierline.store.outcomes import OutcomeRecord, record_outcome
-from tierline.store.tenancy import require_own_question, require_own_task
+from tierline.store.tenancy import require_allowed_budget, require_own_question, require_own_task
 from tierline.validation import Strict, Usd
 
 _Asked = TypeVar("_Asked", bound=Strict)
@@ -154,11 +154,7 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
     ) -> Response:
         own_id = require_own_task(database, caller, task_id)
         options = options or RetryOptions()
-        if options.budget_usd is not None and not caller.may(Right.RAISE_BUDGETS):
-            name = tasks.read_task(database, own_id, with_steps=False)["workflow"]
-            most_usd = project.catalog.newest(name).budget_usd
-            if most_usd is not None and options.budget_usd > most_usd:
-                caller.require(Right.RAISE_BUDGETS)
+        require_allowed_budget(database, project.catalog, caller, own_id, options.budget_usd)
         tasks.retry_task(database, project.catalog, own_id, **dict(options))
         after.add_task(broker.wake_runners)
         return reply({"id": task_id, "state": "queued"}, 202)

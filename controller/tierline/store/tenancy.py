@@ -1,11 +1,13 @@
-"""To a key that has a tenant, another tenant's ids look like ids that do not exist."""
+"""What a key may do to one task. Another tenant's ids look like ids that do not exist."""
 
+from decimal import Decimal
 from uuid import UUID
 
-from tierline.access import Caller
+from tierline.access import Caller, Right
 from tierline.errors import NotFound
 from tierline.store.database import Database
 from tierline.store.tasks import no_such_task, parse_task_id
+from tierline.workflows.catalog import Catalog
 
 
 def require_own_task(database: Database, caller: Caller, task_id: UUID | str) -> UUID:
@@ -31,3 +33,15 @@ def require_own_question(database: Database, caller: Caller, question_id: UUID |
     """
     if caller.tenant and database.value(query, id=parsed) != caller.tenant:
         raise missing
+
+
+def require_allowed_budget(
+    database: Database, catalog: Catalog, caller: Caller, task_id: UUID, budget_usd: Decimal | None
+) -> None:
+    """Or a retry would get round the workflow's budget, which a submission cannot raise."""
+    if budget_usd is None or caller.may(Right.RAISE_BUDGETS):
+        return
+    name = database.value("SELECT workflow FROM tierline.tasks WHERE id = :id", id=task_id)
+    most_usd = name and catalog.newest(name).budget_usd
+    if most_usd is not None and budget_usd > most_usd:
+        caller.require(Right.RAISE_BUDGETS)

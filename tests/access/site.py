@@ -1,0 +1,64 @@
+"""The real API and dashboard on a port, over books whose tasks run in this process."""
+
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass
+from uuid import uuid4
+
+import httpx2
+import uvicorn
+from fastapi import FastAPI
+
+from tests.support.books import Books, ask
+from tierline.api.app import create_app
+from tierline.api.server import listen
+from tierline.broker import Broker
+from tierline.dashboard.sessions import Session
+from tierline.store.keys import create_key
+
+ADMIN_KEY = "first-admin"
+
+
+@dataclass
+class Site:
+    books: Books
+    broker: Broker
+    app: FastAPI
+    url: str
+    http: httpx2.Client
+
+    def new_key(self, role, tenant=None, name=None):
+        return create_key(self.books.database, name or uuid4().hex, role, tenant)
+
+    def send(self, key, method, path, **options):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        return self.http.request(method, path, headers=headers, **options)
+
+    def post_form(self, key, path, **fields):
+        token = Session(None, key or "").form_token
+        return self.send(key, "POST", path, data={"token": token} | fields)
+
+    def park(self, tenant, step="draft", **options):
+        """The ids of a task that waits for approval, and of its question."""
+        task_id = self.books.run(ask(step), {"approve": step}, tenant=tenant, **options)
+        query = "SELECT id FROM tierline.open_questions WHERE task_id = %s"
+        return {"task_id": str(task_id), "question_id": str(self.books.value(query, task_id))}
+
+
+@contextmanager
+def serving(servers, folder):
+    workflows = [Books.__module__, "tests.access.flows"]
+    with Books(servers, folder, workflows=workflows) as books, listen("127.0.0.1", 0) as listener:
+        broker = Broker(servers.broker_url)
+        app = create_app(books.project, books.database, broker, ADMIN_KEY)
+        config = uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1)
+        server = uvicorn.Server(config)
+        thread = threading.Thread(target=server.run, args=([listener],))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread.start()
+        try:
+            with httpx2.Client(base_url=url, timeout=60, trust_env=False) as http:
+                yield Site(books, broker, app, url, http)
+        finally:
+            server.should_exit = True
+            thread.join()
