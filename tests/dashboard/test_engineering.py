@@ -183,7 +183,8 @@ def test_a_floor_and_its_curve_are_what_the_commands_say(cluster, database, open
     assert tab.figure("labels") == str(labels)
     [floor] = tab.rows("floors")
     assert (floor["step"], floor["rule"], floor["floor"]) == ("classify", "1", "min_accuracy 0.7")
-    assert len(tab.rows("trials-1")) == cluster.value("SELECT count(*) FROM tierline.trials")
+    threshold = cluster.value("SELECT threshold FROM tierline.trials ORDER BY id")
+    assert f"{threshold:.3g}" in [trial["threshold"] for trial in tab.rows("trials-1")]
     assert tab.rows("alerts")[0]["message"] == HOSTILE
 
     tuned = json.loads(cluster.cli("policy", "tune", "--min-accuracy=0.7", "--json").stdout)
@@ -198,6 +199,7 @@ def test_a_floor_and_its_curve_are_what_the_commands_say(cluster, database, open
     assert tuned["message"] in tab.text()
 
     assert "write 90% as 0.9" in cluster.http.get("/curve?level=90").text
+    assert "not an amount" in cluster.http.get("/curve?rework_usd=nan").text
     assert "Working out" in cluster.http.get("/curve?workflow=none").text
     eventually(lambda: "widen the selection" in cluster.http.get("/curve?workflow=none").text)
 
@@ -233,6 +235,7 @@ def test_a_canary_is_compared_and_rolled_back_once(cluster, database, open_tab):
     assert re.fullmatch(
         rf"by the key 'engineer-\w+', in the dashboard: {re.escape(HOSTILE)}", because
     )
+    assert because in tab.rows("history")[0]["note"]
     assert cluster.http.post("/policies", data=stale).status_code == 409
     assert current_version(database) == second.version
 

@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 _CANARIES_AS_CHANGES = """
     SELECT version, 'canary' AS source, started_at AS activated_at, false AS in_force,
            concat_ws(': ', format('Canary %s on %s%% of tasks, %s', id,
-               trim_scale(round(share::numeric * 100, 2)), replace(state, '_', ' ')), note) AS note
+               trim_scale(round(share::numeric * 100, 2)), replace(state, '_', ' ')), note)
+           || CASE WHEN state = 'stopped' THEN format(' (%s)', ended_because) ELSE '' END AS note
     FROM tierline.canaries
 """
 _LAST_CHANGE_IF_ROLLED_BACK = """

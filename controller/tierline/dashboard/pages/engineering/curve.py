@@ -1,6 +1,7 @@
 """Each step's cost-quality curve, with today's policy on it."""
 
 import math
+import re
 import shlex
 from decimal import Decimal
 from typing import Any
@@ -18,6 +19,7 @@ from tierline_policies.replay.notes import MEASURE_NAMES
 _MEASURE = Filter("measure", "Floor", ("automatic", *MEASURES))
 _LEVEL = Filter("level", "Level, as 0.9")
 _STEP = Filter("step", "Step")
+_REWORK = Filter("rework_usd", "A wrong answer, $")
 _USUAL_LEVELS = {"min_accuracy": 0.9, "min_agreement": 0.9, "max_loss": 0.02}
 _MOST_CURVES = 8
 _TUNINGS = Tunings()
@@ -38,18 +40,18 @@ def show(visit: Visit) -> list[Block]:
     if not result["steps"]:
         return [Empty("Too little evidence for a curve", result["message"]), source]
     steps = sorted(result["steps"], key=lambda step: -step["steps"])
-    notes = result["notes"].copy()
+    notes = [note.replace("--rework-usd", "a wrong answer a price") for note in result["notes"]]
     if len(steps) > _MOST_CURVES:
         notes.append(f"These are the {_MOST_CURVES} busiest steps; name another in the filter.")
     is_met = result["verdict"] in ("changed", "already_best")
-    blocks: list[Block] = [Notes([result["message"]], "good" if is_met else "warning")]
+    blocks: list[Block] = [source, Notes([result["message"]], "good" if is_met else "warning")]
     for number, step in enumerate(steps[:_MOST_CURVES], start=1):
         blocks += _curve(number, step)
     if result["diff"]:
-        about = "Nothing is applied. Add `-o FILE` to the command below to get it as a file."
+        about = "Nothing is applied. Add `-o FILE` to the command above to get it as a file."
         context = {"title": "The cheapest policy found", "about": about, "lines": result["diff"]}
         blocks.append(Part("engineering/diff.html", context))
-    return [*blocks, Notes(notes), source]
+    return [*blocks, Notes(notes)]
 
 
 def work_out_again(visit: Visit) -> str:
@@ -70,7 +72,8 @@ def _question(visit: Visit) -> Question | None:
     tried = [measure] if measure in MEASURES else [*reversed(own), "min_accuracy", "min_agreement"]
     floors = tuple((name, _level(visit) or levels[name]) for name in dict.fromkeys(tried))
     given = {"since": selection.since, "until": selection.until, **selection.only}
-    given["step"] = visit.query.get(_STEP.name)
+    given |= {each.name: visit.query.get(each.name) for each in (_STEP, _REWORK)}
+    _check_rework(visit)
     flags = tuple(f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value)
     return Question(visit.project.path, version, floors, flags)
 
@@ -85,6 +88,12 @@ def _level(visit: Visit) -> float | None:
     if not 0 < level < 1:
         raise InvalidRequest(f"'{written}' is not a level between 0 and 1; write 90% as 0.9")
     return level
+
+
+def _check_rework(visit: Visit) -> None:
+    written = visit.query.get(_REWORK.name, "0")
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,12})?", written):
+        raise InvalidRequest(f"'{written}' is not an amount; write one such as 2.50")
 
 
 def _curve(number: int, step: Row) -> list[Block]:
@@ -106,6 +115,11 @@ def _curve(number: int, step: Row) -> list[Block]:
         Column("cost_per_resolved_usd", "Cost per resolved task"),
     )
     about = f"Rule {step['rule']}, on {step['steps']:,} steps; the other half is held out."
+    if any(point["is_todays"] and point["has_floor"] for point in points):
+        about += (
+            " Today's rule has a floor, and is drawn at the cheapest threshold that meets it. "
+            "A real floor costs more: it needs a margin, and pays both tiers until it is certified."
+        )
     if any(point["unknown_share"] for point in points):
         about += " Where history lacks an answer, it counts as wrong."
     if step["measure"] == "min_agreement":
@@ -127,7 +141,7 @@ def _curve(number: int, step: Row) -> list[Block]:
             split="route",
             marks=[(point["remark"], point[cost], point["quality"]) for point in marked],
         ),
-        Table(f"choice-{number}", f"{title}: today and best", marked, columns, about=on_choice),
+        Table(f"choice-{number}", f"{title}: today and cheapest", marked, columns, about=on_choice),
     ]
 
 
@@ -148,7 +162,7 @@ PAGE = Page(
     Right.READ_POLICIES,
     show,
     about="What each route and threshold would have cost on stored tasks. No model is called.",
-    filters=(*DAYS, *GROUPS[:3], _STEP, _MEASURE, _LEVEL),
+    filters=(*DAYS, *GROUPS[:3], _STEP, _MEASURE, _LEVEL, _REWORK),
     actions={"again": Action(Right.READ_POLICIES, work_out_again)},
     is_live=True,
 )

@@ -60,10 +60,11 @@ def show(visit: Visit) -> list[Block]:
         (
             "workflow",
             Column("step", link=lambda row: f"#floor-{row['number']}"),
+            _STATE,
             Column("tenants", blank="All"),
             Column("rule", form="count", blank="Not in force"),
             Column("cheap_tier", "Tier"),
-            *("floor", _STATE, Column("labels_needed", form="count")),
+            *("floor", Column("labels_needed", form="count")),
             Column("served_share", "Served", bar=True),
         ),
         about=f"Rules are those of {version}.",

@@ -103,14 +103,16 @@ def _queues(visit: Visit, queued: list[dict[str, Any]]) -> list[Block]:
 
 
 def _by_workflow(report: Row) -> Table:
-    # A row with no task among those that were read has no percentiles.
-    blank = dict.fromkeys(column.key for column in _PERCENTILES)
     return Table(
         "latency-by-workflow",
         "By workflow",
-        [row | {key: row.get(key) for key in blank} for row in report["rows"]],
+        report["rows"],
         (
-            *("workflow", Column("finished", "Tasks"), *_PERCENTILES, "hops", _WITHIN),
+            "workflow",
+            Column("finished", "Tasks"),
+            *_PERCENTILES,
+            "hops",
+            _WITHIN,
             Column("target", form="percent"),
             Column("target_met", tone=lambda row: "good" if row["target_met"] else "bad"),
         ),
@@ -125,7 +127,8 @@ def _calls(calls: list[Row]) -> Table:
         "Calls and time to first token",
         calls,
         (
-            *("workflow", "step", "tier", "hop", "calls", *_PERCENTILES[:2]),
+            *("workflow", "step", "tier", "hop", "calls"),
+            *_PERCENTILES[:2],
             Column("first_token_p50_ms", "First token p50"),
             Column("first_token_p95_ms", "First token p95"),
             Column("hop_p95_ms", "Network p95"),

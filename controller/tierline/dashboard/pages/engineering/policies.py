@@ -75,8 +75,8 @@ def _compared(versions: list[dict[str, Any]]) -> Table:
             *(Column("rework_rate", "Rework"), Column("escalation_rate", "Escalated")),
             *(Column("p50_ms", "p50"), Column("p95_ms", "p95")),
         ),
-        about="Versions that ran at different times met different tasks. For a fair comparison, "
-        "run `tierline policy canary start FILE`. The filters apply to this table alone.",
+        about="The filters apply here alone. Versions that ran at different times met different "
+        "tasks, so only a canary compares them fairly.",
     )
 
 

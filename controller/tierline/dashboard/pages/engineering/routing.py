@@ -20,7 +20,7 @@ _ESCALATIONS = replace(
 )
 _ACCEPTED = Column("accepted", "Steps served")
 _SHARE = Column("served_share", "Share", bar=True)
-_REJECTED = Column("rejected_share", "Answers rejected", bar=True)
+_REJECTED = Column("rejected_share", "Share rejected", bar=True)
 _MOST_TILES = 4
 
 

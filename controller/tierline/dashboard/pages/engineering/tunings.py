@@ -18,8 +18,9 @@ log = logging.getLogger(__name__)
 _MOST_KEPT = 16
 _TIMEOUT_S = 300
 _FRESH_FOR = timedelta(hours=1)
-# The first tasks or labels may be only moments away.
+# The first tasks or labels may be only moments away, but an open page must not keep a core busy.
 _FRESH_WITHOUT_CURVE_FOR = timedelta(minutes=1)
+_REST_FOR_EACH_SECOND = 30
 
 
 @dataclass(frozen=True)
@@ -50,16 +51,15 @@ class Tunings:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._kept: dict[Question, Tuned] = {}
+        self._kept: dict[Question, tuple[Tuned, datetime]] = {}
         self._is_busy = False
 
     def ask(self, question: Question) -> tuple[Tuned | None, bool]:
         """The latest result, and whether a newer one is awaited."""
         with self._lock:
-            if kept := self._kept.get(question):
-                fresh_for = _FRESH_FOR if kept.has_curve else _FRESH_WITHOUT_CURVE_FOR
-                if datetime.now(UTC) < kept.began_at + fresh_for:
-                    return kept, False
+            kept, fresh_until = self._kept.get(question, (None, None))
+            if fresh_until and datetime.now(UTC) < fresh_until:
+                return kept, False
             if not self._is_busy:
                 threading.Thread(target=self._work, args=(question,), daemon=True).start()
                 self._is_busy = True
@@ -70,14 +70,18 @@ class Tunings:
             self._kept.pop(question, None)
 
     def _work(self, question: Question) -> None:
+        began_at = datetime.now(UTC)
         try:
             for floor in question.floors:
                 tuned = _tune(question, floor)
                 if tuned.has_curve or tuned.problem:
                     break
+            now = datetime.now(UTC)
+            fresh_for = _FRESH_FOR if tuned.has_curve else _FRESH_WITHOUT_CURVE_FOR
+            fresh_for = max(fresh_for, (now - began_at) * _REST_FOR_EACH_SECOND)
             with self._lock:
                 self._kept.pop(question, None)
-                self._kept[question] = tuned
+                self._kept[question] = tuned, now + fresh_for
                 if len(self._kept) > _MOST_KEPT:
                     del self._kept[next(iter(self._kept))]
         finally:
