@@ -20,27 +20,27 @@ def warnings_on(total: Mapping[str, Any]) -> list[str]:
     warnings = []
     if count := total.get("unpriced_charges"):
         warnings.append(
-            f"Unpriced charges: {count}. The true cost is higher than shown; "
+            f"Unpriced charges: {count:,}. The true cost is higher than shown; "
             "people's time needs `human_usd_per_hour` and its minutes, another agent's model "
             "a tier with its price, and a tool that calls a model a fee."
         )
     if count := total.get("estimated_charges"):
         warnings.append(
-            f"Estimated charges: {count}{worth('estimated_cost_usd')}. "
+            f"Estimated charges: {count:,}{worth('estimated_cost_usd')}. "
             "Their `basis` in finance.charges says so."
         )
     if count := total.get("over_hold_charges"):
         warnings.append(
-            f"Charges above their hold: {count}. They count in full, so a cap may have been "
+            f"Charges above their hold: {count:,}. They count in full, so a cap may have been "
             "passed; `over_hold` in finance.charges marks them."
         )
     if count := total.get("pending"):
         warnings.append(
-            f"Tasks with no outcome yet: {count}{worth('pending_cost_usd')}. "
+            f"Tasks with no outcome yet: {count:,}{worth('pending_cost_usd')}. "
             "Their cost counts, and they do not as resolved."
         )
     if count := total.get("resolved_by_silence"):
-        warnings.append(f"Resolved only because nothing was heard in time: {count}.")
+        warnings.append(f"Resolved only because nothing was heard in time: {count:,}.")
     if total.get("idle_pending"):
         warnings.append(
             "Idle hardware is not yet counted in full: a day's is posted after it ends, "
@@ -57,7 +57,7 @@ def warnings_on(total: Mapping[str, Any]) -> list[str]:
             "They are in chargeback and margin, and not in cost per resolved task."
         )
     if count := total.get("tasks", 0) - total.get("valued_tasks", total.get("tasks", 0)):
-        warnings.append(f"Tasks with no `value_usd`: {count}. Their cost counts, and no value.")
+        warnings.append(f"Tasks with no `value_usd`: {count:,}. Their cost counts, and no value.")
     if amount := total.get("unearned_value_usd"):
         warnings.append(f"Left out, since its tasks are not resolved: {usd(amount)} of value.")
     return warnings

@@ -82,7 +82,7 @@ def _tiles(caps: list[Row]) -> Tiles:
         [
             Tile(Column("within_budget"), statuses.count("Within budget"), "Caps, this month"),
             Tile(Column("will_run_out"), statuses.count("Will run out"), "At the last week's pace"),
-            Tile(Column("used_up"), statuses.count("Used up"), "Nothing is left"),
+            Tile(Column("used_up"), statuses.count("Used up"), "With nothing left"),
         ]
     )
 

@@ -15,7 +15,7 @@ from tierline.reports.kinds import CHARGEBACK, CLOSED
 from tierline.reports.report import build_report
 from tierline.reports.summary import summarise
 
-_COST = Column("cost_usd", bar=True, blank="Unpriced")
+_COST = Column("cost_usd", blank="Unpriced")
 _LATE = Column("late_cost_usd", "From earlier months")
 
 
@@ -37,6 +37,7 @@ def show(visit: Visit) -> list[Block]:
                 f"By {payer}",
                 largest_first(by_payer["rows"]),
                 (dimension(visit, payer), _COST),
+                about="The chart has the ten that pay most." if len(by_payer["rows"]) > 10 else "",
                 total=total,
                 half=True,
             ),
@@ -64,7 +65,7 @@ def show(visit: Visit) -> list[Block]:
             newest_first(largest_first(lines["rows"]), "month"),
             ("month", dimension(visit, "tenant"), dimension(visit, "feature"), _LATE, _COST),
             total=total,
-            about="It adds up to the ledger.",
+            about="With no filter, it adds up to the ledger.",
             most_rows=20,
         ),
         Table(

@@ -10,7 +10,7 @@ from tierline.reports.selection import GROUP
 NO_TASK = Empty("No task matches", "Submit one with `tierline submit`.")
 NO_CHARGE = Empty("No charge matches", "Submit a task with `tierline submit`.")
 
-DIRECT = Column("cost_per_resolved_usd", "Direct")
+DIRECT = Column("cost_per_resolved_usd", "Per resolved")
 LOADED = Column("loaded_cost_per_resolved_usd", "Loaded")
 
 _MOST_FINDINGS = 5

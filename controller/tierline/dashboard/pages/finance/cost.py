@@ -18,7 +18,8 @@ from tierline.reports.report import unit_costs
 
 _LOW = Column("cost_per_resolved_low_usd", "95% from")
 _HIGH = Column("cost_per_resolved_high_usd", "95% to")
-_FIGURES = ("tasks", "resolved", "pending", "cost_usd", DIRECT, _LOW, _HIGH, LOADED)
+_COUNTS = ("tasks", "resolved", "pending", "cost_usd")
+_FIGURES = (*_COUNTS, DIRECT, _LOW, _HIGH, LOADED)
 
 
 def show(visit: Visit) -> list[Block]:
@@ -39,7 +40,7 @@ def show(visit: Visit) -> list[Block]:
                 "cost-over-time",
                 "Cost per resolved task",
                 rows,
-                (per, *_FIGURES),
+                (per, *_COUNTS, Column(DIRECT.key, "Direct"), _LOW, _HIGH, LOADED),
                 total=total,
                 about=about,
             ),
@@ -51,7 +52,7 @@ def show(visit: Visit) -> list[Block]:
         Chart(
             Table(
                 "whole-cost",
-                "Cost",
+                "Whole cost",
                 rows,
                 (per, Column("cost_usd", "Direct"), Column("idle_cost_usd", "Idle hardware")),
                 half=True,
@@ -93,7 +94,7 @@ def _tiles(total: Row) -> Tiles:
         [
             Tile(Column(DIRECT.key, "Cost per resolved task"), total[DIRECT.key], sureness),
             Tile(LOADED, total[LOADED.key], idle),
-            Tile(Column("cost_usd"), total["cost_usd"], "Failed tasks and rework included"),
+            Tile(Column("cost_usd"), total["cost_usd"], "With failures and rework"),
             Tile(Column("resolved"), total["resolved"], f"Of {total['tasks']:,} submitted"),
             Tile(Column("pending"), total["pending"], f"{usd(total['pending_cost_usd'])} so far"),
         ]

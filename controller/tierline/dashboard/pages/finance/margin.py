@@ -15,12 +15,9 @@ from tierline.reports.report import build_report
 from tierline.reports.summary import summarise
 
 _FIGURES = (
-    "tasks",
-    Column("valued_tasks", "With a value"),
-    "value_usd",
-    Column("cost_usd", bar=True),
     signed("margin_usd", "Margin"),
-    "margin_rate",
+    *("margin_rate", "value_usd", "cost_usd", "tasks"),
+    Column("valued_tasks", "With a value"),
 )
 _HOW_TO_VALUE = (
     "No task has a value, so there is no margin yet. "
@@ -46,7 +43,7 @@ def show(visit: Visit) -> list[Block]:
             largest_first(groups),
             (dimension(visit, name), *_FIGURES),
             total=total,
-            most_rows=20,
+            most_rows=20 if name == "feature" else 10,
         )
         for name, groups in by_group.items()
     )
@@ -71,7 +68,7 @@ def _tiles(total: Row, losing_features: int, features: int) -> Tiles:
             Tile(Column("margin_usd"), total["margin_usd"], "Value less cost"),
             Tile(Column("margin_rate"), total["margin_rate"], "Margin over value"),
             Tile(Column("value_usd"), total["value_usd"], "Of resolved tasks"),
-            Tile(Column("cost_usd"), total["cost_usd"], "Of all tasks, with idle hardware"),
+            Tile(Column("cost_usd"), total["cost_usd"], "With idle hardware"),
             Tile(
                 Column("losing_features", "Features at a loss"),
                 losing_features if total["valued_tasks"] else None,

@@ -1,7 +1,7 @@
 """Cost per resolved task, quality and utilisation side by side, with a verdict on each move."""
 
 from tierline.access import Right
-from tierline.dashboard.blocks import Block, Chart, Column, Notes, Row, Table, Tone
+from tierline.dashboard.blocks import Block, Chart, Column, Notes, Part, Row, Table, Tone
 from tierline.dashboard.page import DAYS, GROUPS, Filter, Page, Visit
 from tierline.dashboard.pages.finance.common import LOADED, NO_TASK, findings, newest_first
 from tierline.reports.kinds import UTILISATION
@@ -30,7 +30,7 @@ def show(visit: Visit) -> list[Block]:
         return [NO_TASK]
     curves = [
         _curve(rows, per, LOADED, "Cost per resolved task", "Loaded: with idle hardware."),
-        _curve(rows, per, _QUALITY, "Quality", "Resolved with no rework, of known outcomes."),
+        _curve(rows, per, _QUALITY, "Quality", "Resolved with no rework."),
     ]
     columns: list[Column | str] = [per, "tasks", "pending", LOADED, _QUALITY]
     if machines:
@@ -38,6 +38,7 @@ def show(visit: Visit) -> list[Block]:
         curves.append(_curve(posted, per, _UTILISATION, "Utilisation", "Of all own machines."))
         columns.append(_UTILISATION)
     return [
+        Part("finance/style.html"),
         *curves,
         findings(report["findings"][::-1], f"tierline report --review --by {per}"),
         Table(
@@ -47,7 +48,7 @@ def show(visit: Visit) -> list[Block]:
             (*columns, Column("verdict", tone=_tone)),
             total=report["total"],
             about=f"Each {per} against the one before, where the move is more than chance. "
-            "A change in the mix of work moves the figures too, so try one feature at a time.",
+            "The mix of work moves the figures too, so try one feature at a time.",
         ),
         *([_machines(machines)] if machines and machines["rows"] else []),
         Notes(report["warnings"], "warning"),
@@ -79,7 +80,7 @@ def _machines(machines: Summary) -> Table:
         machines["rows"],
         (
             *("machine", "instance_hours", "busy_hours"),
-            Column("utilisation", form="percent", bar=True),
+            _UTILISATION,
             *("bill_usd", "busy_cost_usd", "idle_cost_usd"),
         ),
         total=machines["total"],

@@ -54,8 +54,9 @@ def show(visit: Visit) -> list[Block]:
             largest_first(causes["rows"], _COST),
             (
                 *(dimension(visit, name) for name in REWORK.usual_by),
-                *("accepted", "rejected", "reworked", "reworked_share", "cost_usd"),
-                Column(_COST, bar=True),
+                *("accepted", "rejected", "reworked", "reworked_share"),
+                Column("cost_usd", "Calls' cost"),
+                _COST,
                 Column("cost_per_accepted_usd", "Both, per accepted"),
             ),
             total=causes["total"],

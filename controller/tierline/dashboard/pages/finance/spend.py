@@ -81,7 +81,7 @@ def show(visit: Visit) -> list[Block]:
     ]
     if savings and baseline:
         losses = losses_in(savings["rows"], baseline)
-        return [*blocks, _savings(visit, savings, baseline), findings(losses, "tierline report")]
+        return [*blocks, findings(losses, "tierline report"), _savings(visit, savings, baseline)]
     advice = "To see what routing saves, name a tier priced by the token as `baseline_tier`."
     return [*blocks, Notes([advice])]
 
@@ -105,7 +105,7 @@ def _waste(visit: Visit, waste: Summary) -> Table:
         [row for row in largest_first(waste["rows"], _WASTED.key) if row[_WASTED.key]],
         (
             *(dimension(visit, name) for name in SAVINGS.usual_by),
-            *(_ON_REJECTED, _ON_FAILED, replace(_WASTED, bar=True)),
+            *(_WASTED, _ON_REJECTED, _ON_FAILED),
         ),
         total=waste["total"],
         about="A rejected answer of a task that then failed is wasted only once.",
@@ -123,9 +123,9 @@ def _savings(visit: Visit, savings: Summary, baseline: str) -> Table:
             dimension(visit, "workflow"),
             Column("step", blank="Idle"),
             dimension(visit, "tier"),
+            signed(_SAVED, "Saved"),
             *("accepted", "cost_usd", "rework_cost_usd"),
             Column("estimated_baseline_usd", f"On {baseline}"),
-            signed(_SAVED, "Saved"),
         ),
         total=savings["total"],
         about=savings_caveat(baseline),
