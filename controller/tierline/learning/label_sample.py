@@ -11,6 +11,8 @@ from datetime import timedelta
 from typing import Any
 from uuid import UUID
 
+from sqlalchemy import RowMapping
+
 from tierline.config.model import Config
 from tierline.errors import Conflict, InvalidRequest
 from tierline.learning.keeper import FEWEST_STEPS
@@ -181,7 +183,7 @@ class Sample:
                 record_outcome(self.database, self.config, outcome)
             self._rows("DELETE FROM tierline.label_draws WHERE id = :id", id=draw["id"])
 
-    def _rows(self, query: str, **values: Any) -> list[Any]:
+    def _rows(self, query: str, **values: Any) -> list[RowMapping]:
         own = {"population": self.setup.population, "labeller": self.labeller}
         return self.database.rows(query, held_for=HELD_FOR, **own, **values)
 

@@ -71,8 +71,8 @@ def _bars(task: Mapping[str, Any]) -> Iterator[Bar]:
 def describe_hop(attempt: Mapping[str, Any]) -> str | None:
     if not attempt["hop_number"]:
         return None
-    regions = [attempt["from_region"], attempt["region"]]
-    route = f" {' > '.join(name or '?' for name in regions)}" if any(regions) else ""
+    origin, region = attempt["from_region"], attempt["region"]
+    route = f" {origin} > {region or '?'}" if origin else f" to {region}" if region else ""
     about = "~" if attempt["network_estimated"] else ""
     return f"hop {attempt['hop_number']}{route}: {about}{duration(attempt['network_ms'])}"
 

@@ -44,6 +44,7 @@ def show(visit: Visit) -> list[Block]:
         {
             "question": gist(question.get("question")) or f"Review {question['step']}",
             "draft": gist(question["draft"]),
+            "task": question["key"] or str(question["task_id"]),
             **{name: question[name] for name in names},
         }
         for question in questions[:_ON_A_PAGE]
@@ -54,7 +55,9 @@ def show(visit: Visit) -> list[Block]:
         rows,
         (
             Column("question", link=lambda row: visit.url(f"/inbox/{row['id']}", after=None)),
-            *("draft", "workflow", "tenant", "asked_at"),
+            "draft",
+            Column("task", form="code", link=lambda row: f"/tasks/{row['task_id']}"),
+            *("workflow", "tenant", "asked_at"),
             Column("expires_at", blank="Never"),
         ),
         when_empty="No later question is waiting.",

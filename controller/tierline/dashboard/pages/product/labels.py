@@ -58,7 +58,7 @@ def show(visit: Visit) -> list[Block]:
             floors.remove(found)
             rows.append(_row(status, found[1]))
     has_twins = max(Counter((row["step"], row["tenants"]) for row in rows).values(), default=0) > 1
-    columns = (
+    columns: tuple[Column | str, ...] = (
         Column("step", link=lambda row: f"/labels/{row['id']}"),
         "tenants",
         "floor",
@@ -66,7 +66,7 @@ def show(visit: Visit) -> list[Block]:
         Column("state", tone=lambda row: TONES.get(row["state"])),
         "sample_labels",
         "census_labels",
-        Column("labels_needed", "About this many more", "count", blank="Not on course"),
+        Column("labels_needed", "More needed, about", "count", blank="Not on course"),
     )
     about = "Choose a step to label. A certified floor still uses labels, to notice drift."
     return [Table("floors", "Floors", rows, columns, about=about, most_rows=500)]

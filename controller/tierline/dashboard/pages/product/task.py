@@ -3,6 +3,7 @@
 import heapq
 from collections import Counter
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 from tierline.access import Right
@@ -16,7 +17,7 @@ from tierline.reports.figures import duration, usd
 from tierline.reports.step_lines import lines_of
 from tierline.reports.waterfall import PARTS, Bar, describe_breach, describe_hop, waterfall_of
 from tierline.store.signals import QuestionFilter, list_questions
-from tierline.store.task_records import find_step_to_label, read_charges, read_outcomes
+from tierline.store.task_records import Rows, find_step_to_label, read_charges, read_outcomes
 from tierline.store.tasks import read_task
 from tierline.wire import LATENCY_PARTS
 
@@ -74,8 +75,8 @@ def show(visit: Visit) -> list[Block]:
             "Charges",
             charges,
             (
-                *("step", "tier", "model", "kind", "purpose", "basis", "posted_at"),
-                Column("cost_usd", blank="unpriced"),
+                *("step", "kind", Column("cost_usd", blank="unpriced")),
+                *("basis", "purpose", "tier", "model", "posted_at"),
             ),
             total={"cost_usd": task["cost_usd"]},
             when_empty="Nothing has been charged.",
@@ -83,7 +84,7 @@ def show(visit: Visit) -> list[Block]:
     ]
 
 
-def _tiles(task: Row, charges: Any) -> Tiles:
+def _tiles(task: Row, charges: Rows) -> Tiles:
     latency = task["latency"] or {}
     parts = sorted(((latency.get(f"{p}_ms") or 0, p) for p in LATENCY_PARTS), reverse=True)
     about_cost = []
@@ -126,7 +127,7 @@ def _waterfall(visit: Visit, task: Row) -> Part:
     bars = {id(bar.source): bar for bar in whole.bars}
     queued = [(bars[id(own)], _queue_line(own)) for own in task["queued"]]
     lines = list(
-        heapq.merge(queued, _lines(task, bars), key=lambda x: x[0].start_ms if x[0] else 0)
+        heapq.merge(queued, _lines(task, bars), key=lambda line: line[1]["figures"]["started_at"])
     )
     pages = max(-(-len(lines) // _LINES_ON_A_PAGE), 1)
     asked = visit.query.get("page", "1")
@@ -164,14 +165,12 @@ def _lines(task: Row, bars: dict[int, Bar]) -> Iterator[tuple[Bar | None, dict[s
             attempt = line.source if step["attempts"] else {}
             figures = {name: getattr(line, name) for name in _COLUMNS} | {
                 "cost_usd": line.source["cost_usd"],
-                "hop": (attempt and describe_hop(attempt)) or None,
+                "hop": describe_hop(attempt) if attempt else None,
                 "started_at": line.source["started_at"],
                 **{f"{part}_ms": attempt.get(f"{part}_ms") for part in PARTS},
             }
             is_last = not attempt or attempt is step["attempts"][-1]
-            answer = (
-                attempt["answer"] if attempt.get("tier") else (is_last and step["result"]) or None
-            )
+            answer = _result(step["result"]) if is_last else None
             yield (
                 bars.get(id(line.source)),
                 {
@@ -179,7 +178,7 @@ def _lines(task: Row, bars: dict[int, Bar]) -> Iterator[tuple[Bar | None, dict[s
                     "cost": line.cost,
                     "is_first": line.is_first,
                     "is_parallel": attempt.get("on_critical_path") is False,
-                    "answer": _said(answer) if attempt.get("tier") else _result(answer),
+                    "answer": _said(attempt["answer"]) if attempt.get("tier") else answer,
                     "to_label": takes_label and line.is_first and step["path"],
                 },
             )
@@ -189,7 +188,11 @@ def _queue_line(queued: Row) -> dict[str, Any]:
     figures = dict.fromkeys(
         (*_COLUMNS, "cost_usd", "hop", "started_at", *(f"{p}_ms" for p in PARTS))
     )
-    figures |= {"step": "(for a runner)", "queue_ms": queued["duration_ms"], **queued}
+    figures |= {
+        "step": "Waiting for a runner",
+        "started_at": datetime.fromisoformat(queued["started_at"]),
+        **dict.fromkeys(("duration_ms", "queue_ms"), queued["duration_ms"]),
+    }
     blank = dict.fromkeys(("cost", "is_parallel", "answer", "to_label"), "")
     return {"figures": figures, "is_first": True, **blank}
 

@@ -14,6 +14,7 @@ Schema = Mapping[str, Any]
 Kind = Literal["choice", "text", "number", "json"]
 
 _MOST_FIELDS = 40
+_WHOLE = "value"
 _NOTHING: Any = object()
 
 
@@ -52,6 +53,8 @@ class Field:
                 return _NOTHING
             if self.may_be_null and self.kind != "choice":
                 return None
+            if self.kind == "text" and isinstance(self.start, str) and self.name != _WHOLE:
+                return ""
             verb = "choose one" if self.kind == "choice" else "fill it in"
             raise InvalidRequest(f"'{self.title}' is blank; {verb}")
         if self.kind == "text":
@@ -89,7 +92,7 @@ def typed_form(schema: Schema, title: str, start: Any = _NOTHING) -> TypedForm:
     if not properties and isinstance(start, dict):
         properties = dict.fromkeys(start, root.get("additionalProperties"))
     if others or not properties or len(properties) > _MOST_FIELDS:
-        return TypedForm([_field("value", title, schema, definitions, start, True)], None, start)
+        return TypedForm([_field(_WHOLE, title, schema, definitions, start, True)], None, start)
     known = start if isinstance(start, dict) else {}
     fields = [
         _field(
