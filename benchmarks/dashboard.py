@@ -1,6 +1,6 @@
 """Times every page of the dashboard over HTTP, with a million tasks and with a thousand.
 
-    python -m benchmarks.dashboard [--tasks N] [--keep FOLDER] [--only TEXT]
+    python -m benchmarks.dashboard [--tasks N] [--keep FOLDER] [--only PATH...]
 
 The tasks are synthetic (see `dashboard_data`): 30 days of 20 tenants and 5 features, with one or
 two model steps each. A tenth as many again are queued, and 3 in 1,000 wait for a person. No runner
@@ -16,6 +16,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import date, timedelta
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -88,7 +89,7 @@ def dashboard_of(servers, folder, database):
 
 
 def queries_of(page, task_id):
-    """None, a tenant, a feature, each choice of a list, and searches that hit and that miss."""
+    """None, a tenant, a feature, a day, each choice of a list, and searches that hit and miss."""
     yield {}
     for each in page.filters:
         values = each.choices[1:]
@@ -96,6 +97,8 @@ def queries_of(page, task_id):
             values = ["old-500", "no-such-task", task_id]
         elif each.name in ("tenant", "feature"):
             values = [TENANT if each.name == "tenant" else "feature-3", "nobody"]
+        elif each.name == "until":
+            values = [str(date.today() - timedelta(days=20))]
         yield from ({each.name: value} for value in values)
 
 
@@ -129,7 +132,9 @@ def compare(sites, only, rounds):
     """`sites` is the small one and the large, each a client and its URLs."""
     print(f"{'Seconds, median of ' + str(rounds):44}   few   many  slowest  ratio")
     medians_s = {}
-    for label in (label for label in sites[0][1] if label in sites[1][1] and only in label):
+    for label in sites[0][1]:
+        if label not in sites[1][1] or not label.startswith(tuple(only)):
+            continue
         turns = [[timed_s(http, urls[label]) for http, urls in sites] for _ in range(rounds)]
         few_s, medians_s[label] = map(statistics.median, zip(*turns, strict=True))
         print(
@@ -145,7 +150,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--tasks", type=int, default=1_000_000)
     parser.add_argument("--keep", type=Path, help="a folder that keeps the data for the next run")
-    parser.add_argument("--only", default="", help="time only the URLs that have this text")
+    parser.add_argument("--only", nargs="+", default=["/"], help="time only URLs that start so")
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     with ExitStack() as stack:

@@ -247,3 +247,22 @@ def test_a_page_with_nothing_to_show_says_what_to_do(cluster, page):
     assert "<code>tierline " in shown.text
     assert "<script>nobody" not in shown.text
     assert cluster.http.get(page.path, params={"since": "last week"}).status_code == 422
+
+
+def test_a_long_history_is_cut_only_with_a_word_and_until_a_date_is_set(cluster):
+    def tasks_in(query):
+        return sum(
+            int(day["tasks"]) for day in download(cluster, f"/cost?download=outcomes&{query}")
+        )
+
+    move = """
+        UPDATE tierline.tasks SET submitted_at = submitted_at + make_interval(days => %s)
+        WHERE feature = %s
+    """
+    cluster.sql(move, -60, HOSTILE)
+    try:
+        assert "set From to see more" in cluster.http.get("/cost").text
+        assert "set From to see more" not in cluster.http.get("/cost?tenant=acme").text
+        assert [tasks_in(""), tasks_in("since=2000-01-01")] == [20, 21]
+    finally:
+        cluster.sql(move, 60, HOSTILE)

@@ -1,6 +1,8 @@
-"""The names that a report can be narrowed to."""
+"""The names and the days that a report can be narrowed to."""
 
-from tierline.reports.selection import GROUP
+from datetime import date
+
+from tierline.reports.selection import GROUP, Selection
 from tierline.store.snapshot import Reader
 
 _MOST_NAMES = 200
@@ -19,3 +21,17 @@ def names_in_use(database: Reader, tenant: str | None) -> dict[str, list[str]]:
         tenant=tenant,
     )
     return {name: names or [] for name, names in row.items()}
+
+
+def days_in_use(database: Reader, selection: Selection) -> tuple[date, date] | None:
+    """The first and the last that have a task, up to the selection's end."""
+    conditions = "".join(f" AND {name} = :{name}" for name in GROUP if name in selection.only)
+    [row] = database.rows(
+        f"""
+        SELECT min(day) AS first, max(day) AS last FROM tierline.task_sums_now
+        WHERE day <= coalesce(:until, day) {conditions}
+        """,
+        until=selection.until,
+        **selection.only,
+    )
+    return (row["first"], row["last"]) if row["first"] else None

@@ -17,7 +17,7 @@ from tierline.dashboard.blocks import (
     Tone,
 )
 from tierline.dashboard.page import DAYS, GROUPS, Page, Visit
-from tierline.dashboard.pages.finance.common import newest_first
+from tierline.dashboard.pages.finance.common import newest_first, recent
 from tierline.reports.kinds import BUDGETS
 from tierline.reports.report import build_report
 
@@ -39,8 +39,9 @@ _NO_CAP = Empty(
 
 
 def show(visit: Visit) -> list[Block]:
-    selection = visit.selection(*BUDGETS.usual_by)
     with visit.snapshot() as database:
+        visit, days = recent(visit, database)
+        selection = visit.selection(*BUDGETS.usual_by)
         report = build_report(database, BUDGETS, selection)
     wider = "Only caps that name this {} are shown. Wider ones may apply to it too."
     narrowed = Notes([wider.format(" and ".join(selection.only))] if selection.only else [])
@@ -57,7 +58,7 @@ def show(visit: Visit) -> list[Block]:
     if earlier:
         columns = ("month", *(column for column in _COLUMNS if column != "forecast_usd"))
         blocks.append(Table("earlier-budgets", "Earlier months", earlier, columns))
-    return blocks
+    return [*blocks, days]
 
 
 def _scope(cap: Row) -> str:

@@ -1,11 +1,15 @@
 """What the finance pages share."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
 from decimal import Decimal
 
 from tierline.dashboard.blocks import Column, Empty, Notes, Row, Tone
 from tierline.dashboard.page import Visit
+from tierline.reports.names import days_in_use
 from tierline.reports.selection import GROUP
+from tierline.store.snapshot import Reader
 
 NO_TASK = Empty("No task matches", "Submit one with `tierline submit`.")
 NO_CHARGE = Empty("No charge matches", "Submit a task with `tierline submit`.")
@@ -14,6 +18,18 @@ DIRECT = Column("cost_per_resolved_usd", "Per resolved")
 LOADED = Column("loaded_cost_per_resolved_usd", "Loaded")
 
 _MOST_FINDINGS = 5
+_USUAL_DAYS = 60
+
+
+def recent(visit: Visit, database: Reader) -> tuple[Visit, Notes]:
+    """With a first day, if it had none and the history is long: a report's time grows with it."""
+    selection = visit.selection()
+    if selection.since is None and (days := days_in_use(database, selection)):
+        first, since = days[0], days[1] - timedelta(days=_USUAL_DAYS - 1)
+        if first < since:
+            note = f"Shown from {since}. Tasks go back to {first}: set From to see more."
+            return replace(visit, query={**visit.query, "since": str(since)}), Notes([note])
+    return visit, Notes([])
 
 
 def dimension(visit: Visit, name: str) -> Column:

@@ -10,6 +10,7 @@ from tierline.dashboard.pages.finance.common import (
     dimension,
     groups_of,
     largest_first,
+    recent,
 )
 from tierline.reports.figures import usd
 from tierline.reports.kinds import COST
@@ -25,6 +26,7 @@ _FIGURES = (*_COUNTS, DIRECT, _LOW, _HIGH, LOADED)
 def show(visit: Visit) -> list[Block]:
     per = visit.chosen(PER)
     with visit.snapshot() as database:
+        visit, days = recent(visit, database)
         over_time = unit_costs(database, visit.selection(per))
         by_workflow = unit_costs(database, visit.selection(*COST.usual_by))
         by_group = {name: unit_costs(database, visit.selection(name)) for name in groups_of(visit)}
@@ -33,6 +35,7 @@ def show(visit: Visit) -> list[Block]:
         return [NO_TASK]
     about = "Whiskers are the direct figure's 95% interval. Loaded adds idle hardware."
     return [
+        days,
         _tiles(total),
         Notes(warnings_on(total), "warning"),
         Chart(

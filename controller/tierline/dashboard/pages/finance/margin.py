@@ -8,6 +8,7 @@ from tierline.dashboard.pages.finance.common import (
     dimension,
     groups_of,
     largest_first,
+    recent,
     signed,
 )
 from tierline.reports.kinds import MARGIN
@@ -28,6 +29,7 @@ _HOW_TO_VALUE = (
 def show(visit: Visit) -> list[Block]:
     per = visit.chosen(PER)
     with visit.snapshot() as database:
+        visit, days = recent(visit, database)
         over_time = build_report(database, MARGIN, visit.selection(per))
         by_group = {
             name: summarise(database, MARGIN, visit.selection(name))["rows"]
@@ -49,6 +51,7 @@ def show(visit: Visit) -> list[Block]:
     )
     losing = [row["feature"] for row in by_group["feature"] if (row["margin_usd"] or 0) < 0]
     return [
+        days,
         _tiles(total, len(losing), len(by_group["feature"])),
         Notes([] if total["valued_tasks"] else [_HOW_TO_VALUE]),
         Notes(over_time["warnings"], "warning"),

@@ -9,6 +9,7 @@ from tierline.dashboard.pages.finance.common import (
     findings,
     largest_first,
     of_the_cost,
+    recent,
 )
 from tierline.reports.kinds import REWORK
 from tierline.reports.report import build_report, unit_costs
@@ -25,6 +26,7 @@ _HOW_TO_RECORD = (
 def show(visit: Visit) -> list[Block]:
     per = visit.chosen(PER)
     with visit.snapshot() as database:
+        visit, days = recent(visit, database)
         over_time = unit_costs(database, visit.selection(per))
         causes = build_report(database, REWORK, visit.selection(*REWORK.usual_by))
     rows, total = over_time["rows"], over_time["total"]
@@ -32,6 +34,7 @@ def show(visit: Visit) -> list[Block]:
         return [NO_TASK]
     rates = (per, "finished", "reworked", "rework_rate", _LOW, _HIGH)
     return [
+        days,
         _tiles(total),
         Notes([] if total["reworked"] else [_HOW_TO_RECORD]),
         findings(causes["findings"], "tierline report --of rework"),

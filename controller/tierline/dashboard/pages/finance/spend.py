@@ -11,6 +11,7 @@ from tierline.dashboard.pages.finance.common import (
     findings,
     largest_first,
     of_the_cost,
+    recent,
     share,
     signed,
 )
@@ -33,8 +34,9 @@ _WASTE = replace(SPEND, counts=("unpriced_charges",))
 
 def show(visit: Visit) -> list[Block]:
     per, split = visit.chosen(PER), visit.chosen(_SPLIT)
-    by_step = visit.selection(*SAVINGS.usual_by)
     with visit.snapshot() as database:
+        visit, days = recent(visit, database)
+        by_step = visit.selection(*SAVINGS.usual_by)
         spend = build_report(database, SPEND, visit.selection(split))
         over_time = summarise(database, _COSTS, visit.selection(per, split))
         waste = summarise(database, _WASTE, by_step)
@@ -44,6 +46,7 @@ def show(visit: Visit) -> list[Block]:
         return [NO_CHARGE]
     total, name = spend["total"], split.replace("_", " ")
     blocks: list[Block] = [
+        days,
         _tiles(total, savings, baseline),
         Notes(spend["warnings"], "warning"),
         Chart(
