@@ -197,3 +197,31 @@ def test_unpriced_charges_are_neither_free_nor_hidden(books):
     assert float(after["total"]["monthly_usd"]) == pytest.approx(
         float(before["total"]["monthly_usd"]), rel=0.001
     )
+
+
+def test_the_rules_floor_and_residency_decide(shared_servers, tmp_path):
+    tiers = {
+        "box": api_tier("small", {"usd_per_hour": 1}, region="onprem"),
+        "frontier": api_tier("big", PRICE, region="us"),
+    }
+    rules = [{"route": ["box", "frontier"], "floor": {"min_accuracy": 0.9}}]
+    config = {"tiers": tiers, "residency": {"pii": ["onprem"]}}
+    with Books(shared_servers, tmp_path, rules, **config) as books:
+        books.run(ask("private", timing=TIMING), data_class="pii")
+        plan = figures(books.cli("plan", "--json"))
+    assert "may not go to region us" in option(plan, "frontier", "scripted/private")["ruled_out"]
+    assert (plan["steps"][0]["option"], plan["steps"][0]["quality_bar"]) == ("box", 0.9)
+
+
+def test_a_configs_shared_machine_and_learned_tier_are_options(alone):
+    tiers = {
+        "learned": {"engine": "learned", "model": "e", "machine": "box"},
+        "local": {"engine": "llama.cpp", "model": "m", "machine": "box", "instances": 4},
+    }
+    machines = {"box": {"price": {"purchase_usd": 2400, "lifetime_years": 2}}}
+    Path("tierline.yaml").write_text(json.dumps({"tiers": tiers, "machines": machines}))
+    plan = figures(alone("--peak-concurrency", "8", "--json"))
+    local = option(plan, "local")
+    assert (local["instances_with_prefill"], local["hardware_usd"]) == (1, "100.00")
+    assert option(plan, "learned")["instances"] is None
+    assert origin(plan, "cpu-slots", "local") == (4, "config")

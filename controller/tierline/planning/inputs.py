@@ -53,7 +53,7 @@ _TRAFFIC = [
 ]
 GROUPS = {
     "Targets": [
-        Input("latency-target", "Latency target", "duration", least=0.001),
+        Input("latency-target", "Latency target, seconds", "duration", least=0.001),
         Input("quality-bar", "Quality bar", "share", most=1),
         Input("human-usd-per-hour", "People, $ an hour", "usd"),
         Input("days", "Days of stored traffic", "whole", least=1, most=366),

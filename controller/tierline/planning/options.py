@@ -103,7 +103,7 @@ class Offers:
                 network_s=measures.call_s(own, option.name, "network_ms") or 0,
             )
             if offer.rejected_share:
-                how = "of its answers; those of any but the first API are paid for again there"
+                how = "of its answers"
                 pick(about, "rejected-share", (offer.rejected_share, "measured", how))
         offer = self._with_speeds(offer, option, about, tokens, own)
         if kind == "api":
@@ -208,8 +208,8 @@ class Offers:
             instances = (machine.instances or 1) if machine else tier.instances
             at_once = tier.instances if tier.has_workers else tier.max_concurrency
             if at_once:
-                key = "instances" if tier.has_workers else "max_concurrency"
-                slots = (max(at_once / instances, 1), "config", f"`{key}` for each machine")
+                key = "workers" if tier.has_workers else "max_concurrency"
+                slots = (max(at_once / instances, 1), "config", f"{key} for each instance")
         elif name in _EXAMPLES and f"{option.kind}-tokens-per-s" not in self._origins.given.numbers:
             slots = (_EXAMPLES[name], "example", "")
         return self._origins.number(option.name, name, slots)

@@ -39,5 +39,6 @@ class Origins:
         for (about, _), own in alike.items():
             merged = [row | {"about": about} for row in own]
             rows += merged[:1] if all(row == merged[0] for row in merged) else own
-        order = list(dict.fromkeys(row["about"] for row in rows))
+        steps = [row["about"] for row in rows if row["input"] == "latency-target"]
+        order = list(dict.fromkeys([*steps, *(row["about"] for row in rows)]))
         return sorted(rows, key=lambda row: order.index(row["about"]))

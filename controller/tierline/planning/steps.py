@@ -126,6 +126,6 @@ def _measured(step: StoredStep, learned: set[str], is_whole: bool) -> dict[str, 
         "quality-bar": (
             (step.rule.get("floor") or {}).get("min_accuracy"),
             "config",
-            "its rule's `min_accuracy`",
+            "its rule's min_accuracy",
         ),
     }

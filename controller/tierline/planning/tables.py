@@ -25,18 +25,19 @@ class Section:
 
 
 _STEP, _OPTION = Field("step", "Step"), Field("option", "Option")
+_STATUS = Field("status", "Status")
 _MONTHLY = Field("monthly_usd", "A month", "usd")
 _WITH_PREFILL = Field("instances_with_prefill", "With prefill", "count")
 _INSTANCES = Field("instances", "Instances", "count")
 _UTILISATION = Field("utilisation", "Utilisation", "percent")
 _RULED_OUT = Field("ruled_out", "Ruled out because", blank="")
-_BREAK_EVEN = Field("break_even", "Break-even")
+_BREAK_EVEN = Field("break_even", "Break-even, a month")
 
 
 def sections(plan: Row) -> list[Section]:
     """Those that have rows."""
     grown = plan["fivefold"]
-    assumptions = [row | {"value": _value(row["value"])} for row in plan["assumptions"]]
+    assumptions = [row | {"value": value_text(row["value"])} for row in plan["assumptions"]]
     every = [
         Section(
             "steps",
@@ -82,7 +83,7 @@ def sections(plan: Row) -> list[Section]:
             "Tokens include rejected answers, paid for again on the API.",
             plan["options"],
             [
-                *(_STEP, _OPTION, Field("hardware_usd", "Hardware", "usd")),
+                *(_STEP, _OPTION, _STATUS, Field("hardware_usd", "Hardware", "usd")),
                 *(Field("people_usd", "People", "usd"), Field("token_usd", "Tokens", "usd")),
                 *(Field("monthly_usd", "Total", "usd"), _BREAK_EVEN, Field("payback", "Payback")),
             ],
@@ -92,7 +93,7 @@ def sections(plan: Row) -> list[Section]:
             "If tokens per task grow fivefold",
             grown["verdict"],
             grown["options"],
-            [_STEP, _OPTION, _INSTANCES, _WITH_PREFILL, _MONTHLY, _RULED_OUT],
+            [_STEP, _OPTION, _STATUS, _INSTANCES, _WITH_PREFILL, _MONTHLY, _RULED_OUT],
         ),
         Section(
             "machines",
@@ -118,7 +119,7 @@ def sections(plan: Row) -> list[Section]:
     return [section for section in every if section.rows]
 
 
-def _value(number: float | None) -> str | None:
+def value_text(number: float | None) -> str | None:
     if number is None:
         return None
     return f"{number:,.0f}" if number >= 1000 else f"{number:.4g}"

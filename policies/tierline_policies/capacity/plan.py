@@ -27,7 +27,11 @@ def _scenario(steps: Sequence[Step], shared: Shared) -> Row:
         "total": _money(chosen) | _payback(chosen),
         "steps": [_step_row(placement, chosen) for placement in chosen.placements],
         "hardware": [_pool_row(pool, shared) for pool in chosen.pools],
-        "options": [_option_row(place(s, offer), shared) for s in steps for offer in s.offers],
+        "options": [
+            _option_row(place(own.step, offer), shared, is_chosen=offer is own.offer)
+            for own in chosen.placements
+            for offer in own.step.offers
+        ],
     }
 
 
@@ -49,15 +53,17 @@ def _step_row(placement: Placement, chosen: Bill) -> Row:
     }
 
 
-def _option_row(placement: Placement, shared: Shared) -> Row:
+def _option_row(placement: Placement, shared: Shared, *, is_chosen: bool) -> Row:
     """As if the step were the only one, and so bore all of the hardware and the people."""
     offer, alone = placement.offer, bill([placement], shared)
     pool = alone.pools[0] if alone.pools else None
     seconds = placement.one_request_s
+    status = "chosen" if is_chosen else "possible" if placement.is_trusted else "quality unknown"
     return {
         "step": placement.step.name,
         "option": offer.name,
         "kind": offer.kind,
+        "status": "ruled out" if placement.ruled_out else status,
         "ruled_out": "; ".join(placement.ruled_out) or None,
         "quality": offer.quality,
         "one_request_ms": None if seconds is None else round(seconds * 1000, 3),
@@ -97,7 +103,7 @@ def _break_even(alone: Bill) -> Row:
     found = break_even(alone) if alone.pools else None
     words = "never" if alone.pools else None
     if found:
-        words = f"{found.calls_per_month:,} calls a month"
+        words = f"{found.calls_per_month:,} calls"
         if found.for_good_calls_per_month > found.calls_per_month:
             words += f"; for good from {found.for_good_calls_per_month:,}"
     return {

@@ -51,7 +51,7 @@ def place(step: Step, offer: Offer) -> Placement:
     reasons = [offer.barred] if offer.barred else []
     if one_request_s is not None and round(one_request_s, 9) > step.latency_target_s:
         reasons.append(
-            f"one p95 request takes {one_request_s:,.4g} s, "
+            f"one p95 request takes {round(one_request_s, 2 if one_request_s > 1 else 4):,g} s, "
             f"over the target of {step.latency_target_s:,g} s"
         )
     if offer.context_tokens and step.p95_context_tokens > offer.context_tokens:

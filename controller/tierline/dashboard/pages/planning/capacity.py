@@ -21,10 +21,13 @@ from tierline.dashboard.cells import sentence
 from tierline.dashboard.page import Page, Visit
 from tierline.errors import InvalidRequest
 from tierline.planning.build import build_plan
-from tierline.planning.inputs import GROUPS, read_inputs
-from tierline.planning.tables import Section, sections
+from tierline.planning.inputs import DEFAULT_DAYS, GROUPS, read_inputs
+from tierline.planning.tables import Section, sections, value_text
 
-_SOURCE_TONES: dict[str, Tone] = {
+_TONES: dict[str, Tone] = {
+    "chosen": "good",
+    "ruled out": "bad",
+    "quality unknown": "warning",
     "given": "info",
     "measured": "good",
     "bench": "good",
@@ -44,12 +47,14 @@ def show(visit: Visit) -> list[Block]:
     if not plan["steps"]:
         next_step = "Run some tasks, or describe the traffic below, starting with calls a month."
         return [Empty("No model steps to plan from yet", next_step), _form({}, is_open=True)]
+    *tables, inputs = map(_table, sections(plan))
     return [
         Part("planning/verdict.html", {"verdict": plan["verdict"]}),
         _tiles(plan),
         *([Notes(plan["warnings"], "warning")] if plan["warnings"] else []),
         _form(_placeholders(plan["assumptions"])),
-        *map(_table, sections(plan)),
+        *tables,
+        Part("planning/origins.html", {"table": inputs}, [inputs]),
     ]
 
 
@@ -60,26 +65,28 @@ def _form(placeholders: Mapping[str, str], problem: str = "", is_open: bool = Fa
 
 def _placeholders(assumptions: list[dict[str, Any]]) -> dict[str, str]:
     """What stands in for each empty field."""
-    texts: dict[str, str] = {"days": "30", "step": "All"}
+    texts: dict[str, str] = {"days": str(DEFAULT_DAYS), "step": "All"}
     for row in assumptions:
         value = row["value"]
-        text = "Unknown" if value is None else f"{round(value, 2):,.10g} ({row['source']})"
+        text = "Unknown" if value is None else f"{value_text(value)} ({row['source']})"
         texts[row["input"]] = text if texts.get(row["input"], text) == text else "Varies"
     return texts
 
 
 def _tiles(plan: dict[str, Any]) -> Tiles:
     total, grown = plan["total"], plan["fivefold"]["total"]
+    unfit = sum(step["option"] is None for step in plan["fivefold"]["steps"])
+    growth = f"But no option fits {unfit} of the steps" if unfit else "A month, planned anew"
     tiles = [
         Tile(Column("monthly_usd", "This plan"), total["monthly_usd"], "A month, with people"),
         Tile(Column("api_monthly_usd", "All on the API"), total["api_monthly_usd"], "A month"),
-        Tile(Column("fivefold_usd", "At 5 times the tokens"), grown["monthly_usd"], "Planned anew"),
+        Tile(Column("fivefold_usd", "At 5 times the tokens"), grown["monthly_usd"], growth),
     ]
     if traffic := plan["traffic"]:
         charged = Column("charged_monthly_usd", "As routed so far")
         tiles.insert(2, Tile(charged, traffic[charged.key], "A month, before idle time and people"))
     if total["purchase_usd"]:
-        payback = f"Pays back {total['payback']}"
+        payback = f"Payback: {total['payback']}"
         tiles.append(Tile(Column("purchase_usd", "To buy"), total["purchase_usd"], payback))
     return Tiles(tiles)
 
@@ -88,18 +95,18 @@ def _answer_tone(row: Row) -> Tone:
     return "bad" if row["option"] is None else "info" if row["option"] == row["today"] else "good"
 
 
-def _source_tone(row: Row) -> Tone | None:
-    return _SOURCE_TONES.get(row["source"])
+def _word_tone(row: Row) -> Tone | None:
+    return _TONES.get(row.get("source") or row["status"])
 
 
 def _table(section: Section) -> Table:
-    tones = {"answer": _answer_tone, "source": _source_tone}
+    tones = {"answer": _answer_tone, "source": _word_tone, "status": _word_tone}
     columns = [
         Column(field.key, field.header, field.form, blank=field.blank, tone=tones.get(field.key))
         for field in section.fields
     ]
     rows = section.rows
-    return Table(section.id, section.title, rows, columns, about=section.about, most_rows=200)
+    return Table(section.id, section.title, rows, columns, about=section.about, most_rows=2000)
 
 
 PAGE = Page(
