@@ -3,7 +3,18 @@
 from typing import Any
 
 from tierline.access import Right
-from tierline.dashboard.blocks import Block, Chart, Column, Empty, Notes, Row, Table, Tile, Tiles
+from tierline.dashboard.blocks import (
+    Block,
+    Chart,
+    Column,
+    Empty,
+    Notes,
+    Part,
+    Row,
+    Table,
+    Tile,
+    Tiles,
+)
 from tierline.dashboard.page import DAYS, GROUPS, PER, Page, Visit
 from tierline.reports.distributions import PERCENTILES
 from tierline.reports.kinds import MEAN_TIMES
@@ -59,6 +70,7 @@ def show(visit: Visit) -> list[Block]:
         _by_workflow(report),
         _calls(report["calls"]),
         _breaches(report),
+        Part("engineering/style.html"),
     ]
 
 
