@@ -61,15 +61,16 @@ def show(visit: Visit) -> list[Block]:
     columns: tuple[Column | str, ...] = (
         Column("step", link=lambda row: f"/labels/{row['id']}"),
         "tenants",
+        Column("labels_needed", "Needs about", "count", blank="Not on course"),
         "floor",
         *([Column("when", "Rule", "code")] if has_twins else []),
         Column("state", tone=lambda row: TONES.get(row["state"])),
         "sample_labels",
         "census_labels",
-        Column("labels_needed", "More needed, about", "count", blank="Not on course"),
     )
     about = "Choose a step to label. A certified floor still uses labels, to notice drift."
-    return [Table("floors", "Floors", rows, columns, about=about, most_rows=500)]
+    table = Table("floors", "Floors", rows, columns, about=about, most_rows=500)
+    return [Part("product/paged.html", {"table": table, "links": {}}, [table])]
 
 
 def _own_sample(visit: Visit) -> tuple[Learner, Sample]:

@@ -136,7 +136,7 @@ def _waterfall(visit: Visit, task: Row) -> Part:
     page = min(int(asked), pages)
     first = (page - 1) * _LINES_ON_A_PAGE
     shown = lines[first : first + _LINES_ON_A_PAGE]
-    about = f"{duration(whole.width_ms)} from end to end" + ", less waits" * whole.has_cuts + "."
+    about = f"The bars span {duration(whole.width_ms)}" + ", less waits" * whole.has_cuts + "."
     if pages > 1:
         about += f" Lines {first + 1:,} to {first + len(shown):,} of {len(lines):,}."
     table = Table(
