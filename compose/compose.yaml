@@ -169,7 +169,7 @@ services:
       - ./prometheus/in-compose.yaml:/etc/tierline/in-compose.yaml:ro
       - ./prometheus/alerts.yaml:/etc/tierline/alerts.yaml:ro
       - prometheus:/prometheus
-    secrets: [admin-key]
+    secrets: [metrics-key]
     ports: ["127.0.0.1:9090:9090"]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
@@ -180,7 +180,7 @@ services:
     restart: unless-stopped
 
 secrets:
-  admin-key: {environment: TIERLINE_ADMIN_KEY}
+  metrics-key: {environment: TIERLINE_METRICS_KEY}
 
 volumes:
   postgres:

@@ -9,6 +9,6 @@ rule_files: [alerts.yaml]
 scrape_configs:
   - job_name: tierline
     authorization:
-      credentials_file: /run/secrets/admin-key
+      credentials_file: /run/secrets/metrics-key
     static_configs:
       - targets: ["api:8420"]

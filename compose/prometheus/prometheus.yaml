@@ -12,6 +12,6 @@ scrape_configs:
   - job_name: tierline
     authorization:
       # Holds a key from `tierline key create prometheus --role finance`.
-      credentials_file: admin-key
+      credentials_file: metrics-key
     static_configs:
       - targets: ["127.0.0.1:8420"]

@@ -84,7 +84,7 @@ class StandIn:
         mounted = self._volumes / "etc" / "tierline"
         mounted.mkdir(parents=True)
         [secret] = service["secrets"]
-        assert yaml.safe_load(COMPOSE)["secrets"][secret] == {"environment": "TIERLINE_ADMIN_KEY"}
+        assert yaml.safe_load(COMPOSE)["secrets"][secret] == {"environment": "TIERLINE_METRICS_KEY"}
         (mounted / secret).write_text(KEY)
         for source, target, *_ in (volume.split(":") for volume in service["volumes"]):
             if source.startswith("./"):

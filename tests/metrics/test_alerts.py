@@ -209,7 +209,7 @@ def exported(shared_servers, tmp_path_factory):
 
 def test_promtool_accepts_the_rules_the_config_and_real_metrics(promtool, exported, tmp_path):
     shutil.copytree(FOLDER, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "admin-key").write_text("key")
+    (tmp_path / "metrics-key").write_text("key")
     promtool("check", "rules", tmp_path / "alerts.yaml")
     promtool("check", "config", tmp_path / "prometheus.yaml")
     promtool("check", "metrics", given=exported.text)

@@ -61,7 +61,7 @@ def import_files(files: tuple[Path, ...], as_json: bool, **given: str | None) ->
             problems.append(str(error))
             continue
         counts["spans"] += len(delivery.spans)
-        counts["new_spans"] += bookings.book(delivery.spans, defaults)
+        counts["new_spans"] += bookings.book(delivery.spans, defaults, reject=delivery.reject)
         counts["rejected_spans"] += delivery.rejected
         trace_ids.update(span.trace_id for span in delivery.spans)
         if delivery.rejected:

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 
 from tierline.api.client import Client
@@ -11,7 +12,7 @@ from tierline.broker import Broker
 from tierline.config import environment
 from tierline.config.policy_check import check_policy
 from tierline.config.project import Project
-from tierline.errors import TierlineError, Unavailable
+from tierline.errors import Forbidden, TierlineError, Unavailable
 from tierline.health import find_obstacles
 from tierline.local import servers
 from tierline.local.programs import Finding
@@ -116,7 +117,9 @@ def _check_services(project: Project) -> Iterator[Finding]:
 
     def api() -> str:
         with Client() as client:
-            client.tasks(limit=1)
+            # A key that may not read tasks has reached the API all the same.
+            with suppress(Forbidden):
+                client.tasks(limit=1)
             return client.url
 
     reachable = [_check("Postgres", postgres), _check("Redis", redis)]
