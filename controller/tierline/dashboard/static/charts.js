@@ -16,10 +16,19 @@ const colour = (name) => getComputedStyle(document.documentElement).getPropertyV
 const asText = (text) =>
   String(text ?? "None").replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
+// The parts of a task's time have the waterfall's colours on every page, and what is pending is grey.
+const FIXED = { Inference: 1, Network: 2, Tool: 3, Controller: 6, Queue: 8, Pending: 8 };
+
+function colourNumbers({ series }) {
+  const fixed = series.map(({ name }) => (Object.hasOwn(FIXED, name) ? FIXED[name] : null));
+  const free = [1, 2, 3, 4, 5, 6, 7, 8].filter((number) => !fixed.includes(number));
+  return fixed.map((number) => number ?? free.shift());
+}
+
 function trace(spec, series, place) {
   const xs = series.points.map(([x]) => (spec.x.form === "text" ? asText(x) : x));
   const ys = series.points.map(([, y]) => y);
-  const color = colour(`series-${place + 1}`);
+  const color = colour(`series-${colourNumbers(spec)[place]}`);
   const common = { name: asText(series.name), x: xs, y: ys, marker: { color } };
   if (spec.style === "ranked") return { ...common, type: "bar", orientation: "h", x: ys, y: xs };
   // Plotly takes a bar's width from the gap between dates, and with one date draws a hair.
@@ -68,7 +77,7 @@ function draw(element) {
   const axis = { automargin: true, fixedrange: true, gridcolor: colour("line"), zerolinecolor: colour("edge") };
   const isNumeric = !["date", "text"].includes(spec.x.form);
   const titled = ({ title }) => (isNumeric ? { title: { text: asText(title), standoff: 10 } } : {});
-  const along = { ...axis, ...FORMS[spec.x.form], ...dateTicks(spec), ...titled(spec.x), showgrid: isNumeric };
+  const along = { ...axis, ...FORMS[spec.x.form], ...dateTicks(spec), ...titled(spec.x), showgrid: isNumeric, ticklabelstandoff: 6 };
   const across = { ...axis, ...FORMS[spec.y.form], ...titled(spec.y), nticks: 6, rangemode: isNumeric ? "normal" : "tozero" };
   const isRanked = spec.style === "ranked";
   const traces = [...spec.series.map((series, place) => trace(spec, series, place)), ...spec.marks.map(mark)];

@@ -1,9 +1,9 @@
 // The narrow screen's menu, tidy filter URLs, and live pages. Every page works without it.
 const LIVE_EVERY_MS = 3000;
 
-document.querySelector(".menu-button")?.addEventListener("click", ({ target }) => {
-  target.setAttribute("aria-expanded", target.getAttribute("aria-expanded") === "false");
-});
+for (const button of document.querySelectorAll(".menu-button")) {
+  button.addEventListener("click", () => (button.ariaExpanded = button.ariaExpanded === "false"));
+}
 
 for (const form of document.querySelectorAll("form[method=get]")) {
   form.addEventListener("formdata", ({ formData }) => {
