@@ -77,6 +77,7 @@ def test_no_traffic_stays_on_the_api(alone):
         ("--input-tokens 1 --latency-target 0s", "a time above zero"),
         ("--p95-context-tokens 10 --p95-output-tokens 20", "prompt and output together"),
         ("--calls-per-month 0 --api-usd-per-month 5", "no calls cannot make a bill"),
+        ("--calls-per-month 1e12 --cpu-usd-per-hour 1e12", "check their units"),
         ("--input-tokens 1 --bench missing.json", "cannot read missing.json"),
     ],
 )

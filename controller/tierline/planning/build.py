@@ -19,6 +19,7 @@ from tierline_policies.capacity.plan import plan
 _OPS_HOURS = {"api": 0, "cpu": 4, "gpu": 16}
 _EVERY_STEP = "all steps"
 _SHORT_HISTORY_DAYS = 14
+_MOST_USD = 10**18
 
 
 def build_plan(
@@ -55,6 +56,8 @@ def build_plan(
     }
     shared = Shared({kind: hours[kind] * hour_usd for kind in KINDS}, joint_peak)
     figures, assumptions = plan(steps, shared), origins.rows()
+    if any(max(r["monthly_usd"], r["purchase_usd"]) > _MOST_USD for r in figures["options"]):
+        raise InvalidRequest("these inputs cost more than can be shown; check their units")
     return figures | {
         "traffic": traffic and _about(traffic),
         "assumptions": assumptions,
