@@ -13,7 +13,7 @@ from tierline.store import retention, tasks
 from tierline.store.draft_erasure import erase_drafts
 from tierline.store.outcomes import OutcomeRecord, record_outcome
 from tierline.store.task_records import find_step_to_label
-from tierline.store.tenancy import require_own_task
+from tierline.store.tenancy import require_allowed_budget, require_own_task
 from tierline.validation import Strict, Usd
 
 
@@ -35,7 +35,9 @@ def _cancel(visit: Visit) -> str:
 
 def _retry(visit: Visit) -> str:
     options = checked(_Retry, **{name: visit.form.get(name) for name in _Retry.model_fields})
-    tasks.retry_task(visit.database, visit.project.catalog, own_task_id(visit), **dict(options))
+    catalog, task_id = visit.project.catalog, own_task_id(visit)
+    require_allowed_budget(visit.database, catalog, visit.caller, task_id, options.budget_usd)
+    tasks.retry_task(visit.database, catalog, task_id, **dict(options))
     visit.broker.wake_runners()
     return "Queued to run again."
 
