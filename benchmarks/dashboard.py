@@ -4,13 +4,17 @@
 
 The tasks are synthetic (see `dashboard_data`): 30 days of 20 tenants and 5 features, with one or
 two model steps each. A tenth as many again are queued, and 3 in 1,000 wait for a person. No runner
-is started, so they stay so. A time runs from the request to the last byte of the HTML.
+is started, so they stay so. Nothing learns, so the pages of floors and labels are empty.
+A time runs from the request to the last byte of the HTML. /curve answers before its curve is
+worked out, and that work would slow the other pages, so it goes last.
 """
 
 import argparse
 import html
 import json
+import os
 import re
+import signal
 import statistics
 import subprocess
 import tempfile
@@ -73,7 +77,9 @@ def dashboard_of(servers, folder, database):
         httpx2.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=120) as http,
     ):
         command = [*TIERLINE, "serve", "--port", str(port)]
-        api = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
+        api = subprocess.Popen(
+            command, cwd=folder, env=env, stdout=log, stderr=log, start_new_session=True
+        )
 
         def answers():
             assert api.poll() is None, (folder / "api.log").read_text()
@@ -84,12 +90,13 @@ def dashboard_of(servers, folder, database):
             eventually(answers)
             yield http
         finally:
-            api.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(api.pid, signal.SIGKILL)
             api.wait()
 
 
 def queries_of(page, task_id):
-    """None, a tenant, a feature, a day, each choice of a list, and searches that hit and miss."""
+    """None; a tenant, feature, step or day; each choice of a list; searches that hit and miss."""
     yield {}
     for each in page.filters:
         values = each.choices[1:]
@@ -97,6 +104,8 @@ def queries_of(page, task_id):
             values = ["old-500", "no-such-task", task_id]
         elif each.name in ("tenant", "feature"):
             values = [TENANT if each.name == "tenant" else "feature-3", "nobody"]
+        elif each.name == "step":
+            values = ["step-1"]
         elif each.name == "until":
             values = [str(date.today() - timedelta(days=20))]
         yield from ({each.name: value} for value in values)
@@ -105,7 +114,7 @@ def queries_of(page, task_id):
 def requests_to(http, task_id):
     """By label, a URL. A page with a parameter is reached by a link from the one it is under."""
     urls = {}
-    for page in PAGES:
+    for page in sorted(PAGES, key=lambda page: page.path == "/curve"):
         path = page.path
         if "{" in path:
             pattern = re.sub(r"\{.*?\}", '[^"?#]+', path)
