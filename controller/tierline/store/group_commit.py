@@ -46,8 +46,21 @@ class GroupCommit(Generic[Call]):
         try:
             return self._send([call])
         finally:
-            if group := self._next_group():
-                self._sender.submit(self._send_until_none_wait, group)
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        with self._lock:
+            self._is_sending = bool(self._waiting)
+            if not self._is_sending:
+                return
+        try:
+            # It is given no group, since a job that was refused may yet run later.
+            self._sender.submit(self._send_until_none_wait)
+        except RuntimeError:
+            # Python is exiting, or can start no thread.
+            while group := self._next_group():
+                for member in group:
+                    member.done.release()
 
     def _await_answer(self, member: _Member[Call]) -> Sequence[Any]:
         if not member.done.acquire(timeout=_PATIENCE_S):
@@ -65,8 +78,8 @@ class GroupCommit(Generic[Call]):
             self._is_sending = bool(group)
             return group
 
-    def _send_until_none_wait(self, group: list[_Member[Call]]) -> None:
-        while group:
+    def _send_until_none_wait(self) -> None:
+        while group := self._next_group():
             try:
                 answers = self._send([member.call for member in group])
             except Exception:
@@ -75,4 +88,3 @@ class GroupCommit(Generic[Call]):
             for place, member in enumerate(group):
                 member.answers = answers[place : place + 1]
                 member.done.release()
-            group = self._next_group()
