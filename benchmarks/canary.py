@@ -128,9 +128,10 @@ _LOAD = """
         INSERT INTO tierline.charges (task_id, kind, basis, cost_usd, incurred_at, period,
                                       incurred_period)
         SELECT id, 'model', 'computed', 0.01, now(), now(), now() FROM tasks)
-    INSERT INTO tierline.canary_tasks (task_id, canary_id, is_canary, share, was_read, read_at)
+    INSERT INTO tierline.canary_tasks
+        (task_id, canary_id, is_canary, share, is_counted, was_read, read_at)
     SELECT id, (SELECT max(id) FROM tierline.canaries),
-           tierline.canary_place(1, 't', id::text) < 0.1, 0.1, true, now()
+           tierline.canary_place(1, 't', id::text) < 0.1, 0.1, true, true, now()
     FROM tasks
 """
 

@@ -119,6 +119,9 @@ def test_a_failing_canary_is_rolled_back_once_and_its_queue_goes_back(trial):
     canary = trial.watch()
     assert (canary.state, canary.comparison.verdict) == ("rolled_back", "worse")
     assert read(canary, "deadline") == 50
+    arms = "SELECT count(*) FROM tierline.canary_tasks GROUP BY is_canary ORDER BY is_canary"
+    assert list(canary.tasks.values()) == [arm["count"] for arm in trial.sql(arms)]
+    assert trial.value("SELECT count(*) FROM tierline.canary_tasks WHERE NOT is_counted") == 0
     assert rates(canary, "failed or stuck", "deadline") == (0, 1)
     [alert] = trial.sql("SELECT * FROM tierline.quality_alerts")
     assert alert["cause"] == "canary"
@@ -163,6 +166,7 @@ def test_a_hanging_canary_is_rolled_back_but_a_queue_is_not_held_against_it(tria
     trial.pass_time("6 min")
     assert watch_canary(trial.database, most=3)
     assert read(read_canary(trial.database), "deadline") == 3
+    assert sum(read_canary(trial.database).tasks.values()) == 30
     assert trial.watch().state == "rolled_back"
 
 

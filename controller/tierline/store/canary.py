@@ -122,9 +122,9 @@ def read_canary(database: Database, canary_id: int | None = None) -> Canary | No
         SELECT c.*, given.* FROM (
             SELECT * FROM tierline.canaries WHERE id = coalesce(CAST(:id AS numeric), id)
             ORDER BY id DESC LIMIT 1) c,
-        LATERAL (SELECT count(*) FILTER (WHERE is_canary) AS in_canary,
-                        count(*) FILTER (WHERE NOT is_canary) AS in_baseline
-                 FROM tierline.canary_tasks WHERE canary_id = c.id) given
+        LATERAL (SELECT counted_in_canary + count(*) FILTER (WHERE is_canary) AS in_canary,
+                        counted_in_baseline + count(*) FILTER (WHERE NOT is_canary) AS in_baseline
+                 FROM tierline.canary_tasks WHERE canary_id = c.id AND NOT is_counted) given
         """,
         id=canary_id,
     )

@@ -14,6 +14,9 @@ CREATE TABLE tierline.canaries (
     was_in_file boolean NOT NULL,
     -- All that the readings so far come to. Its size does not grow with them.
     evidence jsonb,
+    -- Of its tasks, those that are marked is_counted.
+    counted_in_canary bigint NOT NULL DEFAULT 0,
+    counted_in_baseline bigint NOT NULL DEFAULT 0,
     note text,
     started_at timestamptz NOT NULL DEFAULT now(),
     state text NOT NULL DEFAULT 'running'
@@ -30,11 +33,14 @@ CREATE TABLE tierline.canary_tasks (
     is_canary boolean NOT NULL,
     -- The chance that it had of going to the canary.
     share double precision NOT NULL,
+    -- Set when it first comes due, so that a status counts only the newest tasks one by one.
+    is_counted boolean NOT NULL DEFAULT false,
     was_read boolean NOT NULL DEFAULT false,
     -- Null once it has been read at both ages.
     read_at timestamptz
 );
 CREATE INDEX canary_tasks_due ON tierline.canary_tasks (canary_id, read_at);
+CREATE INDEX canary_tasks_uncounted ON tierline.canary_tasks (canary_id) WHERE NOT is_counted;
 
 -- A task may be marked as an eval's just after it is submitted.
 CREATE FUNCTION tierline.leave_canary() RETURNS trigger LANGUAGE plpgsql AS $$
@@ -157,7 +163,7 @@ BEGIN
     SELECT * INTO canary FROM tierline.canaries WHERE id = p_canary_id;
     RETURN QUERY
     WITH due AS MATERIALIZED (
-        SELECT e.task_id, e.is_canary, e.share, e.was_read, e.read_at, t.*,
+        SELECT e.task_id, e.is_canary, e.share, e.is_counted, e.was_read, e.read_at, t.*,
                t.ran_at + CASE WHEN e.was_read THEN canary.wait ELSE canary.deadline END AS of_age_at
         FROM (SELECT * FROM tierline.canary_tasks WHERE canary_id = p_canary_id AND read_at <= now()
               ORDER BY read_at LIMIT p_most) e,
@@ -177,6 +183,7 @@ BEGIN
             FROM tierline.tasks WHERE id = e.task_id OFFSET 0) t),
     moved AS (
         UPDATE tierline.canary_tasks e SET
+            is_counted = true,
             was_read = due.was_read OR (of_age_at <= now()) IS TRUE,
             read_at = CASE
                 WHEN NOT counts THEN NULL
@@ -184,7 +191,16 @@ BEGIN
                 WHEN ran_at IS NULL THEN now() + greatest(canary.deadline, (now() - submitted_at) / 4)
                 WHEN of_age_at > now() THEN of_age_at
                 WHEN NOT due.was_read THEN ran_at + canary.wait END
-        FROM due WHERE e.task_id = due.task_id)
+        FROM due WHERE e.task_id = due.task_id
+        RETURNING due.is_canary, due.is_counted),
+    counted AS (
+        UPDATE tierline.canaries SET
+            counted_in_canary = counted_in_canary + in_canary,
+            counted_in_baseline = counted_in_baseline + in_baseline
+        FROM (SELECT count(*) FILTER (WHERE is_canary) AS in_canary,
+                     count(*) FILTER (WHERE NOT is_canary) AS in_baseline
+              FROM moved WHERE NOT is_counted) newly
+        WHERE id = p_canary_id)
     SELECT CASE WHEN counts AND of_age_at <= now()
                 THEN CASE WHEN was_read THEN 'wait' ELSE 'deadline' END END,
            is_canary, share, state IN ('failed', 'cancelled'), stuck, outcome = 'resolved',
