@@ -93,6 +93,33 @@ def test_a_retry_passes_the_workflows_budget_only_for_an_engineer(site):
         path = f"/v1/tasks/{site.books.run(workflow='capped')}/retry"
         response = site.send(site.new_key(role), "POST", path, json={"budget_usd": usd})
         assert response.status_code == status
+        task_id = site.books.run(workflow="capped")
+        form = site.post_form(
+            site.new_key(role), f"/tasks/{task_id}", action="retry", budget_usd=usd
+        )
+        assert form.status_code == {202: 303}.get(status, status)
+        [task] = site.books.sql("SELECT * FROM tierline.tasks WHERE id = %s", task_id)
+        wanted = ("failed", 1) if status == 403 else ("queued", usd)
+        assert (task["state"], task["budget_usd"]) == wanted
+
+
+def test_a_row_of_another_tenant_is_refused_alone(site, monkeypatch):
+    path = site.books.folder / "rows.jsonl"
+    owners = ("rows", "other", "rows")
+    path.write_text("\n".join(json.dumps({"n": n, "owner": o}) for n, o in enumerate(owners)))
+    monkeypatch.setenv("TIERLINE_URL", site.url)
+
+    def submit(role, *flags):
+        monkeypatch.setenv("TIERLINE_KEY", site.new_key(role, "rows"))
+        done = site.books.cli("submit", "scripted", "--file", path, *flags)
+        assert done.exit_code == 1
+        return done.output
+
+    said = submit("submit", "--tenant-column", "owner")
+    assert "2 submitted, 0 already there, 1 refused" in said
+    assert "rows.jsonl:2: this key is for the tenant 'rows' alone" in said
+    # A flag's mistake is every row's, and is said once.
+    assert submit("submit", "--tenant", "other").count("alone") == 1
 
 
 def test_revoking_ends_streams_and_sessions(site):
@@ -119,7 +146,8 @@ def test_a_known_scraper_still_hears_that_postgres_is_away(site):
         away = Database(f"postgresql://nobody@127.0.0.1:{port}/none")
         with patch.object(site.books.database, "engine", away.engine):
             assert 'source="postgres"} 0' in site.send(key, "GET", "/metrics").text
-            for refused in (site.send(key, "GET", "/v1/tasks"), site.send("x", "GET", "/metrics")):
+            for who, path in ((key, "/v1/tasks"), ("x", "/metrics"), ("x", "/cost")):
+                refused = site.send(who, "GET", path)
                 assert refused.status_code == 503
                 assert str(port) not in refused.text
 

@@ -31,15 +31,11 @@ from tierline.store.database import Database
 from tierline.store.draft_erasure import erase_drafts
 from tierline.store.keys import Keyring
 from tierline.store.outcomes import OutcomeRecord, record_outcome
+from tierline.store.tasks import RetryOptions
 from tierline.store.tenancy import require_allowed_budget, require_own_question, require_own_task
-from tierline.validation import Strict, Usd
+from tierline.validation import Strict
 
 _Asked = TypeVar("_Asked", bound=Strict)
-
-
-class RetryOptions(Strict):
-    fresh: bool = False
-    budget_usd: Usd | None = None
 
 
 def _confined(asked: _Asked, caller: Caller) -> _Asked:

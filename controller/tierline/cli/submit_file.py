@@ -12,7 +12,7 @@ from rich.progress import Progress
 from tierline.api.client import Client, TaskHandle
 from tierline.batches.batch import BatchFile, Entry
 from tierline.cli.display import harmless, progress_bars
-from tierline.errors import Conflict, InvalidRequest, Unavailable
+from tierline.errors import Conflict, Forbidden, InvalidRequest, Unavailable
 from tierline.reports.figures import usd
 from tierline.steps.payloads import fingerprint
 
@@ -95,7 +95,7 @@ class _Submitter:
         for entry in entries:
             try:
                 handles.append((entry.line, self._submit(entry)))
-            except (InvalidRequest, Conflict) as error:
+            except (InvalidRequest, Conflict, Forbidden) as error:
                 if self._is_about_a_flag(error, entry):
                     self._progress.remove_task(bar)
                     raise
@@ -107,6 +107,8 @@ class _Submitter:
 
     def _is_about_a_flag(self, error: Exception, entry: Entry) -> bool:
         """Such a refusal would be repeated for every row. The API's starts with the option."""
+        if isinstance(error, Forbidden):
+            return "tenant" not in entry.options
         flags = [n for n, value in self._options.items() if value is not None]
         starts = [f"{name}: " for name in flags if name not in entry.options]
         return not entry.problem and str(error).startswith((*starts, "data class "))

@@ -29,7 +29,7 @@ from tierline.dashboard.sessions import (
     refuse_other_sites,
     set_cookie,
 )
-from tierline.errors import Forbidden, InvalidRequest, NotFound, TierlineError
+from tierline.errors import Forbidden, InvalidRequest, NotFound, TierlineError, Unavailable
 from tierline.reports.names import names_in_use
 from tierline.store.change_log import acting_as
 from tierline.store.database import Database, storable
@@ -81,6 +81,10 @@ class Dashboard:
                 return answer(request, session, _read_form(request, body))
             except TierlineError as error:
                 status, problem = _status_of(error), str(error)
+                if session is None and isinstance(error, Unavailable):
+                    # Its message has the database's address, and this may be anybody.
+                    log.warning("%s", error)
+                    problem = "cannot check the key, since Postgres is away; try again"
             except Exception:
                 log.exception("the dashboard failed on %r", request.scope["path"])
                 status, problem = 500, "Tierline failed on this page; see the API's log"

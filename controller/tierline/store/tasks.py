@@ -14,7 +14,7 @@ from sqlalchemy import RowMapping
 from tierline.errors import Conflict, NotFound
 from tierline.store.database import Database
 from tierline.store.snapshot import Reader
-from tierline.validation import Name, Strict
+from tierline.validation import Name, Strict, Usd
 from tierline.wire import FINAL_STATES
 from tierline.workflows.catalog import Catalog
 
@@ -230,6 +230,11 @@ def cancel_task(database: Database, task_id: UUID) -> None:
         raise no_such_task(task_id)
     if was in ("completed", "failed"):
         raise Conflict(f"task {task_id} has already {was}, so there is nothing to cancel")
+
+
+class RetryOptions(Strict):
+    fresh: bool = False
+    budget_usd: Usd | None = None
 
 
 def retry_task(

@@ -14,12 +14,6 @@ from tierline.store.draft_erasure import erase_drafts
 from tierline.store.outcomes import OutcomeRecord, record_outcome
 from tierline.store.task_records import find_step_to_label
 from tierline.store.tenancy import require_allowed_budget, require_own_task
-from tierline.validation import Strict, Usd
-
-
-class _Retry(Strict):
-    fresh: bool = False
-    budget_usd: Usd | None = None
 
 
 def own_task_id(visit: Visit) -> UUID:
@@ -34,7 +28,8 @@ def _cancel(visit: Visit) -> str:
 
 
 def _retry(visit: Visit) -> str:
-    options = checked(_Retry, **{name: visit.form.get(name) for name in _Retry.model_fields})
+    posted = {name: visit.form.get(name) for name in tasks.RetryOptions.model_fields}
+    options = checked(tasks.RetryOptions, **posted)
     catalog, task_id = visit.project.catalog, own_task_id(visit)
     require_allowed_budget(visit.database, catalog, visit.caller, task_id, options.budget_usd)
     tasks.retry_task(visit.database, catalog, task_id, **dict(options))
