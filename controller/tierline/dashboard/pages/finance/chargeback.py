@@ -63,7 +63,7 @@ def show(visit: Visit) -> list[Block]:
             "chargeback",
             "Chargeback",
             newest_first(largest_first(lines["rows"]), "month"),
-            ("month", dimension(visit, "tenant"), dimension(visit, "feature"), _LATE, _COST),
+            ("month", dimension(visit, "tenant"), dimension(visit, "feature"), _COST, _LATE),
             total=total,
             about="With no filter, it adds up to the ledger.",
             most_rows=20,

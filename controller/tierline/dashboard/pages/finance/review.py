@@ -32,7 +32,7 @@ def show(visit: Visit) -> list[Block]:
         _curve(rows, per, LOADED, "Cost per resolved task", "Loaded: with idle hardware."),
         _curve(rows, per, _QUALITY, "Quality", "Resolved with no rework."),
     ]
-    columns: list[Column | str] = [per, "tasks", "pending", LOADED, _QUALITY]
+    columns: list[Column | str] = [per, Column("verdict", tone=_tone), LOADED, _QUALITY]
     if machines:
         posted = rows if machines["rows"] else []
         curves.append(_curve(posted, per, _UTILISATION, "Utilisation", "Of all own machines."))
@@ -45,7 +45,7 @@ def show(visit: Visit) -> list[Block]:
             "review",
             "Verdicts",
             newest_first(rows, per),
-            (*columns, Column("verdict", tone=_tone)),
+            (*columns, "tasks", "pending"),
             total=report["total"],
             about=f"Each {per} against the one before, where the move is more than chance. "
             "The mix of work moves the figures too, so try one feature at a time.",
