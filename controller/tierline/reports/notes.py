@@ -118,7 +118,11 @@ def _idle_losses(rows: list[dict[str, Any]], only_tier: str | None) -> list[tupl
         (
             idle - saved_usd[tier],
             f"The {tier} tier loses money by standing idle: that cost {usd(idle)}, "
-            f"and its work saved an estimated {usd(saved_usd[tier])}.",
+            + (
+                f"and its work saved an estimated {usd(saved_usd[tier])}."
+                if saved_usd[tier] >= 0
+                else f"and its work lost an estimated {usd(-saved_usd[tier])} more."
+            ),
         )
         for tier, idle in idle_usd.items()
         if idle > max(saved_usd[tier], Decimal(0))
