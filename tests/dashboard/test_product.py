@@ -22,8 +22,10 @@ from tierline.store.task_search import Search, search_tasks
 
 HOSTILE = "</textarea><script>alert(1)</script><img src=x onerror=alert(2)>"
 REPLY = "\nYour lamp left us on Monday.\r\nIt should be with you by Thursday."
+FLOORED = {"route": ["small", "big"], "floor": {"min_accuracy": 0.9}}
 RULES = [
-    {"when": {"step": "classify"}, "route": ["small", "big"], "floor": {"min_accuracy": 0.9}},
+    {"when": {"step": "classify", "tenant": ["blind", "zebra"]}, **FLOORED},
+    {"when": {"step": "classify"}, **FLOORED},
     {"route": ["small", "big"]},
 ]
 
@@ -332,7 +334,9 @@ def test_the_sample_is_drawn_by_the_server_and_counts_in_that_order(cluster, per
 
 
 def test_labelling_shows_no_answer_and_adds_to_the_floor(cluster, person, open_tab):
-    floor_of(cluster, person("submit", "blind"), "blind", 3)
+    floor_of(cluster, own := person("submit", "blind"), "blind", 3)
+    assert "zebra" in person().get("/labels", download="floors").text
+    assert "zebra" not in own.get("/labels", download="floors").text
     tab = open_tab("submit", "blind", viewport={"width": 390, "height": 800})
     tab.go("/labels")
     tab.follow("triage / classify")

@@ -15,13 +15,13 @@ def status(tenant: str | None, as_json: bool) -> None:
     """Show each floor's evidence, and about how many more labels it needs."""
     from tierline.cli.display import harmless
     from tierline.cli.policy_sources import Sources
-    from tierline.learning.status import floor_statuses, of_tenant, rule_numbers
+    from tierline.learning.status import floor_statuses, rule_numbers
     from tierline.learning.status_text import heading, sentences
     from tierline.wire import to_json
 
     sources = Sources()
     found = sources.stored(None)
-    floors = of_tenant(floor_statuses(sources.database), tenant)
+    floors = floor_statuses(sources.database, tenant)
     rules, unused = rule_numbers(found.policy, floors)
     if as_json:
         shown = [

@@ -25,6 +25,18 @@ _comparable = lru_cache(maxsize=4096)(comparable)
 _IS_LABELLED = "label IS NOT NULL AND label_source <> 'complaint'"
 
 
+def newest_of(learner_id: str, where: str = "true") -> str:
+    """SQL for a learner's newest `:most` examples. Both arguments are SQL.
+
+    Put so that only the learner's own index has the order. Postgres would otherwise walk back
+    through the primary key, past every newer example of every other learner.
+    """
+    return f"""(
+        SELECT * FROM tierline.examples
+        WHERE learner_id = ANY (ARRAY[CAST({learner_id} AS text)]) AND {where}
+        ORDER BY learner_id DESC, id DESC LIMIT :most)"""
+
+
 @dataclass(frozen=True)
 class Subject:
     """A setup, with its learner and its row of `tierline.setups`."""

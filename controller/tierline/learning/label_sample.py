@@ -15,6 +15,7 @@ from sqlalchemy import RowMapping
 
 from tierline.config.model import Config
 from tierline.errors import Conflict, InvalidRequest
+from tierline.learning.examples import newest_of
 from tierline.learning.keeper import FEWEST_STEPS
 from tierline.steps.payloads import to_json_value
 from tierline.steps.tutor import Learner, Setup
@@ -202,12 +203,10 @@ def floors_to_label(
     A tenant gets only floors that are its alone: its labels would tilt a shared floor's sample.
     """
     rows = database.rows(
-        """
+        f"""
         SELECT l.*, definition FROM tierline.learners l CROSS JOIN LATERAL (
-            SELECT setup_id, count(*) AS steps, max(id) AS newest FROM (
-                SELECT id, setup_id FROM tierline.examples
-                WHERE learner_id = l.id AND setup_id IS NOT NULL
-                ORDER BY id DESC LIMIT :most) recent GROUP BY 1) live
+            SELECT setup_id, count(*) AS steps, max(id) AS newest
+            FROM {newest_of("l.id", "setup_id IS NOT NULL")} recent GROUP BY 1) live
         JOIN tierline.setups s ON s.id = setup_id
         WHERE (CAST(:tenant AS text) IS NULL OR tenants = ARRAY[CAST(:tenant AS text)])
           AND s.id = coalesce(:setup, s.id)

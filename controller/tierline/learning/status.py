@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from sqlalchemy import RowMapping
 
-from tierline.learning.examples import Subject, right_answer, said
+from tierline.learning.examples import Subject, newest_of, right_answer, said
 from tierline.learning.keeper import FEWEST_STEPS, STEPS_LOOKED_AT
 from tierline.steps.tutor import Learner, Setup, conditions_of
 from tierline.store.database import Database
@@ -20,12 +20,17 @@ RECENT_STEPS = 20_000
 _MOST_SETUPS = 4
 _MOST_TRIALS_SHOWN = 8
 EXAMPLE_MARGIN = 0.05
+_LEARNERS = """
+    SELECT * FROM tierline.learners
+    WHERE CAST(:tenant AS text) IS NULL OR tenants = '{}' OR :tenant = ANY (tenants)
+    ORDER BY workflow, step, tenants
+"""
 _UNMATCHED_LABELS = """
     SELECT step, max(steps) AS steps, count(*) AS labels FROM (
         SELECT r.step, (SELECT count(*) FROM tierline.steps s WHERE s.task_id = r.task_id
                         AND r.step IN (path, name) AND kind = 'model' AND NOT superseded) AS steps
         FROM tierline.outcome_records r WHERE label IS NOT NULL AND task_id IN (
-            SELECT task_id FROM tierline.examples WHERE setup_id = :setup
+            SELECT task_id FROM tierline.examples WHERE setup_id = :setup AND id <= :newest
             ORDER BY id DESC LIMIT 500)
     ) named WHERE steps <> 1 GROUP BY step ORDER BY labels DESC LIMIT 2
 """
@@ -69,17 +74,17 @@ class FloorStatus:
     notes: list[str] = field(default_factory=list)
 
 
-def floor_statuses(database: Database) -> list[FloorStatus]:
+def floor_statuses(database: Database, tenant: str | None = None) -> list[FloorStatus]:
+    """A tenant's include those that it shares. The rest are not read, since each takes time."""
     statuses = []
-    for row in database.rows("SELECT * FROM tierline.learners ORDER BY workflow, step, tenants"):
+    for row in database.rows(_LEARNERS, tenant=tenant or None):
         learner = Learner.model_validate(dict(row))
         setups = database.rows(
-            """
-            SELECT s.*, steps, s.audits * (audit_day = tierline.today())::integer AS audits_today
-            FROM (SELECT setup_id, count(*) AS steps, max(id) AS newest FROM (
-                      SELECT id, setup_id FROM tierline.examples
-                      WHERE learner_id = :id AND setup_id IS NOT NULL
-                      ORDER BY id DESC LIMIT :most) recent GROUP BY 1) live
+            f"""
+            SELECT s.*, steps, newest,
+                   s.audits * (audit_day = tierline.today())::integer AS audits_today
+            FROM (SELECT setup_id, count(*) AS steps, max(id) AS newest
+                  FROM {newest_of(":id", "setup_id IS NOT NULL")} recent GROUP BY 1) live
             JOIN tierline.setups s ON s.id = setup_id WHERE definition -> 'floor' <> 'null'
             ORDER BY newest DESC
             """,
@@ -100,10 +105,6 @@ def floor_statuses(database: Database) -> list[FloorStatus]:
             if floor := subject.setup.floor:
                 statuses.append(_status(subject, floor, notes))
     return statuses
-
-
-def of_tenant(floors: list[FloorStatus], tenant: str | None) -> list[FloorStatus]:
-    return [entry for entry in floors if not tenant or tenant in (entry.tenants or [tenant])]
 
 
 def rule_numbers(policy: Policy, floors: list[FloorStatus]) -> tuple[list[int | None], list[int]]:
@@ -176,8 +177,7 @@ def _counts(subject: Subject) -> dict[str, int]:
                count(*) FILTER (WHERE label_source = 'sample') AS sample_labels,
                count(*) FILTER (WHERE label_source = 'complaint') AS complaints,
                count(*) FILTER (WHERE {subject.speaks_to_floor} AND id > :after) AS results
-        FROM (SELECT * FROM tierline.examples WHERE learner_id = :learner
-              ORDER BY id DESC LIMIT :most) recent
+        FROM {newest_of(":learner")} recent
         WHERE population = :population OR population IS NULL
         """,
         most=RECENT_STEPS,
@@ -190,7 +190,12 @@ def _counts(subject: Subject) -> dict[str, int]:
 def _obstacles(
     subject: Subject, floor: Floor, counts: dict[str, Any], running: list[Trial]
 ) -> list[str]:
-    setup, notes = subject.setup, []
+    setup, notes, newest = subject.setup, [], subject.state["newest"]
+
+    def latest(where: str, most: int) -> list[RowMapping]:
+        # The bound spares a quiet floor the examples that others have had since.
+        return subject.examples(f"{where} AND id <= :newest", most=most, newest=newest)
+
     if counts["complaints"] and not counts["results"] and not floor.min_agreement:
         notes.append(
             "Complaints teach, but prove nothing: they come only when an answer is wrong. Send "
@@ -204,7 +209,7 @@ def _obstacles(
             f"{awaited} steps lack their census label, and count as wrong until it comes. "
             "If only some tasks get labels, send them with `source: sample`."
         )
-    for stray in subject.database.rows(_UNMATCHED_LABELS, setup=setup.id):
+    for stray in subject.database.rows(_UNMATCHED_LABELS, setup=setup.id, newest=newest):
         fix = "Check the name, or give a branch's whole path."
         if stray["steps"]:
             fix = "Give a branch's whole path. An agent's turns take no label: use min_agreement."
@@ -212,7 +217,7 @@ def _obstacles(
             f"{stray['labels']} recent labels for {stray['step']!r:.60} are not used, since "
             f"{'several steps have' if stray['steps'] else 'no step has'} that name. {fix}"
         )
-    recent = subject.examples("population = :population AND label IS NOT NULL", most=500)
+    recent = latest("population = :population AND label IS NOT NULL", 500)
     strays = Counter(a for row in recent if (a := right_answer(setup, row)) not in setup.choices)
     if setup.choices and strays:
         notes.append(
@@ -220,7 +225,7 @@ def _obstacles(
             f"are none of the step's choices, such as {next(iter(setup.choices))!r:.60}, "
             "so every answer to them counts as wrong."
         )
-    answered = subject.examples("population = :population AND strong_answer IS NOT NULL", most=50)
+    answered = latest("population = :population AND strong_answer IS NOT NULL", 50)
     is_long = [len(said(setup, row["strong_answer"]) or "") > 80 for row in answered]
     if setup.is_free_text and sum(is_long) > len(is_long) / 2:
         notes.append(
@@ -228,7 +233,7 @@ def _obstacles(
             "rule a `compare` pattern that finds what matters, or the step an `output` type."
         )
     if subject.learner.kind == "confidence":
-        scored = subject.examples("setup_id = :setup", most=20)
+        scored = latest("setup_id = :setup", 20)
         if scored and all(row["cheap_confidence"] is None for row in scored):
             notes.append(
                 f"{subject.learner.cheap_tier} gives no token probabilities; add a `gate`."

@@ -7,13 +7,7 @@ from zoneinfo import ZoneInfo
 from tierline.access import Right
 from tierline.dashboard.blocks import Block, Column, Empty, Notes, Part, Table, Tile, Tiles, Tone
 from tierline.dashboard.page import GROUPS, Page, Visit
-from tierline.learning.status import (
-    FloorStatus,
-    floor_statuses,
-    of_tenant,
-    quality_alerts,
-    rule_numbers,
-)
+from tierline.learning.status import FloorStatus, floor_statuses, quality_alerts, rule_numbers
 from tierline.learning.status_text import sentences, unit_of
 from tierline.store.policies import current_version, load_policy
 
@@ -31,7 +25,7 @@ _STATE = Column("state", tone=lambda row: _TONES.get(row["state"]))
 
 def show(visit: Visit) -> list[Block]:
     database = visit.database
-    floors = of_tenant(floor_statuses(database), visit.tenant)
+    floors = floor_statuses(database, visit.tenant)
     version = current_version(database)
     rules, unused = rule_numbers(load_policy(database, version), floors) if version else ([], [])
     idle = Notes([f"Rule {n} has a floor, and no step has run under it yet." for n in unused])

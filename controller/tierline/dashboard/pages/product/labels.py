@@ -1,5 +1,6 @@
 """The floors that want labels, and each one's random sample."""
 
+import json
 from collections import Counter
 from uuid import UUID
 
@@ -29,7 +30,15 @@ def _is_of(status: FloorStatus, learner: Learner, setup: Setup) -> bool:
     return is_its_learner and (status.when, status.floor) == (setup.when, setup.floor)
 
 
-def _row(status: FloorStatus, setup: Setup) -> Row:
+def _rule(setup: Setup, tenant: str | None) -> str:
+    """One rule may list several tenants, and a tenant must not learn of the others."""
+    conditions = json.loads(setup.when)
+    if tenant and "tenant" in conditions:
+        conditions["tenant"] = [tenant]
+    return json.dumps(conditions)
+
+
+def _row(status: FloorStatus, setup: Setup, tenant: str | None) -> Row:
     return {
         "step": f"{status.workflow} / {status.step}",
         "tenants": ", ".join(status.tenants) or "All",
@@ -38,7 +47,7 @@ def _row(status: FloorStatus, setup: Setup) -> Row:
         "sample_labels": status.counts["sample_labels"],
         "census_labels": status.counts["census_labels"],
         "labels_needed": status.labels_needed,
-        "when": status.when,
+        "when": _rule(setup, tenant),
         "id": setup.id,
     }
 
@@ -53,10 +62,10 @@ def show(visit: Visit) -> list[Block]:
             advice += " A floor that tenants share needs a key with no tenant."
         return [Empty("No floor wants labels", advice)]
     rows = []
-    for status in floor_statuses(visit.database):
+    for status in floor_statuses(visit.database, visit.caller.tenant):
         if found := next((own for own in floors if _is_of(status, *own)), None):
             floors.remove(found)
-            rows.append(_row(status, found[1]))
+            rows.append(_row(status, found[1], visit.caller.tenant))
     has_twins = max(Counter((row["step"], row["tenants"]) for row in rows).values(), default=0) > 1
     columns: tuple[Column | str, ...] = (
         Column("step", link=lambda row: f"/labels/{row['id']}"),
