@@ -142,6 +142,7 @@ def test_signing_in_never_leads_to_another_site(http, onward):
         ("/cost?since=2026-02-01&until=2026-01-01", 422, "swap"),
         ("/cost?per=<i>", 422, "&lt;i&gt;"),
         ("/cost?tenant=%00%ff", 200, "clearing the filters"),
+        ("/cost?path=x&self=y", 200, "Cost"),
         ("/cost?download=none", 404, "no table"),
     ],
 )

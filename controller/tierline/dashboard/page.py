@@ -76,7 +76,7 @@ class Visit:
         tenant = self.caller.tenant_for(only.get("tenant"))
         return Selection(by, since, until, only | ({"tenant": tenant} if tenant else {}))
 
-    def url(self, path: str | None = None, **changes: Any) -> str:
+    def url(self, path: str | None = None, /, **changes: Any) -> str:
         """This page or another, with this query and those changes. None drops a name."""
         query = {name: value for name, value in {**self.query, **changes}.items() if value}
         return (path or self.path) + (f"?{urlencode(query)}" if query else "")
