@@ -175,7 +175,8 @@ def test_flags_change_a_stored_step(books):
 
 def test_labels_give_accuracy_but_complaints_do_not(books):
     for n, task in enumerate(books.sql("SELECT task_id FROM finance.tasks")):
-        label = "The answer to hard." if n >= 3 else "Another."
+        # On free text, true and false are verdicts on the answer.
+        label = ("The answer to hard.", True)[n % 2] if n >= 3 else ("Another.", False)[n % 2]
         books.outcome(task["task_id"], step="hard", label=label, source="sample")
         books.outcome(task["task_id"], step="easy", label="Another.", source="complaint")
     plan = figures(books.cli("plan", "--json"))

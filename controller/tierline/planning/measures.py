@@ -82,4 +82,6 @@ def _answers(step: StoredStep, tier: str) -> list[Call]:
 
 def _is_right(call: Call, compare: str | None) -> bool:
     label = json.loads(call["label"])
+    if call["is_verdict"]:
+        return bool(label)
     return comparable(call["answer"].get("text", ""), compare) == comparable(label, compare)

@@ -39,6 +39,9 @@ _CALLS = f"""
            CASE WHEN s.escalated THEN NOT EXISTS (
                SELECT FROM tierline.attempts WHERE task_id = a.task_id AND step_id = a.step_id
                  AND state = 'rejected' AND started_at < a.started_at) ELSE true END AS is_first,
+           CASE WHEN known.label IN ('true', 'false') THEN (
+               SELECT request ->> 'output_schema' IS NULL FROM tierline.steps WHERE id = a.step_id)
+           END AS is_verdict,
            known.label, CASE WHEN known.label IS NOT NULL THEN a.answer END AS answer
     FROM {_RANGES},
          LATERAL (SELECT * FROM tierline.attempts WHERE {_IN_RANGE}

@@ -68,7 +68,8 @@ def sections(plan: Row) -> list[Section]:
             "sizes",
             "Can each option serve it?",
             "Instances = ceil(peak concurrency x mean output tokens / tokens a second / latency "
-            "target). Costs use the figure with prefill, which also keeps up with the mean load.",
+            "target), where tokens a second are of all the requests that an instance serves at "
+            "once. Costs use the figure with prefill, which also keeps up with the mean load.",
             plan["options"],
             [
                 *(_STEP, _OPTION, Field("quality", "Quality", "percent", "unknown")),
