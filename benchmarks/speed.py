@@ -21,7 +21,6 @@ def main():
             parser.error(f"{data} has no folder '{name}'")
     commands = [
         ["engine"],
-        ["engine", "--threads", "32", "--no-litellm"],
         ["scale"],
         ["database_cost"],
         ["startup"],
