@@ -371,3 +371,16 @@ def test_a_label_is_whole_and_may_be_null():
     assert read_label(both, {"value-0": "3"}) == {"value": 3, "urgent": False}
     with pytest.raises(InvalidRequest, match="is blank"):
         read_label(both, {"value-1": "true"})
+
+
+@pytest.mark.parametrize("path", ["/labels", "/floors"])
+def test_many_floors_come_in_pages_that_leave_none_out(cluster, person, path):
+    tenants = {f"many-{number}" for number in range(9)}
+    for task in [submit(cluster, "triage", None, tenant, text="Hi") for tenant in tenants]:
+        task.wait()
+    admin = person("admin")
+    first, second = (admin.get(path, page=number).text for number in (1, 2))
+    assert "More floors" in first and "Earlier floors" in second
+    shown = [set(re.findall(r"many-\d(?=</td>)", page)) for page in (first, second)]
+    assert shown[0] | shown[1] == tenants and not shown[0] & shown[1]
+    assert admin.get(path, page="x").status_code == 422

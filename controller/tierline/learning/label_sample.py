@@ -196,7 +196,10 @@ def not_in_sample() -> Conflict:
 
 
 def floors_to_label(
-    database: Database, tenant: str | None, setup_id: str | None = None
+    database: Database,
+    tenant: str | None,
+    setup_id: str | None = None,
+    learner_ids: list[str] | None = None,
 ) -> list[tuple[Learner, Setup]]:
     """Those in use, in the order of `tierline policy status`.
 
@@ -209,12 +212,13 @@ def floors_to_label(
             FROM {newest_of("l.id", "setup_id IS NOT NULL")} recent GROUP BY 1) live
         JOIN tierline.setups s ON s.id = setup_id
         WHERE (CAST(:tenant AS text) IS NULL OR tenants = ARRAY[CAST(:tenant AS text)])
-          AND s.id = coalesce(:setup, s.id)
+          AND s.id = coalesce(:setup, s.id) AND coalesce(l.id = ANY (CAST(:ids AS text[])), true)
           AND l.id = coalesce((SELECT learner_id FROM tierline.setups WHERE id = :setup), l.id)
         ORDER BY workflow, step, tenants, steps < :fewest, newest DESC
         """,
         tenant=tenant,
         setup=setup_id,
+        ids=learner_ids,
         fewest=FEWEST_STEPS,
         most=RECENT_STEPS,
     )

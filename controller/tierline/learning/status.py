@@ -22,8 +22,10 @@ _MOST_TRIALS_SHOWN = 8
 EXAMPLE_MARGIN = 0.05
 _LEARNERS = """
     SELECT * FROM tierline.learners
-    WHERE CAST(:tenant AS text) IS NULL OR tenants = '{}' OR :tenant = ANY (tenants)
-    ORDER BY workflow, step, tenants
+    WHERE (CAST(:tenant AS text) IS NULL OR tenants = '{}' OR :tenant = ANY (tenants))
+      AND coalesce(id = ANY (CAST(:ids AS text[])), true)
+      AND id IN (SELECT learner_id FROM tierline.setups WHERE definition -> 'floor' <> 'null')
+    ORDER BY workflow, step, tenants, id
 """
 _UNMATCHED_LABELS = """
     SELECT step, max(steps) AS steps, count(*) AS labels FROM (
@@ -74,10 +76,16 @@ class FloorStatus:
     notes: list[str] = field(default_factory=list)
 
 
-def floor_statuses(database: Database, tenant: str | None = None) -> list[FloorStatus]:
+def learners_with_floors(database: Database, tenant: str | None) -> list[str]:
+    return [row["id"] for row in database.rows(_LEARNERS, tenant=tenant or None, ids=None)]
+
+
+def floor_statuses(
+    database: Database, tenant: str | None = None, learner_ids: list[str] | None = None
+) -> list[FloorStatus]:
     """A tenant's include those that it shares. The rest are not read, since each takes time."""
     statuses = []
-    for row in database.rows(_LEARNERS, tenant=tenant or None):
+    for row in database.rows(_LEARNERS, tenant=tenant or None, ids=learner_ids):
         learner = Learner.model_validate(dict(row))
         setups = database.rows(
             f"""

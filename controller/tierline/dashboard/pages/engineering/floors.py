@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo
 from tierline.access import Right
 from tierline.dashboard.blocks import Block, Column, Empty, Notes, Part, Table, Tile, Tiles, Tone
 from tierline.dashboard.page import GROUPS, Page, Visit
+from tierline.dashboard.pages.floor_pages import page_of_learners
 from tierline.learning.status import FloorStatus, floor_statuses, quality_alerts, rule_numbers
 from tierline.learning.status_text import sentences, unit_of
 from tierline.store.policies import current_version, load_policy
@@ -25,9 +26,12 @@ _STATE = Column("state", tone=lambda row: _TONES.get(row["state"]))
 
 def show(visit: Visit) -> list[Block]:
     database = visit.database
-    floors = floor_statuses(database, visit.tenant)
+    learner_ids, links = page_of_learners(visit, visit.tenant)
+    floors = floor_statuses(database, visit.tenant, learner_ids)
     version = current_version(database)
     rules, unused = rule_numbers(load_policy(database, version), floors) if version else ([], [])
+    # A rule that seems unused may have its floor on another page.
+    unused = [] if links else unused
     idle = Notes([f"Rule {n} has a floor, and no step has run under it yet." for n in unused])
     alerts = Table(
         "alerts",
@@ -38,7 +42,7 @@ def show(visit: Visit) -> list[Block]:
         when_empty="There has been no alert.",
         most_rows=10,
     )
-    if not floors:
+    if not (floors or links):
         next_step = (
             "Submit tasks that reach it."
             if unused
@@ -64,7 +68,8 @@ def show(visit: Visit) -> list[Block]:
         about=f"Rules are those of {version}.",
     )
     cards = [_card(visit, number, entry) for number, (entry, _) in numbered]
-    return [idle, overview, alerts, *cards]
+    paged = Part("product/paged.html", {"table": overview, "links": links}, [overview])
+    return [idle, paged, alerts, *cards]
 
 
 def _summary(number: int, entry: FloorStatus, rule: int | None) -> dict[str, Any]:

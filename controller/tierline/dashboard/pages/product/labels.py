@@ -7,6 +7,7 @@ from uuid import UUID
 from tierline.access import Right
 from tierline.dashboard.blocks import Block, Column, Empty, Part, Row, Table
 from tierline.dashboard.page import Action, Page, Visit
+from tierline.dashboard.pages.floor_pages import page_of_learners
 from tierline.dashboard.pages.product.typed_form import label_form, read_label
 from tierline.dashboard.pages.product.words import TONES, messages_in
 from tierline.errors import NotFound
@@ -53,8 +54,9 @@ def _row(status: FloorStatus, setup: Setup, tenant: str | None) -> Row:
 
 
 def show(visit: Visit) -> list[Block]:
-    floors = floors_to_label(visit.database, visit.caller.tenant)
-    if not floors:
+    learner_ids, links = page_of_learners(visit, visit.caller.tenant)
+    floors = floors_to_label(visit.database, visit.caller.tenant, learner_ids=learner_ids)
+    if not (floors or links):
         advice = (
             "A rule with a `min_accuracy` or `max_loss` floor appears here once its step has run."
         )
@@ -62,7 +64,7 @@ def show(visit: Visit) -> list[Block]:
             advice += " A floor that tenants share needs a key with no tenant."
         return [Empty("No floor wants labels", advice)]
     rows = []
-    for status in floor_statuses(visit.database, visit.caller.tenant):
+    for status in floor_statuses(visit.database, visit.caller.tenant, learner_ids):
         if found := next((own for own in floors if _is_of(status, *own)), None):
             floors.remove(found)
             rows.append(_row(status, found[1], visit.caller.tenant))
@@ -79,7 +81,7 @@ def show(visit: Visit) -> list[Block]:
     )
     about = "Choose a step to label. A certified floor still uses labels, to notice drift."
     table = Table("floors", "Floors", rows, columns, about=about, most_rows=500)
-    return [Part("product/paged.html", {"table": table, "links": {}}, [table])]
+    return [Part("product/paged.html", {"table": table, "links": links}, [table])]
 
 
 def _own_sample(visit: Visit) -> tuple[Learner, Sample]:
