@@ -2,8 +2,10 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from datetime import timedelta
 from decimal import Decimal
 from traceback import format_exception
@@ -15,6 +17,7 @@ from psycopg.types.json import Jsonb
 from tierline.config.environment import REGION
 from tierline.config.model import Config
 from tierline.errors import TierlineError, Unavailable, one_line
+from tierline.steps.engine import Timing
 from tierline.steps.journal import (
     Allowance,
     Attempt,
@@ -47,6 +50,8 @@ T = TypeVar("T")
 
 # Giving up on a settle turns a known cost into an estimate, so wait out a restart of Postgres.
 _OUTAGE_PATIENCE_S = 120
+# After these the server may have gone on writing, and billing, with nobody listening.
+_UNHEARD_ENDINGS = ("connection_lost", "timeout")
 
 
 class PostgresJournal:
@@ -107,6 +112,7 @@ class PostgresJournal:
             "span_name": span.name,
             "on_critical_path": step.place.trail is None,
         }
+        asked_s = time.monotonic()
         answer = self._write(
             "open_attempt",
             step=_step_columns(step),
@@ -131,6 +137,12 @@ class PostgresJournal:
             )
         self._spans[attempt.id] = span
         self._lease.watch_attempt(attempt.id, lifetime_s)
+        # After a freeze the answer is old, and another runner may have done this step since.
+        is_stale = time.monotonic() - asked_s > self._config.runner.lease / 2
+        if is_stale and not self._write("lock_owned_task"):
+            why = "it was never made, since its runner had lost the task"
+            unmade = Settlement("failed", Timing(), problem=why, error_code="not_made")
+            self.settle(step, attempt, unmade, None)
 
     def tracing(self, attempt: Attempt) -> AbstractContextManager[None]:
         return self._spans[attempt.id].as_current()
@@ -141,6 +153,8 @@ class PostgresJournal:
         self._lease.expect_news_within(self._config.runner.step_timeout)
         self._lease.forget_attempt(attempt.id)
         span = self._spans.pop(attempt.id)
+        if settlement.error_code in _UNHEARD_ENDINGS:
+            settlement = replace(settlement, charge=_at_least_as_lost(settlement.charge, attempt))
         charge = _charge_columns(settlement.charge)
         if charge is None and span.has_called_a_model:
             charge = {"kind": "tool", "basis": "unpriced"}
@@ -327,6 +341,12 @@ def _step_columns(step: Step) -> Jsonb | None:
             "decision": step.decision and step.decision.model_dump(exclude_defaults=True),
         }
     )
+
+
+def _at_least_as_lost(charge: Charge | None, attempt: Attempt) -> Charge | None:
+    if charge and attempt.if_lost and (charge.kind, charge.basis) == ("model", "estimated"):
+        return max(charge, attempt.if_lost, key=lambda each: each.cost_usd)
+    return charge
 
 
 def _charge_columns(charge: Charge | None) -> dict[str, Any] | None:
