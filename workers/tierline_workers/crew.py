@@ -20,7 +20,7 @@ class Crew:
         self._stopping = stopping
         self._pool = ThreadPoolExecutor(threads, "task")
         self._changed = threading.Condition()
-        self._missed_a_wake_up = False
+        self._missed_wake_ups = 0
         self._at_work = 0
         self._is_one_alone = False
         self.free_threads = threads
@@ -30,7 +30,7 @@ class Crew:
         """Sets a thread to work. False if none is free to."""
         with self._changed:
             if self._stopping.is_set() or self._is_one_alone or not self.free_threads:
-                self._missed_a_wake_up = True
+                self._missed_wake_ups += 1
                 return False
             self.free_threads -= 1
             self._pool.submit(self._work_until_idle)
@@ -41,6 +41,7 @@ class Crew:
 
     def _work_until_idle(self) -> None:
         while True:
+            missed_before = self._missed_wake_ups
             try:
                 if self._claim_and_run():
                     continue
@@ -49,11 +50,10 @@ class Crew:
             except Exception:
                 log.exception("a runner's thread failed")
             with self._changed:
-                # A task may have come just after the claim that found none.
-                if not self._missed_a_wake_up:
+                # Tasks may have come just after the claim that found none.
+                if self._missed_wake_ups == missed_before:
                     self.free_threads += 1
                     return
-                self._missed_a_wake_up = False
 
     def _claim_and_run(self) -> bool:
         with self._changed:
@@ -75,6 +75,7 @@ class Crew:
         """So that if it crashes the process again, no other task takes the blame."""
         with self._changed:
             is_its_turn, self._is_one_alone = not self._is_one_alone, True
+            missed_before = self._missed_wake_ups
         if not is_its_turn:
             return self._leases.release(lease, "another task must run alone first")
         try:
@@ -86,3 +87,5 @@ class Crew:
             with self._changed:
                 self._is_one_alone = False
                 self._changed.notify_all()
+                for _ in range(min(self._missed_wake_ups - missed_before, self.free_threads)):
+                    self.wake()

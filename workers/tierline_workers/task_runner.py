@@ -59,7 +59,9 @@ class TaskRunner:
         # Either way the lease is no longer renewed, and a sweep takes it from there.
         with suppress(LeaseLost, Unavailable):
             try:
-                self._run_to_end(lease)
+                # The crew lets a suspect get this far only once it has the runner to itself.
+                if not lease.is_suspect or self._leases.note_alone(lease):
+                    self._run_to_end(lease)
             except RunnerStopping:
                 self._leases.release(lease)
             finally:

@@ -16,7 +16,10 @@ from tierline.traces.context import context_from
 
 # One lapse is usually someone else's crash. From the second, the task runs alone.
 SUSPECT_AFTER_CRASHES = 2
-_FAIL_AFTER_CRASHES = 4
+_FAIL_AFTER_CRASHES = 2 * SUSPECT_AFTER_CRASHES
+_CLAIM_WAS_LOST = "its runner never heard that it had the task"
+# Past this the task itself is the likely cause, so its lease is left to lapse.
+_MOST_LOST_CLAIMS = 4
 
 
 @dataclass(eq=False)
@@ -64,6 +67,9 @@ class Leases:
         self._versions = record(versions)
         self._lease = timedelta(seconds=lease_s)
         self._trusted_until_s = math.inf
+        # Each is a task's id and a fence.
+        self._heard_claims: set[tuple[str, int]] = set()
+        self._unheard_claims: set[tuple[str, int]] = set()
         self.runner_id = uuid4()
 
     def claim(self) -> Lease | None:
@@ -75,6 +81,7 @@ class Leases:
         )
         if row is None:
             return None
+        self._heard_claims.add((row["id"], row["fence"]))
         limits = (row["total_budget_ms"], row["network_budget_ms"], row["hop_budget"])
         columns = row | {"id": UUID(row["id"]), "has_latency_budget": limits != (None, None, None)}
         fields = {name: columns[name] for name in Task.__dataclass_fields__}
@@ -90,14 +97,17 @@ class Leases:
         )
 
     def renew(self, task_ids: Collection[UUID]) -> None:
-        self._database.rows(
+        heard_before = self._heard_claims.copy()
+        rows = self._database.rows(
             """
             WITH alive AS (
                 INSERT INTO tierline.runners (id, name, workflow_versions, threads, expires_at)
                 VALUES (:runner_id, :name, :versions, :threads, now() + :lease)
-                ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at)
-            UPDATE tierline.tasks SET lease_expires_at = now() + :lease
-            WHERE state = 'running' AND runner_id = :runner_id AND id = ANY (:task_ids)
+                ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at),
+            renewed AS (
+                UPDATE tierline.tasks SET lease_expires_at = now() + :lease
+                WHERE state = 'running' AND runner_id = :runner_id AND id = ANY (:task_ids))
+            SELECT id, fence FROM tierline.tasks WHERE state = 'running' AND runner_id = :runner_id
             """,
             runner_id=self.runner_id,
             name=self._name,
@@ -107,6 +117,31 @@ class Leases:
             task_ids=list(task_ids),
         )
         self._trusted_until_s = time.monotonic() + self._lease.total_seconds()
+        claims = {(str(row["id"]), row["fence"]) for row in rows}
+        self._heard_claims -= heard_before - claims
+        unheard = claims - self._heard_claims
+        # At first sight, the reply may be on its way.
+        lost, self._unheard_claims = unheard & self._unheard_claims, unheard
+        for task_id, fence in lost:
+            self._hand_back_lost_claim(UUID(task_id), fence)
+
+    def _hand_back_lost_claim(self, task_id: UUID, fence: int) -> None:
+        query = """
+            SELECT tierline.release_task(:task_id, :fence, :why) WHERE :most > (
+                SELECT count(*) FROM tierline.events
+                WHERE task_id = :task_id AND type = 'requeued' AND details ->> 'reason' = :why)
+        """
+        self._database.rows(
+            query, task_id=task_id, fence=fence, why=_CLAIM_WAS_LOST, most=_MOST_LOST_CLAIMS
+        )
+
+    def note_alone(self, lease: Lease) -> bool:
+        """From here on, a lapse is the task's own doing. False if the run no longer owns it."""
+        query = """
+            SELECT tierline.add_event(:task_id, 'alone')
+            WHERE tierline.lock_owned_task(:task_id, :fence)
+        """
+        return bool(self._database.rows(query, task_id=lease.task.id, fence=lease.fence))
 
     def release(self, lease: Lease, why: str = "its runner is stopping") -> None:
         self._database.call("release_task", task_id=lease.task.id, fence=lease.fence, why=why)

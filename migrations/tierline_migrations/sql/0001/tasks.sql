@@ -70,7 +70,7 @@ RETURNS integer LANGUAGE sql IMMUTABLE AS $$
     END
 $$;
 
--- Returns the task, or null. If the answer is lost, the task waits for its lease to lapse.
+-- Returns the task, or null. If the answer is lost, the runner's renewals find it and hand it back.
 CREATE FUNCTION tierline.claim_task(p_runner_id uuid, p_versions jsonb, p_lease interval)
 RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
@@ -181,17 +181,24 @@ BEGIN
     END IF;
 END $$;
 
--- `crashes` counts lapses since the task last finished a step.
+-- `crashes` counts lapses since the task last finished a step. Past half of the most, a lapse counts
+-- only if that run had its runner to itself: a task that awaits its turn has done nothing.
 CREATE FUNCTION tierline.requeue_lapsed_tasks(p_most_crashes integer)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     task record;
 BEGIN
-    FOR task IN SELECT id, crashes + 1 AS crashes FROM tierline.tasks
+    FOR task IN SELECT id, crashes FROM tierline.tasks
                 WHERE state = 'running' AND lease_expires_at < now()
                 FOR NO KEY UPDATE SKIP LOCKED
     LOOP
-        UPDATE tierline.tasks SET crashes = task.crashes WHERE id = task.id;
+        IF task.crashes < p_most_crashes / 2 OR (
+            SELECT type = 'alone' FROM tierline.events
+            WHERE task_id = task.id AND type IN ('started', 'alone') ORDER BY id DESC LIMIT 1)
+        THEN
+            UPDATE tierline.tasks SET crashes = crashes + 1 WHERE id = task.id
+            RETURNING crashes INTO task.crashes;
+        END IF;
         IF task.crashes >= p_most_crashes THEN
             PERFORM tierline.end_task(task.id, 'failed', format(
                 'RunnerCrashed: this task killed or hung its runner %s times at the same point, '
