@@ -20,13 +20,14 @@ from tierline.local.state import is_running
 from tierline.local.workers import worker_command
 from tierline.store.database import Database
 from tierline.store.deliveries import failing_webhooks
+from tierline.store.invariants import check_invariants
 from tierline.store.leases import stranded_versions
 from tierline.store.policies import current_version, load_policy
 from tierline.store.revisions import current_revision, require_current_schema
 from tierline.store.span_outbox import failing_exporters
 
 
-def diagnose() -> Iterator[Finding]:
+def diagnose(*, is_thorough: bool = False) -> Iterator[Finding]:
     try:
         project = Project()
     except TierlineError as error:
@@ -44,7 +45,7 @@ def diagnose() -> Iterator[Finding]:
     state_dir = environment.state_dir(project.path)
     outside = [bool(os.environ.get(n)) for n in (environment.DATABASE_URL, environment.BROKER_URL)]
     if is_running(state_dir) or all(outside):
-        yield from _check_services(project)
+        yield from _check_services(project, is_thorough)
         return
     for is_outside, finding in zip(outside, servers.describe(state_dir), strict=True):
         if not is_outside:
@@ -87,7 +88,17 @@ def _check_tiers(project: Project) -> Iterator[Finding]:
         yield Finding("tiers", False, f"the check crashed ({last_line}); install Tierline again")
 
 
-def _check_services(project: Project) -> Iterator[Finding]:
+def _check_books(project: Project, database: Database, is_thorough: bool) -> Iterator[Finding]:
+    try:
+        for verdict in check_invariants(
+            database, project.config.runner.lease, is_thorough=is_thorough
+        ):
+            yield Finding(*verdict)
+    except TierlineError as error:
+        yield Finding("invariants", False, str(error))
+
+
+def _check_services(project: Project, is_thorough: bool) -> Iterator[Finding]:
     database = Database(environment.setting(environment.DATABASE_URL))
     broker = Broker(environment.setting(environment.BROKER_URL))
 
@@ -124,6 +135,8 @@ def _check_services(project: Project) -> Iterator[Finding]:
 
     reachable = [_check("Postgres", postgres), _check("Redis", redis)]
     yield from reachable
+    if reachable[0].ok:
+        yield from _check_books(project, database, is_thorough)
     if all(finding.ok for finding in reachable):
         yield _check("policy in force", policy_in_force)
         yield _check("workers", workers)
