@@ -14,6 +14,7 @@ from redis.retry import Retry
 
 from tierline.config.environment import BROKER_URL
 from tierline.errors import ConfigError, Unavailable
+from tierline.secrecy import could_be_misread, note_password_in
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,10 @@ _EPOCH = "the epoch"
 
 class Broker:
     def __init__(self, url: str) -> None:
+        note_password_in(url)
         try:
+            if could_be_misread(url, "/?#"):
+                raise ValueError
             self.redis: Redis = Redis.from_url(
                 url.replace("redis+socket://", "unix://").replace("virtual_host=", "db="),
                 decode_responses=True,
@@ -52,7 +56,8 @@ class Broker:
             )
         except ValueError:
             raise ConfigError(
-                f"{BROKER_URL} is not a Redis URL; write it as redis://:password@host:6379/0"
+                f"{BROKER_URL} is not a Redis URL; write it as redis://:password@host:6379/0, "
+                "with any /, ? or # in the password percent-encoded"
             ) from None
         parts = urlsplit(url)
         self.address = parts.netloc.rpartition("@")[2] or parts.path

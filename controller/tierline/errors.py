@@ -5,9 +5,14 @@ from collections.abc import Iterable
 from typing import Any
 from uuid import UUID
 
+from tierline.secrecy import hide
+
 
 class TierlineError(Exception):
     """The base of every error that Tierline raises on purpose."""
+
+    def __str__(self) -> str:
+        return hide(super().__str__())
 
 
 class ConfigError(TierlineError):
@@ -85,5 +90,5 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
 
 def one_line(error: BaseException) -> str:
     """An exception that is not ours, as `Type: message` on a single line."""
-    message = " ".join(str(error).split())
+    message = " ".join(hide(str(error)).split())
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

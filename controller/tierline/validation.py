@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from pydantic_core import ErrorDetails
 
 from tierline.errors import suggest
+from tierline.secrecy import hide
 
 Location = Sequence[str | int]
 
@@ -32,7 +33,7 @@ class Strict(BaseModel):
 
 
 def dotted(location: Location) -> str:
-    parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
+    parts = (f"[{part}]" if isinstance(part, int) else f".{part:.100}" for part in location)
     return "".join(parts).removeprefix(".")
 
 
@@ -57,9 +58,10 @@ def _causes_first(details: Sequence[ErrorDetails]) -> list[ErrorDetails]:
 
 
 def _explain(detail: ErrorDetails, root: object) -> str:
-    location = detail["loc"]
+    location: Location = detail["loc"]
     inside = f" in {dotted(location[:-1])}" if len(location) > 1 else ""
     if detail["type"] in _UNKNOWN_KEY:
+        location = [*location[:-1], _shorten(str(location[-1]), 100)]
         return f"unknown key '{location[-1]}'{inside}; {_fix_for_key(location, root)}"
     if detail["type"] == "missing" and location:
         return f"'{location[-1]}' is missing{inside}; add it"
@@ -69,7 +71,10 @@ def _explain(detail: ErrorDetails, root: object) -> str:
         expected = detail["msg"].replace("Input should", "should", 1)
         if detail["type"] in ("model_type", "model_attributes_type"):
             expected = "should be an object with named keys"
-        message = f"{_shorten(expected, 160)}, not {_shorten(repr(detail['input']), 60)}"
+        message = _shorten(expected, 160)
+        # What stands in place of a variable's name may be its secret.
+        if not (location and str(location[-1]).endswith("_env")):
+            message += f", not {_shorten(repr(detail['input']), 60)}"
     return f"{dotted(location)}: {message}" if location else message
 
 
@@ -82,6 +87,8 @@ def _fix_for_key(location: Location, root: object) -> str:
 
 
 def _shorten(text: str, limit: int) -> str:
+    # First, since half a secret would no longer be recognised.
+    text = hide(text[: limit + 1000])
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 

@@ -10,7 +10,7 @@ from tierline.broker import Broker
 from tierline.config import environment
 from tierline.config.project import Project
 from tierline.errors import ConfigError, TierlineError
-from tierline.logs import log_to_stderr
+from tierline.logs import hide_secrets_in_crashes, log_to_stderr
 
 
 def main() -> None:
@@ -22,6 +22,7 @@ def main() -> None:
     arguments = parser.parse_args()
     # At the default, a quarter of the start goes on searching the new modules for garbage.
     gc.set_threshold(50_000)
+    hide_secrets_in_crashes()
     try:
         if arguments.job == "bench":
             from tierline_workers.bench import bench

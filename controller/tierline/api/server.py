@@ -33,6 +33,8 @@ def serve(app: FastAPI, listener: socket.socket) -> None:
     config = uvicorn.Config(
         app,
         log_level="warning",
+        # Its own handlers would pass by the one that hides secrets.
+        log_config=None,
         # Event streams never end by themselves; their readers reconnect.
         timeout_graceful_shutdown=2,
         # Longer than clients keep an idle connection, so that none is closed under a request.

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from tierline.errors import ConfigError, Unavailable
 from tierline.local.state import write_private
+from tierline.secrecy import note_password_in, note_secret
 
 CONFIG = "TIERLINE_CONFIG"
 DATABASE_URL = "TIERLINE_DATABASE_URL"
@@ -34,10 +35,19 @@ def state_dir(config_path: Path | None = None) -> Path:
 def setting(name: str, config_path: Path | None = None) -> str:
     """One of the four service settings above."""
     if value := os.environ.get(name) or saved_settings(state_dir(config_path)).get(name):
+        (note_secret if name == ADMIN_KEY else note_password_in)(value)
         return value
     raise Unavailable(
         f"{name} is not set and `tierline up` has not run in this project; start it, or set {name}"
     )
+
+
+def note_own_secrets() -> None:
+    """Also those that this process never reads, since a user's code may."""
+    for name in (DATABASE_URL, BROKER_URL):
+        note_password_in(os.environ.get(name, ""))
+    for name in (ADMIN_KEY, "TIERLINE_KEY", "HF_TOKEN"):
+        note_secret(os.environ.get(name))
 
 
 def for_libpq(database_url: str) -> str:

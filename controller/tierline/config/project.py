@@ -20,10 +20,16 @@ from tierline.config.model import Config
 from tierline.config.shipped import SHIPPED, shipped_path, shipped_text
 from tierline.config.yaml_file import YamlFile
 from tierline.errors import ConfigError, TierlineError, one_line, suggest
+from tierline.secrecy import note_secret
 from tierline.validation import Location
 from tierline.workflows.catalog import Catalog
 from tierline.workflows.definition import Workflow
 from tierline_policies.policy import Policy
+
+# Other headers, such as a data set's name, hold ordinary words.
+_CREDENTIAL = re.compile("auth|key|token|secret|password|team", re.IGNORECASE)
+# Characters. Many keys would pass for the name of a variable.
+_LIKE_A_KEY = 20
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Project:
         self.path = self.file.path.resolve()
         self.folder = self.file.path.parent.resolve()
         self.config = self.file.parse(Config)
+        self._note_secrets()
         named: list[tuple[Location, str | None]] = [
             (["default_data_class"], self.config.default_data_class)
         ]
@@ -56,6 +63,20 @@ class Project:
                     )
                     raise self.file.error(["tenants", tenant, "tiers", index], message)
         self._check_prices()
+
+    def _note_secrets(self) -> None:
+        """Before any workflow module is imported, since one may raise with a secret."""
+        variables = [tier.api_key_env for tier in self.config.tiers.values()]
+        variables += [webhook.secret_env for webhook in self.config.webhooks.values()]
+        for variable in filter(None, variables):
+            note_secret(secret := os.environ.get(variable, ""))
+            note_secret(secret.removeprefix("whsec_"))
+        for exporter in self.config.traces.export.values():
+            for header in os.environ.get(exporter.headers_env or "", "").split(","):
+                name, _, value = header.partition("=")
+                if _CREDENTIAL.search(name):
+                    # The last word, as in `Bearer KEY`.
+                    note_secret(unquote(value).strip().rpartition(" ")[2])
 
     def _check_prices(self) -> None:
         tiers, machines = self.config.tiers, self.config.machines
@@ -215,6 +236,8 @@ class Project:
 
     def _secret(self, variable: str, location: Location, fix: str) -> str:
         if not (secret := os.environ.get(variable, "").strip()):
+            if len(variable) >= _LIKE_A_KEY and not (variable.isupper() and "_" in variable):
+                variable, fix = "that variable", f"give its name and not its value, and {fix}"
             raise self.file.error(location, f"{variable} is not set; {fix}")
         if not (secret.isascii() and secret.isprintable()):
             raise self.file.error(location, f"{variable} holds a stray character; paste it again")

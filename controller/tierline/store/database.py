@@ -23,7 +23,14 @@ from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from tierline.errors import Unavailable
 from tierline.store.group_commit import GroupCommit
-from tierline.store.snapshot import Reader, connection_settings, not_a_url, snapshot_on, unreachable
+from tierline.store.snapshot import (
+    Reader,
+    connection_settings,
+    guard_password,
+    not_a_url,
+    snapshot_on,
+    unreachable,
+)
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -46,6 +53,7 @@ class Database:
         self, url: str, *, pool_size: int = 8, check_connections: bool = True, actor: str = ""
     ) -> None:
         """`actor` is who the log of changes names. By default it is this process's user."""
+        guard_password(url)
         try:
             parsed = make_url(url)
         except (ArgumentError, ValueError):

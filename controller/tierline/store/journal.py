@@ -17,6 +17,7 @@ from psycopg.types.json import Jsonb
 from tierline.config.environment import REGION
 from tierline.config.model import Config
 from tierline.errors import TierlineError, Unavailable, one_line
+from tierline.secrecy import hide
 from tierline.steps.engine import Timing
 from tierline.steps.journal import (
     Allowance,
@@ -305,7 +306,7 @@ class PostgresJournal:
         self._write(
             "finish_task",
             error=storable(one_line(error)),
-            traceback=None if is_explained else storable("".join(format_exception(error))),
+            traceback=None if is_explained else storable(hide("".join(format_exception(error)))),
             steps_at_fault=steps_at_fault(error) or None,
         )
 

@@ -14,6 +14,7 @@ from psycopg.rows import DictRow, dict_row
 
 from tierline.config import environment
 from tierline.errors import ConfigError, Unavailable
+from tierline.secrecy import could_be_misread, note_password_in
 
 _PARAMETER = re.compile(r"(?<![:\w]):(\w+)")
 # Without these, a call over a link that has silently dropped would wait for a quarter of an hour.
@@ -52,6 +53,7 @@ class _Snapshot:
 def snapshot(url: str) -> Iterator[Reader]:
     """Raises ConfigError or Unavailable."""
     url = environment.for_libpq(url)
+    guard_password(url)
     try:
         parts = conninfo_to_dict(url if re.match("postgres(ql)?://", url) else "?")
     except psycopg.ProgrammingError:
@@ -84,10 +86,18 @@ def connection_settings(in_url: Container[str]) -> dict[str, Any]:
     return defaults | {"client_encoding": "utf8"}
 
 
+def guard_password(url: str) -> None:
+    """Refuses a URL that would have part of its password shown, or looked up, as a host."""
+    note_password_in(url)
+    if could_be_misread(url, "/") or url.partition("://")[2].partition("/")[0].count("@") > 1:
+        raise not_a_url()
+
+
 def not_a_url() -> ConfigError:
     return ConfigError(
         f"{environment.DATABASE_URL} is not a Postgres URL; "
-        "write it as postgresql://user:password@host:5432/database"
+        "write it as postgresql://user:password@host:5432/database, "
+        "with %40 for any @ in the password and %2F for any /"
     )
 
 

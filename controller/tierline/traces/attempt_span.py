@@ -11,6 +11,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan
 
 from tierline.errors import one_line
+from tierline.secrecy import hide_within
 from tierline.steps.journal import Attempt, Settlement, Step, StepEnd
 from tierline.traces import messages
 from tierline.traces.attributes import AttributeSorter
@@ -93,7 +94,7 @@ class AttemptSpan:
         self._span.set_status(trace.StatusCode.ERROR if failed else trace.StatusCode.OK)
         self._span.end()
         return columns_of(self._span) | {
-            "content": self._content(answer, end) if sorter.keeps_content else None,
+            "content": hide_within(self._content(answer, end)) if sorter.keeps_content else None,
             "inner": [*settlement.inner_spans, *self._users_spans(sorter)],
         }
 
@@ -107,7 +108,7 @@ class AttemptSpan:
         stored = {}
         for span in self._inner:
             try:
-                columns = columns_of(span)
+                columns = hide_within(columns_of(span))
                 columns["attributes"], columns["content"] = sorter.sort(columns["attributes"])
                 json.dumps(columns)
                 stored[columns["span_id"]] = columns

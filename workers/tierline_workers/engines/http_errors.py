@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+from tierline.secrecy import HIDDEN, hide
 from tierline.steps.engine import EngineError, Timing
 
 _NO_CREDIT = re.compile(
@@ -65,9 +66,10 @@ def classify_in_reply(body: Any, timing: Timing, secret: str | None) -> EngineEr
 def message_in(body: Any, secret: str | None) -> str:
     while isinstance(body, dict) and (inner := body.get("error") or body.get("message")):
         body = inner
-    message = " ".join(str(body or "no detail").split())
+    message = " ".join(hide(str(body or "no detail")).split())
+    message = message.encode(errors="replace").decode()
     # Servers echo a wrong key, and this text is stored and shown.
-    return (message.replace(secret, "[key]") if secret else message)[:300]
+    return (message.replace(secret, HIDDEN) if secret else message)[:300]
 
 
 def _retry_after_s(headers: Mapping[str, str]) -> float | None:
@@ -78,6 +80,6 @@ def _retry_after_s(headers: Mapping[str, str]) -> float | None:
             seconds = float(written)
         else:
             seconds = (parsedate_to_datetime(written) - datetime.now(UTC)).total_seconds()
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, OverflowError):
         return None
     return seconds if seconds > 0 else None

@@ -17,6 +17,7 @@ from tierline_workers.engines.chat_request import chat_body, with_logprobs
 from tierline_workers.engines.chat_stream import Completion, OnText
 from tierline_workers.engines.connections import reading_for_at_most
 from tierline_workers.engines.dialects import DIALECTS
+from tierline_workers.engines.echoes import passing_on_without_key, without_key
 from tierline_workers.engines.exchange import Endpoint, Exchange
 from tierline_workers.engines.http_errors import classify, classify_in_reply, message_in
 from tierline_workers.engines.server_load import LoadWatch
@@ -60,7 +61,9 @@ class RemoteEngine:
 
     def call(self, request: ModelRequest, *, attempt_id: str, timeout_s: float) -> ModelAnswer:
         body = chat_body(self._tier, self._dialect, request)
-        on_text = partial(self._drafts.write, attempt_id) if self._drafts else None
+        on_text = None
+        if self._drafts:
+            on_text = passing_on_without_key(partial(self._drafts.write, attempt_id), self._api_key)
         try:
             if request.wants_confidence and self._gives_logprobs[bool(request.tools)]:
                 answer = self._send_for_confidence(request, body, timeout_s, on_text)
@@ -115,7 +118,7 @@ class RemoteEngine:
 
         if exchange.refusal is not None:
             raise self._refusal(exchange.refusal, exchange, body)
-        answer = completion.answer(self._timing(exchange))
+        answer = without_key(completion.answer(self._timing(exchange)), self._api_key)
         if completion.error and (
             refusal := classify_in_reply(completion.error, answer.timing, self._api_key)
         ):
