@@ -138,7 +138,11 @@ class Tool(Generic[P, R]):
     @functools.cached_property
     def _arguments_model(self) -> type[BaseModel]:
         fields: dict[str, Any] = {}
+        # What a partial has fixed, such as a tenant, is not the model's to see or to change.
+        fixed = self.function.keywords if isinstance(self.function, functools.partial) else {}
         for index, (name, parameter) in enumerate(self.signature.parameters.items()):
+            if name in fixed:
+                continue
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise ConfigError(
                     f"tool '{self.name}': a model cannot fill `{parameter}`; use named parameters"
