@@ -135,7 +135,7 @@ def test_a_paid_run_says_what_it_will_do(runs):
     assert "up to 150 more tickets.\nEach of those may be one paid call" in introduction
     assert "stand-in" not in runs.outputs[0]
     assert "The tickets and their labels are made up." in runs.outputs[0]
-    assert {headers["authorization"] for headers in runs.server.headers} == {"Bearer demo-secret"}
+    assert {headers["Authorization"] for headers in runs.server.headers} == {"Bearer demo-secret"}
 
 
 @pytest.mark.parametrize(("run", "tickets"), [(0, 1), (1, 4)])
