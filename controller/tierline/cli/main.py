@@ -5,6 +5,7 @@ import gc
 import click
 
 from tierline.cli import (
+    backups,
     bench,
     books,
     budget,
@@ -32,6 +33,7 @@ from tierline.cli import (
 )
 from tierline.cli.options import config_option
 from tierline.errors import TierlineError
+from tierline.logs import hide_secrets_in_crashes
 
 
 class _Commands(click.Group):
@@ -64,6 +66,8 @@ for _command in (
     services.env,
     services.dashboard,
     services.migrate,
+    backups.backup,
+    backups.restore,
     services.serve,
     services.worker,
     bench.bench,
@@ -101,4 +105,5 @@ for _command in (
 def main() -> None:
     # At the default, much of the start goes on searching the new modules for garbage.
     gc.set_threshold(50_000)
+    hide_secrets_in_crashes()
     cli(prog_name="tierline")

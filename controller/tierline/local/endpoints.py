@@ -21,21 +21,23 @@ class Endpoint:
     password: str = field(repr=False)
 
 
-def settle_endpoint(path: Path) -> Endpoint:
-    """The endpoint remembered in `path`, with a new port if the old one has been taken."""
+def read_endpoint(path: Path) -> Endpoint | None:
     try:
-        endpoint = Endpoint(**json.loads(path.read_text()))
+        return Endpoint(**json.loads(path.read_text()))
     except FileNotFoundError:
-        password = secrets.token_hex(24)
+        return None
     except (ValueError, TypeError) as error:
         raise ConfigError(
             f"{path} is damaged; restore it, or delete {path.parent} to start afresh"
         ) from error
-    else:
-        if is_free(endpoint.port):
-            return endpoint
-        password = endpoint.password
-    endpoint = Endpoint(_free_port(), password)
+
+
+def settle_endpoint(path: Path) -> Endpoint:
+    """The endpoint remembered in `path`, with a new port if the old one has been taken."""
+    endpoint = read_endpoint(path)
+    if endpoint and is_free(endpoint.port):
+        return endpoint
+    endpoint = Endpoint(_free_port(), endpoint.password if endpoint else secrets.token_hex(24))
     write_private(path, json.dumps(asdict(endpoint)))
     return endpoint
 

@@ -12,7 +12,7 @@ from tierline.errors import ConfigError
 from tierline.local import processes, programs
 from tierline.local.account import hand_over
 from tierline.local.children import Command
-from tierline.local.endpoints import HOST
+from tierline.local.endpoints import HOST, Endpoint, read_endpoint
 from tierline.local.server import Server
 from tierline.local.state import write_private
 
@@ -40,13 +40,22 @@ def data_major(data_dir: Path) -> int | None:
         ) from error
 
 
+def remembered_url(data_dir: Path) -> str | None:
+    """Where a project's Postgres last listened, if it has any data."""
+    endpoint = read_endpoint(data_dir / "postgres.json")
+    return _url_of(endpoint) if endpoint and data_major(data_dir) else None
+
+
+def _url_of(endpoint: Endpoint) -> str:
+    return f"postgresql://{_NAME}:{endpoint.password}@{HOST}:{endpoint.port}/{_NAME}"
+
+
 class PostgresServer(Server):
     kind = programs.POSTGRES
 
     @property
     def url(self) -> str:
-        endpoint = self._endpoint
-        return f"postgresql://{_NAME}:{endpoint.password}@{HOST}:{endpoint.port}/{_NAME}"
+        return _url_of(self._endpoint)
 
     def _required_major(self) -> int | None:
         return data_major(self._site.data_dir)

@@ -1,0 +1,32 @@
+"""`tierline backup` and `tierline restore`."""
+
+from pathlib import Path
+
+import click
+
+from tierline.cli.options import config_option
+from tierline.config import environment
+
+
+@click.command()
+@config_option
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+def backup(file: Path) -> None:
+    """Copy the private database of `tierline up` to a file."""
+    from tierline.local.backups import back_up
+
+    back_up(environment.state_dir(environment.find_config()), file, click.echo)
+    click.echo(f"Wrote {file}. It holds prompts and answers, so keep it private.")
+
+
+@click.command()
+@config_option
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--replace", is_flag=True, help="Discard the tasks that the project has now.")
+def restore(file: Path, replace: bool) -> None:
+    """Load a backup into the private database, while `tierline up` is stopped."""
+    from tierline.local import backups
+
+    state_dir = environment.state_dir(environment.find_config())
+    count = backups.restore(state_dir, file, click.echo, replace=replace)
+    click.echo(f"Restored {count:,} tasks. `tierline up` goes on with those that are unfinished.")
