@@ -1,19 +1,22 @@
 """Brings the database's schema up to this release, or says why it cannot be used."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
 
 import psycopg
-from sqlalchemy import text
-from sqlalchemy.exc import ProgrammingError
+from sqlalchemy import Connection, text
+from sqlalchemy.exc import OperationalError, ProgrammingError
 
 from tierline.config import environment
 from tierline.errors import ConfigError
 from tierline.store.database import Database
 from tierline.store.revisions import current_revision, known_revisions, require_current_schema
+from tierline.store.snapshot import unreachable
 
-# Any fixed number; it keeps two processes that start together from both migrating.
-_MIGRATION_LOCK = 0x7469_6572
+# Any fixed number; it keeps two processes that start together from doing the same work.
+_START_LOCK = 0x7469_6572
 
 
 def open_database(config_path: Path | None = None, *, check_connections: bool = True) -> Database:
@@ -24,6 +27,20 @@ def open_database(config_path: Path | None = None, *, check_connections: bool = 
     return database
 
 
+@contextmanager
+def one_start_at_a_time(database: Database) -> Iterator[Connection]:
+    """A transaction that holds the lock. Raises Unavailable."""
+    transactional = database.engine.execution_options(isolation_level="READ COMMITTED")
+    try:
+        with transactional.begin() as connection:
+            # So that a process which freezes here does not keep all others from starting.
+            connection.execute(text("SET LOCAL idle_in_transaction_session_timeout = '2min'"))
+            connection.execute(text(f"SELECT pg_advisory_xact_lock({_START_LOCK})"))
+            yield connection
+    except (OperationalError, psycopg.OperationalError) as error:
+        raise unreachable(database.address, getattr(error, "orig", error)) from None
+
+
 def migrate(database: Database) -> None:
     if current_revision(database) == known_revisions()[-1]:
         return
@@ -32,10 +49,11 @@ def migrate(database: Database) -> None:
 
     config = Config()
     config.set_main_option("script_location", str(files("tierline_migrations")).replace("%", "%%"))
-    transactional = database.engine.execution_options(isolation_level="READ COMMITTED")
     try:
-        with transactional.begin() as connection:
-            connection.execute(text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
+        with one_start_at_a_time(database) as connection:
+            # Whoever held the lock may have been a newer release.
+            if current_revision(database) == known_revisions()[-1]:
+                return
             connection.execute(text("CREATE SCHEMA IF NOT EXISTS tierline"))
             config.attributes["connection"] = connection
             command.upgrade(config, "head")

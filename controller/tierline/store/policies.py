@@ -13,7 +13,7 @@ from tierline.store.bookkeeping import adopt_prices
 from tierline.store.budgets import adopt_caps
 from tierline.store.database import Database, record, storable
 from tierline.store.deliveries import subscribe
-from tierline.store.migrate import open_database
+from tierline.store.migrate import one_start_at_a_time, open_database
 from tierline.store.retention import adopt_retention
 from tierline.store.span_outbox import subscribe_exporters
 from tierline.store.transactions import transaction
@@ -52,7 +52,8 @@ def open_and_publish(project: Project, *, check_connections: bool = True) -> Dat
     """What a runner or the API does first."""
     project.check()
     database = open_database(project.path, check_connections=check_connections)
-    publish(database, project)
+    with one_start_at_a_time(database):
+        publish(database, project)
     return database
 
 

@@ -19,7 +19,8 @@ def current_revision(database: Reader) -> str | None:
     revision: str | None = database.value("SELECT version_num FROM tierline.alembic_version")
     if revision is not None and revision not in known_revisions():
         raise ConfigError(
-            f"the database's schema ({revision}) is newer than this release; upgrade Tierline"
+            f"the database's schema ({revision}) is newer than this release's "
+            f"({known_revisions()[-1]}); upgrade Tierline, or restore a backup from before it"
         )
     return revision
 
