@@ -73,7 +73,8 @@ def test_a_claim_whose_reply_was_lost_is_handed_back_unblamed_but_not_for_ever(b
     assert standing(books, heard_id) == ("running", 0)
 
 
-def test_a_runner_that_wakes_between_hold_and_call_makes_no_call(books, monkeypatch):
+@pytest.mark.parametrize("is_reply_lost", [False, True])
+def test_a_hold_taken_before_losing_the_task_is_given_back(books, monkeypatch, is_reply_lost):
     real = books.database.call_in_group
 
     def freeze_after_hold(function, **arguments):
@@ -81,25 +82,18 @@ def test_a_runner_that_wakes_between_hold_and_call_makes_no_call(books, monkeypa
         if function == "open_attempt":
             lapse(books)
             time.sleep(0.6)
+            if is_reply_lost:
+                return real(function, **arguments)
         return answer
 
     monkeypatch.setattr(books.database, "call_in_group", freeze_after_hold)
-    monkeypatch.setattr(books.leases, "claim", Mock(side_effect=[claim_one(books), None]))
+    task_id = books.submit(ask("reply"))
+    books.sql("DELETE FROM tierline.runners")
     books.during_calls = Mock()
     with pytest.raises(LeaseLost):
         books.run_queued()
     books.during_calls.assert_not_called()
-    query = """
-        SELECT sum(cost_usd) FROM tierline.charges
-        WHERE attempt_id = (SELECT id FROM tierline.attempts WHERE error_code = 'not_made')
-    """
-    assert books.value(query) == 0
-
-
-def claim_one(books):
-    books.submit(ask("reply"))
-    books.sql("DELETE FROM tierline.runners")
-    return books.leases.claim()
+    assert books.value("SELECT sum(cost_usd) FROM finance.charges WHERE task_id = %s", task_id) == 0
 
 
 @pytest.mark.parametrize(

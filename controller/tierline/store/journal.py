@@ -121,7 +121,10 @@ class PostgresJournal:
             attempt=record(intent),
             lifetime=timedelta(seconds=lifetime_s),
         )
-        if answer["status"] == "fenced":
+        # After a freeze or an outage, another runner may have done this step since.
+        is_stale = time.monotonic() - asked_s > self._config.runner.lease / 2
+        # A try whose reply was lost may have taken the hold, which is given back below.
+        if answer["status"] == "fenced" and not (is_stale and self._is_stored(attempt)):
             raise LeaseLost
         if answer["status"] == "busy":
             raise MoneyHeld
@@ -138,12 +141,14 @@ class PostgresJournal:
             )
         self._spans[attempt.id] = span
         self._lease.watch_attempt(attempt.id, lifetime_s)
-        # After a freeze the answer is old, and another runner may have done this step since.
-        is_stale = time.monotonic() - asked_s > self._config.runner.lease / 2
         if is_stale and not self._write("lock_owned_task"):
             why = "it was never made, since its runner had lost the task"
             unmade = Settlement("failed", Timing(), problem=why, error_code="not_made")
             self.settle(step, attempt, unmade, None)
+
+    def _is_stored(self, attempt: Attempt) -> bool:
+        query = "SELECT 1 FROM tierline.attempts WHERE id = :id"
+        return bool(self._patiently(lambda: self._database.value(query, id=attempt.id)))
 
     def tracing(self, attempt: Attempt) -> AbstractContextManager[None]:
         return self._spans[attempt.id].as_current()
