@@ -5,13 +5,21 @@ attempt's deadline. A message without a queued ticket is dropped, so one that co
 after its runner gave up costs nothing.
 """
 
+import logging
+import time
+from contextlib import suppress
+
 from pydantic import BaseModel
-from redis import Redis
+from redis import Redis, RedisError
 
 from tierline.steps.engine import EngineError, ModelAnswer
 
+log = logging.getLogger(__name__)
+
 QUEUED = "queued"
 _REPLY_LIFETIME_S = 120
+# After a longer outage the worker has left its pool, and the runner has stopped waiting.
+_REPLY_PATIENCE_S = 6
 
 _TAKE = """
 if redis.call('GET', KEYS[1]) ~= ARGV[1] then return false end
@@ -50,6 +58,14 @@ class Mailbox:
         return None if holder is None else str(holder)
 
     def send_reply(self, reply: Reply) -> None:
+        give_up_s = time.monotonic() + _REPLY_PATIENCE_S
+        while time.monotonic() < give_up_s:
+            with suppress(RedisError):
+                return self._push(reply)
+            time.sleep(0.2)
+        log.warning("a reply was lost, since Redis is away")
+
+    def _push(self, reply: Reply) -> None:
         with self._redis.pipeline() as pipeline:
             pipeline.rpush(self._reply_key, reply.model_dump_json())
             pipeline.expire(self._reply_key, _REPLY_LIFETIME_S)

@@ -8,6 +8,7 @@ from uuid import uuid4
 from tierline.broker import BROKER_ERRORS, GENERATE, Broker, tier_queue
 from tierline.config.project import Project
 from tierline.errors import ConfigError, suggest
+from tierline_workers.acks import outlast_lost_acks
 from tierline_workers.celery_worker import (
     between_tasks,
     repeat,
@@ -114,6 +115,7 @@ def _serve(
         repeat(heartbeat, _HEARTBEAT_S, until=exited)
         log.info("tier '%s' is served by %s", tier_name, model.path.name)
 
+    outlast_lost_acks()
     between_tasks(broker.app, queue, wants_requests, _TEND_EVERY_S)
     try:
         run_worker(

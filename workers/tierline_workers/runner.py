@@ -15,6 +15,7 @@ from tierline.steps.tool_call import count_abandoned_calls
 from tierline.store.database import Database, outlast_outage
 from tierline.store.leases import Leases, sweep, unpark_due_tasks
 from tierline.store.submissions import submit_message
+from tierline_workers.acks import outlast_lost_acks
 from tierline_workers.bookkeeper import keep_books, keep_counters, keep_learning, keep_schedule
 from tierline_workers.celery_worker import repeat, run_worker, worker_name
 from tierline_workers.crew import Crew
@@ -61,6 +62,7 @@ class Runner:
 
     def run(self) -> None:
         self._broker.note_start()
+        outlast_lost_acks()
         app = self._broker.app
 
         @app.task(name=WAKE, shared=False)

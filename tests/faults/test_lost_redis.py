@@ -1,0 +1,37 @@
+"""A worker whose link to Redis fails for a moment, just as it finishes a message."""
+
+from unittest.mock import Mock, patch
+from uuid import uuid4
+
+import kombu
+import pytest
+from kombu.transport import redis as transport
+from redis import ConnectionError, Redis
+
+from tierline_workers.acks import outlast_lost_acks
+from tierline_workers.mailbox import Mailbox, Reply
+
+
+def test_it_takes_the_next_message_after_a_lost_acknowledgement(shared_servers, monkeypatch):
+    monkeypatch.setattr(transport.Channel, "QoS", transport.QoS)
+    outlast_lost_acks()
+    with (
+        kombu.Connection(shared_servers.broker_url) as link,
+        link.SimpleQueue(uuid4().hex) as queue,
+    ):
+        queue.consumer.qos(prefetch_count=1)
+        queue.put("first")
+        queue.put("second")
+        first = queue.get(timeout=30)
+        failing = patch.object(transport.QoS, "_remove_from_indices", side_effect=ConnectionError)
+        with failing, pytest.raises(ConnectionError):
+            first.ack()
+        assert queue.get(timeout=10).payload == "second"
+
+
+def test_its_reply_is_sent_again(shared_servers):
+    with Redis.from_url(shared_servers.broker_url) as redis:
+        mailbox, reply = Mailbox(redis, uuid4().hex), Reply(error_code="a code")
+        redis.pipeline = Mock(side_effect=[ConnectionError, redis.pipeline()])
+        mailbox.send_reply(reply)
+        assert mailbox.wait_for_reply(1) == reply
