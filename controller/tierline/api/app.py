@@ -20,13 +20,16 @@ from tierline.api.rights import (
     TaskReader,
     require_declared_rights,
 )
+from tierline.api.spec import describe_answers
+from tierline.api.throttle import Throttle
 from tierline.broker import Broker
 from tierline.config.project import Project
 from tierline.dashboard.app import Dashboard
-from tierline.errors import NotFound, Unavailable
+from tierline.errors import InvalidRequest, NotFound, Unavailable
 from tierline.health import find_obstacles
 from tierline.metrics.scrape import CONTENT_TYPE, Scraper
 from tierline.store import retention, signals, submissions, tasks
+from tierline.store.backlog import Backlog
 from tierline.store.database import Database
 from tierline.store.draft_erasure import erase_drafts
 from tierline.store.keys import Keyring
@@ -36,6 +39,8 @@ from tierline.store.tenancy import require_allowed_budget, require_own_question,
 from tierline.validation import Strict
 
 _Asked = TypeVar("_Asked", bound=Strict)
+# An index entry is at most about 2,700 bytes.
+_LONGEST_SIGNAL_NAME_BYTES = 2000
 
 
 def _confined(asked: _Asked, caller: Caller) -> _Asked:
@@ -58,7 +63,10 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
     app.add_middleware(
         Dashboard, project=project, database=database, broker=broker, keyring=keyring
     )
+    app.add_middleware(Throttle, requests_per_s=project.config.limits.requests_per_second)
     handle_errors(app)
+    describe_answers(app)
+    backlog = Backlog(database, project.config.limits.queued_tasks)
     receive_traces(app, project.config, database)
     streams = EventStreams(project.config, database, broker.redis, keyring)
 
@@ -97,7 +105,7 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
         if submission.traceparent is None:
             given = {"traceparent": traceparent, "tracestate": tracestate}
             submission = submission.model_copy(update=given)
-        receipt = submissions.submit(database, project, _confined(submission, caller))
+        receipt = submissions.submit(database, project, _confined(submission, caller), backlog)
         if receipt.is_new:
             after.add_task(broker.wake_runners)
         return reply({"id": receipt.id, "state": receipt.state}, 202 if receipt.is_new else 200)
@@ -180,6 +188,8 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
         caller: Submitter, task_id: str, name: str, body: signals.SignalBody, after: BackgroundTasks
     ) -> Response:
         own_id = require_own_task(database, caller, task_id)
+        if len(name.encode(errors="replace")) > _LONGEST_SIGNAL_NAME_BYTES:
+            raise InvalidRequest("the signal's name is too long; use the name or path of a step")
         return signalled(signals.send_signal(database, own_id, name, body), after)
 
     @app.get("/v1/questions")

@@ -1,7 +1,9 @@
 """The Python client. Tasks and events are the dicts that the HTTP API gives."""
 
 import json
+import logging
 import os
+import random
 import time
 from collections.abc import Iterator
 from decimal import Decimal
@@ -20,25 +22,37 @@ from tierline.errors import (
     TierlineError,
     Unavailable,
 )
+from tierline.limits import Overloaded
 from tierline.steps.payloads import to_json_value
 from tierline.traces.context import current_headers
 from tierline.wire import FINAL_STATES
 
+log = logging.getLogger(__name__)
+
 _ERROR_OF = {status: error for error, status in STATUS_OF.items()} | {
     400: InvalidRequest,
     401: ConfigError,
+    408: Unavailable,
     413: InvalidRequest,
     502: Unavailable,
     504: Unavailable,
 }
 # How long a wait outlasts a restart of the API or the database.
 _OUTAGE_PATIENCE_S = 30
+_WARN_EVERY_S = 60
 
 
 class Client:
-    """Defaults: TIERLINE_URL, and TIERLINE_KEY or TIERLINE_ADMIN_KEY; else `tierline up`'s."""
+    """Defaults: TIERLINE_URL, and TIERLINE_KEY or TIERLINE_ADMIN_KEY; else `tierline up`'s.
 
-    def __init__(self, url: str | None = None, key: str | None = None) -> None:
+    Asked to wait by a full queue or a rate limit, a call does so for up to `patience` seconds.
+    """
+
+    def __init__(
+        self, url: str | None = None, key: str | None = None, *, patience: float = 300
+    ) -> None:
+        self._patience_s = patience
+        self._warn_at_s = time.monotonic()
         self.url = (url or environment.setting(environment.URL)).rstrip("/")
         key = key or _default_key()
         try:
@@ -133,20 +147,38 @@ class Client:
             content = None if body is None else json.dumps(to_json_value(body))
         except ValueError as error:
             raise InvalidRequest(f"JSON cannot hold a value ({error}); mend it") from None
-        try:
-            response = self._http.request(method, path, content=content, params=query)
-        except httpx2.TransportError as error:
-            raise self._unreachable(error) from None
-        _raise_for_error(response)
-        return response
+        give_up_s = time.monotonic() + self._patience_s
+        while True:
+            try:
+                response = self._http.request(method, path, content=content, params=query)
+                _raise_for_error(response)
+                return response
+            except httpx2.TransportError as error:
+                raise self._unreachable(error) from None
+            except Overloaded as refusal:
+                self._wait_out(refusal, give_up_s)
+
+    def _wait_out(self, refusal: Overloaded, give_up_s: float) -> None:
+        if time.monotonic() + refusal.retry_after_s > give_up_s:
+            raise refusal
+        if time.monotonic() >= self._warn_at_s:
+            self._warn_at_s = time.monotonic() + _WARN_EVERY_S
+            log.warning("waiting, since %s", refusal)
+        # So that those who were refused together do not come back together.
+        time.sleep(refusal.retry_after_s * random.uniform(1, 1.2))
 
     def _stream_lines(self, path: str, headers: dict[str, str]) -> Iterator[str]:
-        try:
-            with self._http.stream("GET", path, headers=headers) as response:
-                _raise_for_error(response)
-                yield from response.iter_lines()
-        except httpx2.TransportError as error:
-            raise self._unreachable(error) from None
+        give_up_s = time.monotonic() + self._patience_s
+        while True:
+            try:
+                with self._http.stream("GET", path, headers=headers) as response:
+                    _raise_for_error(response)
+                    yield from response.iter_lines()
+                return
+            except httpx2.TransportError as error:
+                raise self._unreachable(error) from None
+            except Overloaded as refusal:
+                self._wait_out(refusal, give_up_s)
 
     def _unreachable(self, error: Exception) -> Unavailable:
         return Unavailable(
@@ -271,4 +303,7 @@ def _raise_for_error(response: httpx2.Response) -> None:
         message = json.loads(response.read())["error"]
     except (ValueError, KeyError, TypeError):
         message = f"{response.url} answered {response.status_code}; see the API's log"
+    if response.status_code == 429:
+        seconds = response.headers.get("retry-after", "")
+        raise Overloaded(message, int(seconds) if seconds.isdecimal() and len(seconds) < 9 else 1)
     raise _ERROR_OF.get(response.status_code, TierlineError)(message)

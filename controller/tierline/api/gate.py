@@ -1,23 +1,28 @@
 """Checks a request's key and size before anything parses its body."""
 
+import json
 import logging
 
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tierline.access import Caller
-from tierline.api.otlp import TRACES_PATH
-from tierline.api.responses import refuse
+from tierline.api.bodies import Bodies, replaying
+from tierline.api.otlp import MAX_TRACES_BYTES, TRACES_PATH
+from tierline.api.responses import refusal_for, refuse
 from tierline.api.rights import OPEN_PATHS
 from tierline.errors import Unavailable
+from tierline.limits import MAX_BODY_BYTES, Overloaded, shape_problem
 from tierline.store.keys import FIRST_ADMIN, Keyring, digest_of
 
 log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 16 * 2**20
 METRICS_PATH = "/metrics"
+_MOST_HELD_BYTES = 256 * 2**20
+# Checking a larger one would hold up the event loop.
+_CHECKED_IN_PLACE_BYTES = 64 * 2**10
 _NO_KEY = (
     "the key is missing; send `Authorization: Bearer KEY`, with one from `tierline key create`"
 )
@@ -29,6 +34,7 @@ class Gate:
         self._app = app
         self._keyring = keyring
         self._scrapers: dict[bytes, Caller] = {}
+        self._bodies = Bodies(_MOST_HELD_BYTES)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in OPEN_PATHS:
@@ -47,12 +53,31 @@ class Gate:
         if caller is None:
             return await refuse(scope, 401, _WRONG_KEY)(scope, receive, send)
         scope["state"] = {**scope.get("state", {}), "caller": caller, "key_digest": digest}
-        # OTLP has types, a limit and errors of its own.
-        if scope["path"] == TRACES_PATH:
+        try:
+            await self._pass_on(scope, receive, send)
+        except (Overloaded, HTTPException) as error:
+            await refusal_for(scope, error)(scope, receive, send)
+
+    async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] != "POST":
             return await self._app(scope, receive, send)
+        # OTLP has types, limits and errors of its own.
+        if scope["path"] == TRACES_PATH:
+            reading = self._bodies.reading(scope, receive, MAX_TRACES_BYTES, "send smaller batches")
+            async with reading as body:
+                return await self._app(scope, replaying(body, receive), send)
+        headers = MutableHeaders(scope=scope)
+        if headers.get("content-encoding", "").strip().lower() not in ("", "identity"):
+            raise HTTPException(415, f"only {TRACES_PATH} takes a compressed body; send plain JSON")
         # Every body is JSON, and `curl -d` labels it as a form.
-        MutableHeaders(scope=scope)["content-type"] = "application/json"
-        return await self._app(scope, _within_limit(receive), send)
+        headers["content-type"] = "application/json"
+        reading = self._bodies.reading(scope, receive, MAX_BODY_BYTES, "send a reference to it")
+        async with reading as body:
+            if len(body) <= _CHECKED_IN_PLACE_BYTES:
+                _check_shape(body)
+            else:
+                await run_in_threadpool(_check_shape, body)
+            await self._app(scope, replaying(body, receive), send)
 
     async def _holder_of(self, digest: bytes, *, is_scrape: bool) -> Caller | None:
         if self._keyring.is_first_admins(digest):
@@ -71,17 +96,11 @@ class Gate:
         return caller
 
 
-def _within_limit(receive: Receive) -> Receive:
-    received_bytes = 0
-
-    async def receive_within_limit() -> Message:
-        nonlocal received_bytes
-        message = await receive()
-        received_bytes += len(message.get("body", b""))
-        if received_bytes > MAX_BODY_BYTES:
-            raise HTTPException(
-                413, f"the body is over {MAX_BODY_BYTES >> 20} MiB; send a reference to it"
-            )
-        return message
-
-    return receive_within_limit
+def _check_shape(body: bytes) -> None:
+    try:
+        text = body.decode(json.detect_encoding(body), "surrogatepass")
+    except UnicodeDecodeError as error:
+        why = f"the body is not UTF-8 text (at byte {error.start}); send JSON in UTF-8"
+        raise HTTPException(422, why) from None
+    if problem := shape_problem(text):
+        raise HTTPException(422, f"the body {problem}")

@@ -9,14 +9,14 @@ from google.protobuf.message import Message
 from google.rpc import code_pb2, status_pb2  # type: ignore[import-untyped, unused-ignore]
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
+from tierline.api.export_size import LimitedDelivery, require_few_fields
 from tierline.api.rights import TraceSender
 from tierline.config.model import Config
 from tierline.errors import InvalidRequest, Unavailable
 from tierline.outside.booking import Bookings
-from tierline.outside.delivery import Delivery, TooLarge, gunzip
+from tierline.outside.delivery import TooLarge, gunzip
 from tierline.outside.otlp_json import json_documents, read_request
 from tierline.outside.otlp_protobuf import read_protobuf
 from tierline.store.database import Database
@@ -34,6 +34,7 @@ _CODES = {
     401: code_pb2.UNAUTHENTICATED,
     403: code_pb2.PERMISSION_DENIED,
     413: code_pb2.RESOURCE_EXHAUSTED,
+    429: code_pb2.RESOURCE_EXHAUSTED,
     503: code_pb2.UNAVAILABLE,
 }
 
@@ -48,7 +49,8 @@ def receive_traces(app: FastAPI, config: Config, database: Database) -> None:
         body: bytes, media_type: str, is_packed: bool, tenant: str | None
     ) -> ExportTraceServiceResponse:
         body = gunzip(body, MAX_TRACES_BYTES) if is_packed else body
-        delivery = Delivery()
+        require_few_fields(body, is_protobuf=media_type == _PROTOBUF)
+        delivery = LimitedDelivery()
         if media_type == _PROTOBUF:
             read_protobuf(body, delivery)
         else:
@@ -72,7 +74,7 @@ def receive_traces(app: FastAPI, config: Config, database: Database) -> None:
         if encoding not in ("identity", "gzip"):
             return refusal(headers, 415, "the encoding is unknown; send gzip, or none")
         try:
-            body = await _read_body(request)
+            body = await request.body()
             if limiter.statistics().tasks_waiting >= _MOST_WAITING:
                 return refusal(headers, 503, "too many exports are waiting; try again")
             response = await anyio.to_thread.run_sync(
@@ -84,8 +86,6 @@ def receive_traces(app: FastAPI, config: Config, database: Database) -> None:
         except Unavailable as error:
             log.warning("%s", error)
             return refusal(headers, 503, str(error))
-        except ClientDisconnect:
-            return refusal(headers, 400, "the body was cut short; send it again")
         return _answer(headers, 200, response)
 
 
@@ -105,12 +105,3 @@ def _answer(headers: Headers, status: int, message: Message) -> Response:
 
 def _media_type(headers: Headers) -> str:
     return headers.get("content-type", "").partition(";")[0].strip().lower()
-
-
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_TRACES_BYTES:
-            raise TooLarge(f"it is over {MAX_TRACES_BYTES >> 20} MiB; send smaller batches")
-    return bytes(body)

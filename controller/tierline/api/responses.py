@@ -12,6 +12,7 @@ from starlette.types import Scope
 from tierline.api import otlp
 from tierline.api.statuses import STATUS_OF
 from tierline.errors import TierlineError
+from tierline.limits import Overloaded
 from tierline.validation import describe_details
 from tierline.wire import to_json
 
@@ -30,10 +31,21 @@ def refuse(scope: Scope, status: int, why: str) -> Response:
     return response
 
 
+def refusal_for(scope: Scope, error: TierlineError | HTTPException) -> Response:
+    if isinstance(error, HTTPException):
+        response = refuse(scope, error.status_code, error.detail)
+        response.headers.update(error.headers or {})
+        return response
+    response = refuse(scope, STATUS_OF.get(type(error), 500), str(error))
+    if isinstance(error, Overloaded):
+        response.headers["Retry-After"] = str(error.retry_after_s)
+    return response
+
+
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(TierlineError)
     def ours(request: Request, error: TierlineError) -> Response:
-        return refuse(request.scope, STATUS_OF.get(type(error), 500), str(error))
+        return refusal_for(request.scope, error)
 
     @app.exception_handler(Exception)
     def unexpected(request: Request, error: Exception) -> Response:
@@ -41,9 +53,7 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     def http(request: Request, error: HTTPException) -> Response:
-        response = reply({"error": error.detail}, error.status_code)
-        response.headers.update(error.headers or {})
-        return response
+        return refusal_for(request.scope, error)
 
     @app.exception_handler(RequestValidationError)
     def invalid(request: Request, error: RequestValidationError) -> Response:

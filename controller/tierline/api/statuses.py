@@ -8,11 +8,13 @@ from tierline.errors import (
     TierlineError,
     Unavailable,
 )
+from tierline.limits import Overloaded
 
 STATUS_OF: dict[type[TierlineError], int] = {
     Forbidden: 403,
     NotFound: 404,
     Conflict: 409,
     InvalidRequest: 422,
+    Overloaded: 429,
     Unavailable: 503,
 }

@@ -1,6 +1,7 @@
 """`tierline submit`."""
 
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -70,7 +71,7 @@ def submit(workflow: str, task_input: str | None, file: Path | None, **flags: An
         name: flags.pop(name)
         for name in ("tenant", "feature", "data_class", "budget_usd", "priority")
     }
-    with Client() as client:
+    with Client(patience=math.inf) as client:
         if file:
             return submit_file(client, workflow, file, options, flags)
         options |= {name: flags[name] for name in ("key", "redo_of")}

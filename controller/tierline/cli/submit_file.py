@@ -13,6 +13,7 @@ from tierline.api.client import Client, TaskHandle
 from tierline.batches.batch import BatchFile, Entry
 from tierline.cli.display import harmless, progress_bars
 from tierline.errors import Conflict, Forbidden, InvalidRequest, Unavailable
+from tierline.imports.file_limits import MAX_BATCH_ROWS, require_small_enough
 from tierline.reports.figures import usd
 from tierline.steps.payloads import fingerprint
 
@@ -24,6 +25,7 @@ def submit_file(
     columns = {name: flags[f"{name}_column"] for name in ("key", "tenant", "feature")}
     if flags["again"] and columns["key"]:
         raise InvalidRequest("--again cannot reuse the keys in --key-column; leave one out")
+    require_small_enough(path)
     batch = BatchFile(
         path,
         client.input_schema(workflow),
@@ -34,6 +36,8 @@ def submit_file(
         flags["sheet"],
     )
     entries = batch.read()
+    if len(entries) > MAX_BATCH_ROWS:
+        raise InvalidRequest(f"{path} has over {MAX_BATCH_ROWS:,} rows; split it")
     for note in batch.notes:
         click.echo(harmless(note), err=True)
     if flags["dry_run"]:

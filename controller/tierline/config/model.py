@@ -69,6 +69,14 @@ class RunnerSettings(Strict):
     """Where runners stand, for reports of hops. TIERLINE_REGION overrides it."""
 
 
+class Limits(Strict):
+    queued_tasks: int = Field(default=1_000_000, ge=1)
+    """With this many waiting for a runner, the API asks submitters to wait."""
+    steps_per_task: int = Field(default=20_000, ge=1)
+    requests_per_second: float = Field(default=1000, ge=0.01, le=10**9)
+    """For each key or dashboard session, in each API process."""
+
+
 class Config(Strict):
     workflows: Names = []
     """A project that only takes in outside agents' traces has none."""
@@ -91,6 +99,7 @@ class Config(Strict):
     retention: Retention = Retention()
     traces: Traces = Traces()
     runner: RunnerSettings = RunnerSettings()
+    limits: Limits = Limits()
 
     @field_validator("timezone")
     @classmethod

@@ -10,12 +10,18 @@ from pydantic import BaseModel, ValidationError
 from yaml.reader import ReaderError
 
 from tierline.errors import ConfigError
+from tierline.limits import MAX_DIGITS
 from tierline.validation import Location, first_problem
 
 Model = TypeVar("Model", bound=BaseModel)
 
 # PyYAML notices these only lines later, but remembers where they began.
 _LEFT_OPEN = re.compile("flow (mapping|sequence)|quoted scalar|simple key")
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+_NOT_FINITE = re.compile(r"[-+]?\.(nan|inf)", re.IGNORECASE)
+MAX_YAML_BYTES = 2**20
+MAX_YAML_VALUES = 200_000
+_CHARACTERS_PER_VALUE = 100
 
 
 class YamlFile:
@@ -28,6 +34,7 @@ class YamlFile:
             if not isinstance(root, yaml.MappingNode):
                 raise ConfigError(f"{path}:1: expected lines of `key: value`; see `tierline init`")
             self._root = root
+            self._count_values(root, {})
             self._refuse_repeated_keys(root, set())
             self._content = loader.construct_document(root)
         except yaml.MarkedYAMLError as error:
@@ -37,7 +44,8 @@ class YamlFile:
             raise ConfigError(f"{path}:{line}: it has a control character; remove it") from None
         except RecursionError:
             raise ConfigError(f"{path}: it is nested too deeply; flatten it") from None
-        except ValueError as error:
+        # PyYAML lets these out for a value that does not fit its tag, such as `!!bool maybe`.
+        except (ValueError, LookupError, AttributeError, TypeError, OverflowError) as error:
             raise ConfigError(f"{path}: a value cannot be read ({error}); quote it") from None
 
     def parse(self, model: type[Model]) -> Model:
@@ -59,10 +67,33 @@ class YamlFile:
                     if key.value == str(part):
                         node, line = value, key.start_mark.line
                         break
-            elif isinstance(node, yaml.SequenceNode) and isinstance(part, int):
-                node = node.value[part]
+            elif isinstance(node, yaml.SequenceNode) and part in range(len(node.value)):
+                node = node.value[int(part)]
                 line = node.start_mark.line
         return f"{self.path}:{line + 1}"
+
+    def _count_values(self, node: yaml.Node, counts: dict[int, int | None]) -> int:
+        """With aliases written out, which a few lines can make billions of."""
+        where = f"{self.path}:{node.start_mark.line + 1}"
+        if isinstance(node, yaml.ScalarNode):
+            if id(node) not in counts and (problem := _scalar_problem(node)):
+                raise ConfigError(f"{where}: {problem}")
+            counts[id(node)] = None
+            return 1 + len(node.value) // _CHARACTERS_PER_VALUE
+        if id(node) in counts:
+            if (known := counts[id(node)]) is None:
+                raise ConfigError(f"{where}: an alias stands inside its own anchor; write it out")
+            return known
+        counts[id(node)] = None
+        is_mapping = isinstance(node, yaml.MappingNode)
+        children = [part for pair in node.value for part in pair] if is_mapping else node.value
+        count = counts[id(node)] = 1 + sum(self._count_values(child, counts) for child in children)
+        if count > MAX_YAML_VALUES:
+            raise ConfigError(
+                f"{where}: with its aliases written out this has over {MAX_YAML_VALUES:,} values; "
+                "use fewer"
+            )
+        return count
 
     def _refuse_repeated_keys(self, node: yaml.Node, visited: set[int]) -> None:
         """YAML would keep the last one silently."""
@@ -82,9 +113,21 @@ class YamlFile:
             self._refuse_repeated_keys(child, visited)
 
 
+def _scalar_problem(node: yaml.ScalarNode) -> str | None:
+    if _UNSTORABLE.search(node.value):
+        return "it has an escape for NUL, or for half a character; write the character itself"
+    is_number = node.tag.endswith((":int", ":float"))
+    if is_number and (len(node.value) > MAX_DIGITS or _NOT_FINITE.fullmatch(node.value)):
+        return f"{node.value:.20} is not a number that can be used; write an ordinary one"
+    return None
+
+
 def _read_text(path: Path) -> str:
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(MAX_YAML_BYTES + 1)
+        if len(content) > MAX_YAML_BYTES:
+            raise ConfigError(f"{path} is over {MAX_YAML_BYTES >> 20} MiB; check the path")
         is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return content.decode("utf-16" if is_utf16 else "utf-8")
     except OSError as error:

@@ -68,8 +68,7 @@ class Dashboard:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_apis = scope["type"] != "http" or [*scope["path"].split("/"), ""][1] in _API_FOLDERS
-        await (self._api if is_apis else self._router)(scope, receive, send)
+        await (self._api if is_for_the_api(scope) else self._router)(scope, receive, send)
 
     def _route(
         self, path: str, answer: Callable[[Request, Session | None, Fields], Response]
@@ -197,6 +196,10 @@ class Dashboard:
         }
         status = _status_of(error) if error else 200
         return self._html("page.html", status, session=session, visit=visit, news=news, **context)
+
+
+def is_for_the_api(scope: Scope) -> bool:
+    return scope["type"] != "http" or [*scope["path"].split("/"), ""][1] in _API_FOLDERS
 
 
 def _status_of(error: TierlineError) -> int:

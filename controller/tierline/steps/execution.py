@@ -57,15 +57,20 @@ class Execution:
             self._unvisited[scope][position] = recorded
         self._visiting = threading.Condition()
         self._calls_seen: Counter[tuple[str, str]] = Counter()
+        self._steps_seen = 0
         self.sources = Sources()
         # Kept so that a workflow which swallows an Interrupt still cannot go on.
         self.interrupt: Interrupt | None = None
 
-    def recall(self, place: Place, kind: StepKind, fingerprint: str) -> Recorded:
+    def recall(self, place: Place, kind: StepKind, fingerprint: str, branches: int = 0) -> Recorded:
         """What the journal has for this place; a blank entry if the step is new."""
         with self._visiting:
             recorded = self._unvisited[place.scope].pop(place.position, None)
             self._visiting.notify_all()
+            if recorded is None:
+                # A map that cannot fit is stopped before any of its items has cost money.
+                self._require_room_for(1 + branches, place)
+            self._steps_seen += 1
             if recorded is None and place.position < 0:
                 self._let_replay_catch_up(place)
         if recorded is None:
@@ -80,6 +85,15 @@ class Execution:
                 f"on replay step '{place.path}' has other input than at first. {_CHANGED_FIX}"
             )
         return recorded
+
+    def _require_room_for(self, steps: int, place: Place) -> None:
+        most = self.config.limits.steps_per_task
+        if self._steps_seen + steps > most:
+            raise WorkflowFault(
+                f"'{place.path}' would take the task past {most:,} steps; end the loop sooner, "
+                "split the work into tasks, or raise `limits.steps_per_task` and run "
+                "`tierline retry`"
+            )
 
     def _let_replay_catch_up(self, place: Place) -> None:
         """Finished steps that nobody asks for again mean that this one is their changed copy."""

@@ -2,17 +2,21 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
+MAX_PAYLOAD_BYTES = 128 * 2**20
+
 
 def to_json_value(value: Any) -> Any:
     """Raises ValueError for what JSON cannot hold."""
     plain = to_jsonable_python(value, by_alias=True)
-    json.dumps(plain, allow_nan=False)
+    if len(json.dumps(plain, allow_nan=False)) > MAX_PAYLOAD_BYTES:
+        raise ValueError(f"it is over {MAX_PAYLOAD_BYTES >> 20} MiB as JSON")
     return plain
 
 
@@ -53,6 +57,11 @@ def refuse_hidden_fields(value: Any) -> None:
             for name, field in type(part).model_fields.items():
                 if field.exclude and name in part.model_fields_set:
                     raise ValueError(f"the excluded field '{name}' would be lost")
+
+
+def has_non_finite(value: Any) -> bool:
+    """pydantic reads the string "NaN" as a float, which JSON then cannot hold."""
+    return any(isinstance(part, float) and not math.isfinite(part) for part in _parts(value))
 
 
 def _parts(value: Any) -> Iterator[Any]:

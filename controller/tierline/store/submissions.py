@@ -10,7 +10,9 @@ from sqlalchemy import RowMapping
 
 from tierline.config.project import Project
 from tierline.errors import Conflict, InvalidRequest, Unavailable, one_line
+from tierline.limits import MAX_BODY_BYTES, Overloaded, shape_problem
 from tierline.steps.payloads import fingerprint, to_json_value
+from tierline.store.backlog import Backlog
 from tierline.store.database import Database, payload, record, storable
 from tierline.traces.tracer import new_root
 from tierline.validation import Name, Strict, Usd, describe
@@ -39,16 +41,38 @@ class Receipt:
     is_new: bool
 
 
-def submit(database: Database, project: Project, submission: Submission) -> Receipt:
-    """Raises InvalidRequest or Conflict."""
+def submit(
+    database: Database, project: Project, submission: Submission, backlog: Backlog | None = None
+) -> Receipt:
+    """Raises InvalidRequest, Conflict or, for a new task when `backlog` is full, Overloaded."""
     task, stored_input = prepare(database, project, submission)
-    row = database.call_in_group("submit_task", task=record(task), input=payload(stored_input))
+    if backlog and backlog.is_full():
+        row = _accepted_before(database, task, backlog)
+    else:
+        row = database.call_in_group("submit_task", task=record(task), input=payload(stored_input))
     if row["request_fingerprint"] != task["request_fingerprint"]:
         raise Conflict(
             f"key '{submission.key}' already belongs to task {row['id']}, which was submitted "
             "with another request; use a new key"
         )
-    return Receipt(task_id := UUID(row["id"]), row["state"], is_new=task_id == task["id"])
+    receipt = Receipt(task_id := UUID(row["id"]), row["state"], is_new=task_id == task["id"])
+    if backlog and receipt.is_new:
+        backlog.note_accepted()
+    return receipt
+
+
+def _accepted_before(database: Database, task: dict[str, Any], backlog: Backlog) -> RowMapping:
+    query = """
+        SELECT id::text, state, request_fingerprint FROM tierline.tasks
+        WHERE tenant = :tenant AND key = :key
+    """
+    if task["key"] and (rows := database.rows(query, tenant=task["tenant"], key=task["key"])):
+        return rows[0]
+    raise Overloaded(
+        f"the queue is full, with {backlog.most_tasks:,} tasks; "
+        "wait, add runners, or raise `limits.queued_tasks`",
+        backlog.recount_in_s,
+    )
 
 
 def prepare(
@@ -129,8 +153,16 @@ def find_redone(database: Database, id_or_key: str, tenant: str, redo: UUID | No
 
 
 def submit_message(database: Database, project: Project, message: Any) -> bool:
-    """Submit for a producer that gets no reply. False if the message was refused, and kept."""
+    """Submit for a producer that gets no reply. False if the message was refused, and kept.
+
+    A full backlog does not refuse it: nobody would hear, and Postgres keeps it safer than Redis.
+    """
     try:
+        written = json.dumps(message, default=str)
+    except RecursionError:
+        return _refuse(database, message, "", "the message is too deep to keep; flatten it")
+    try:
+        _require_within_limits(message, written)
         submission = Submission.model_validate(message)
         if submission.key is None:
             raise InvalidRequest("a broker message may come twice, so it needs a `key`; add one")
@@ -144,13 +176,29 @@ def submit_message(database: Database, project: Project, message: Any) -> bool:
         raise
     except Exception as error:
         reason = one_line(error)
+    return _refuse(database, message, written, reason)
+
+
+def _require_within_limits(message: Any, written: str) -> None:
+    if problem := shape_problem(written):
+        raise InvalidRequest(f"the message {problem}")
+    # Escapes make `written` longer than the body that HTTP would take.
+    if len(written) > MAX_BODY_BYTES:
+        plain = json.dumps(message, default=str, ensure_ascii=False, separators=(",", ":"))
+        if len(plain.encode(errors="replace")) > MAX_BODY_BYTES:
+            raise InvalidRequest(
+                f"the message is over {MAX_BODY_BYTES >> 20} MiB; send a reference to its input"
+            )
+
+
+def _refuse(database: Database, message: Any, written: str, reason: str) -> bool:
     key = message.get("key") if isinstance(message, dict) else None
     database.rows(
         "INSERT INTO tierline.refused_messages (key, reason, message) "
         "VALUES (:key, :reason, :message)",
-        key=None if key is None else storable(str(key)),
+        key=storable(str(key)) if isinstance(key, str | int | float) else None,
         reason=storable(reason),
-        message=json.dumps(message, default=str),
+        message=written,
     )
     return False
 

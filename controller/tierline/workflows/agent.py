@@ -11,13 +11,13 @@ from pydantic import ValidationError
 from tierline.errors import AgentStopped, ToolError, one_line
 from tierline.steps.engine import Message, ModelAnswer, ModelRequest, ToolCall
 from tierline.steps.model_call import ModelCall, Verdict
-from tierline.steps.payloads import fingerprint, with_defaults_fixed
+from tierline.steps.payloads import fingerprint, has_non_finite, with_defaults_fixed
 from tierline.steps.tool import Tool
 from tierline.steps.tool_step import ToolStep
 from tierline.validation import describe
 from tierline.workflows.asking import ask_model
 from tierline.workflows.fan_out import Job, run_side_by_side
-from tierline.workflows.output import OutputType
+from tierline.workflows.output import OutputType, unusable_json
 from tierline.workflows.scope import Scope
 
 _MOST_TOOLS_AT_ONCE = 16
@@ -90,12 +90,16 @@ class Agent:
         for call in answer.tool_calls:
             if call.name not in self._tools:
                 return Verdict(f"it called {call.name!r:.80}, which is not one of its tools")
+            if problem := unusable_json(call.arguments):
+                return Verdict(f"it gave {call.name} wrong arguments ({problem})")
             try:
                 arguments = self._tools[call.name].parse_arguments(call.arguments).arguments
             except ValidationError as error:
                 return Verdict(f"it gave {call.name} wrong arguments ({describe(error)})")
             except Exception as error:
                 return Verdict(f"a validator of {call.name} raised {one_line(error)}")
+            if has_non_finite(dict(arguments)):
+                return Verdict(f"it gave {call.name} wrong arguments (a number is not finite)")
             written = json.loads(call.arguments.strip() or "{}")
             fixed = with_defaults_fixed(written, dict(arguments))
             kept.append(

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from tierline.limits import load_json
 from tierline.steps.engine import ModelAnswer, ModelRequest, ToolSpec
 from tierline.steps.model_call import Verdict
 from tierline.validation import schema_problem
@@ -94,9 +95,11 @@ def judge(request: ModelRequest, answer: ModelAnswer) -> Verdict:
 
 def _misfit(text: str, schema: dict[str, Any]) -> str | None:
     try:
-        return schema_problem(json.loads(text), schema)
-    except (ValueError, RecursionError):
+        return schema_problem(load_json(text), schema)
+    except json.JSONDecodeError:
         return "not JSON"
+    except ValueError as error:
+        return str(error)
 
 
 def write_completion(answer: ModelAnswer, header: dict[str, Any]) -> dict[str, Any]:

@@ -81,7 +81,7 @@ def run_map(
     execution = scope.execution
     place = scope.next_place(name)
     # Items need not be JSON: each branch's own steps notice if its item has changed.
-    recorded = execution.recall(place, "map", str(len(items)))
+    recorded = execution.recall(place, "map", str(len(items)), branches=len(items))
     step = Step(recorded.id, place, "map", recorded.fingerprint, {"items": len(items)})
     if recorded.end is None:
         execution.journal.begin_step(step)

@@ -1,7 +1,6 @@
 """A step's output type: the schema that a tier is given, and how its answer is read."""
 
 import json
-import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -9,11 +8,12 @@ from typing import Any
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError, create_model
 
 from tierline.errors import ConfigError, one_line
+from tierline.limits import load_json
 from tierline.steps.model_call import Verdict
-from tierline.steps.payloads import with_defaults_fixed
+from tierline.steps.payloads import has_non_finite, with_defaults_fixed
 from tierline.validation import describe
 
-_FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
+_FENCE = "```"
 
 
 class OutputType:
@@ -45,6 +45,8 @@ class OutputType:
     def judge(self, text: str, check: Callable[[Any], object] | None) -> Verdict:
         if not text.strip():
             return Verdict("it was empty")
+        if self.schema and (problem := unusable_json(self._json_in(text))):
+            return Verdict(f"it does not fit the schema ({problem})")
         try:
             value = self.parse(text)
             kept = self._with_defaults(text, value)
@@ -52,6 +54,8 @@ class OutputType:
             return Verdict(f"it does not fit the schema ({describe(error)})")
         except Exception as error:
             return Verdict(f"a validator raised {one_line(error)}")
+        if has_non_finite(value):
+            return Verdict("it does not fit the schema (a number is not finite)")
         if check is None:
             return Verdict(text=kept)
         try:
@@ -63,8 +67,9 @@ class OutputType:
 
     def _json_in(self, text: str) -> str:
         text = text.strip()
-        if fenced := _FENCED.fullmatch(text):
-            text = fenced[1]
+        # Not by a pattern, which takes hours over a fence followed by thousands of blanks.
+        if text.startswith(_FENCE) and text[len(_FENCE) :].endswith(_FENCE):
+            text = text[len(_FENCE) : -len(_FENCE)].removeprefix("json").strip()
         return self._unwrap(text) if self._is_wrapped else text
 
     def _with_defaults(self, text: str, value: Any) -> str | None:
@@ -87,6 +92,17 @@ class OutputType:
             # Cut from the text, not written again, so that a number keeps every digit.
             return text[text.index(":") + 1 : text.rindex("}")]
         return text
+
+
+def unusable_json(text: str) -> str | None:
+    """What pydantic would let through, such as NaN. It words bad syntax itself."""
+    try:
+        load_json(text)
+    except json.JSONDecodeError:
+        pass
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def output_type(annotation: Any) -> OutputType:

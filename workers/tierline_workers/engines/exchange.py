@@ -10,12 +10,14 @@ import openai
 
 from tierline.config.environment import may_use_proxy
 from tierline.config.tier import Tier
+from tierline.limits import MAX_BODY_BYTES, load_json
 from tierline.traces.context import current_headers
-from tierline_workers.engines.chat_stream import Completion, sse_data
+from tierline_workers.engines.chat_stream import Completion, ReplyTooLarge, sse_data
 from tierline_workers.engines.connections import reading_for_at_most, watch_connections
 from tierline_workers.engines.dialects import DIALECTS
 
 _CONNECT_TIMEOUT_S = 5
+_MOST_REFUSAL_BYTES = 2**20
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
 
@@ -96,6 +98,8 @@ class Exchange:
                 self.headers_ms = self._elapsed_ms()
                 self.bytes_sent = len(content)
                 (self._read_answer if response.is_success else self._read_refusal)(response)
+        except ReplyTooLarge as error:
+            self.completion.give_up(str(error))
         finally:
             self.waited_ms = self._elapsed_ms()
 
@@ -105,7 +109,9 @@ class Exchange:
         with suppress(ValueError, OverflowError):
             self.processing_ms = abs(int(float(response.headers.get("openai-processing-ms", ""))))
         if "json" in content_type:
-            return self.completion.add(response.read())
+            if len(content := _read_past(response, MAX_BODY_BYTES)) > MAX_BODY_BYTES:
+                raise ReplyTooLarge(f"it sent a reply of over {MAX_BODY_BYTES >> 20} MiB")
+            return self.completion.add(content)
         for data in sse_data(response.iter_bytes()):
             if data and data != b"[DONE]":
                 self.completion.add(data)
@@ -113,10 +119,21 @@ class Exchange:
     def _read_refusal(self, response: httpx2.Response) -> None:
         self.refusal = response
         # The status says that no model worked, whatever becomes of the body.
-        with suppress(httpx2.HTTPError, ValueError, RecursionError):
-            self.refusal_body = response.read().decode(errors="replace").strip()
-            body = json.loads(self.refusal_body)
+        with suppress(httpx2.HTTPError, ValueError):
+            content = _read_past(response, _MOST_REFUSAL_BYTES)[:_MOST_REFUSAL_BYTES]
+            self.refusal_body = content.decode(errors="replace").strip()
+            body = load_json(self.refusal_body)
             self.refusal_body = body.get("error", body) if isinstance(body, dict) else body
 
     def _elapsed_ms(self) -> float:
         return (time.perf_counter() - self.started_s) * 1000
+
+
+def _read_past(response: httpx2.Response, most_bytes: int) -> bytes:
+    """All of the body, or enough to show that it is longer."""
+    content = bytearray()
+    for piece in response.iter_bytes():
+        content += piece
+        if len(content) > most_bytes:
+            break
+    return bytes(content)
