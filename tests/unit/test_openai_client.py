@@ -229,9 +229,12 @@ def test_a_pydantic_ai_agent_runs_plain_streamed_and_with_a_schema():
 
 def test_an_agent_mends_the_last_tiers_bad_answer_in_its_own_way():
     def answer(messages):
-        return calls("final_result", city=7 if len(messages) == 1 else "Oslo")
+        return {"city": 7 if len(messages) == 1 else "Oslo"}
 
-    result = run_body(lambda run: agent_of(run, output_type=Place).run_sync("Go").output, answer)
+    def body(run):
+        return agent_of(run, output_type=NativeOutput(Place)).run_sync("Go").output
+
+    result = run_body(body, answer)
     assert result.output == Place(city="Oslo")
     assert [len(step.rejected) for step in result.steps] == [1, 0]
 
