@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 MOST_CHOICES = 1000
-_FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
+_FENCED = re.compile(r"```(?:json)?+(.*)```", re.DOTALL)
 
 
 def comparable(answer: Any, compare: str | None = None) -> str:
@@ -32,7 +32,7 @@ def comparable(answer: Any, compare: str | None = None) -> str:
 def _parsed(text: str) -> Any:
     fenced = _FENCED.fullmatch(text.strip())
     try:
-        value = json.loads(fenced[1] if fenced else text)
+        value = json.loads(fenced[1].strip() if fenced else text)
     except (ValueError, RecursionError):
         return text
     # As text, 3.1 and 3.10 are two versions.

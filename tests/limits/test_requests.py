@@ -20,9 +20,9 @@ from click.testing import CliRunner
 from tests.support.cluster import KEY, eventually
 from tierline import InvalidRequest
 from tierline.api.export_size import MAX_SPANS
+from tierline.batches.file_limits import MAX_FILE_BYTES, MAX_LINES
 from tierline.cli.submit import submit as submit_command
 from tierline.dashboard.sessions import Session
-from tierline.imports.file_limits import MAX_FILE_BYTES, MAX_LINES
 from tierline.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_DIGITS, MAX_VALUES
 
 pytestmark = pytest.mark.timeout(90)

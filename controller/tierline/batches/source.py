@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from tierline.batches.file_limits import require_small_enough
 from tierline.batches.json_rows import read_json_rows
 from tierline.batches.rows import BadFile, Row
 from tierline.batches.table import Table, read_table
@@ -32,6 +33,7 @@ def read_source(
     rows_are_arrays: bool = False,
 ) -> Source:
     """Raises InvalidRequest for what is wrong with the whole file."""
+    require_small_enough(path)
     content, notes = read_content(path), []
     try:
         if content.startswith(_ZIP_START):

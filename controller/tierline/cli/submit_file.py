@@ -11,9 +11,9 @@ from rich.progress import Progress
 
 from tierline.api.client import Client, TaskHandle
 from tierline.batches.batch import BatchFile, Entry
+from tierline.batches.file_limits import MAX_BATCH_ROWS
 from tierline.cli.display import harmless, progress_bars
 from tierline.errors import Conflict, Forbidden, InvalidRequest, Unavailable
-from tierline.imports.file_limits import MAX_BATCH_ROWS, require_small_enough
 from tierline.reports.figures import usd
 from tierline.steps.payloads import fingerprint
 
@@ -25,7 +25,6 @@ def submit_file(
     columns = {name: flags[f"{name}_column"] for name in ("key", "tenant", "feature")}
     if flags["again"] and columns["key"]:
         raise InvalidRequest("--again cannot reuse the keys in --key-column; leave one out")
-    require_small_enough(path)
     batch = BatchFile(
         path,
         client.input_schema(workflow),

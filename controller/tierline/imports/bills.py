@@ -13,7 +13,6 @@ from zoneinfo import ZoneInfo
 from tierline.batches.rows import plain_name
 from tierline.batches.sheet import Column, Problem, TableOptions, read_sheet
 from tierline.errors import InvalidRequest, suggest
-from tierline.imports.file_limits import require_small_enough
 
 NO_MODEL = "(no model)"
 SMALLEST_USD = Decimal("1e-12")
@@ -51,7 +50,6 @@ class Bill:
 
 def read_bill(path: Path, options: TableOptions, zone: ZoneInfo) -> Bill:
     """Raises InvalidRequest for what is wrong with the whole file."""
-    require_small_enough(path)
     sheet = read_sheet(path, COLUMNS, options, [["model"], ["cost"]])
     problems = list(sheet.problems)
     # Azure gives dollars beside the billing currency, which is then about another column.

@@ -15,7 +15,6 @@ from tierline.batches.rows import plain_name
 from tierline.batches.sheet import Column, Sheet, SheetRow, TableOptions, read_sheet
 from tierline.config.model import Config
 from tierline.errors import Conflict, InvalidRequest, NotFound, Unavailable, suggest
-from tierline.imports.file_limits import require_small_enough
 from tierline.imports.results import RowResult, lines_named
 from tierline.store.database import Database
 from tierline.store.outcomes import OutcomeRecord, find_task, record_outcome
@@ -92,7 +91,6 @@ class OutcomeFile:
         return sorted(results, key=lambda result: result.line)
 
     def _read(self) -> Sheet:
-        require_small_enough(self.path)
         sheet = read_sheet(self.path, COLUMNS, self.options, [("key", "task_id"), _STATEMENTS])
         self.notes += sheet.notes
         if "at" not in sheet.headers:

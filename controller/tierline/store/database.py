@@ -102,9 +102,6 @@ class Database:
     def call(self, function: str, /, **arguments: Any) -> Any:
         return self.value(_call_sql(function, tuple(arguments)), **arguments)
 
-    def call_for_row(self, function: str, /, **arguments: Any) -> RowMapping | None:
-        return next(iter(self.rows(_call_sql(function, tuple(arguments)), **arguments)), None)
-
     def call_in_group(self, function: str, /, **arguments: Any) -> Any:
         """As `call`, at a fraction of the cost, for a function that every task calls.
 
