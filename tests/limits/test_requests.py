@@ -250,6 +250,7 @@ def test_a_file_past_a_limit_is_refused_unread(cluster, tmp_path, monkeypatch):
         assert cause in str(refusal)
 
 
+@pytest.mark.timeout(900)
 def test_schemathesis_finds_no_500_and_no_answer_that_the_spec_lacks(cluster, tmp_path):
     # Completed, so that no retry can give it a feed that never ends.
     task = parked(cluster, "consult")
