@@ -10,7 +10,7 @@ from tests.support.cluster import throwaway_servers  # noqa: E402
 from tierline.local import postgres  # noqa: E402
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
-SLOW_FOLDERS = ("demo", "stack", "templates", "compose")
+SLOW_FOLDERS = ("demo", "faults", "hosts", "stack", "templates", "compose", "limits", "dashboard")
 
 
 def pytest_collection_modifyitems(config, items):
