@@ -19,6 +19,16 @@ def pytest_collection_modifyitems(config, items):
         items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A parallel worker dies if it must send captured output that has half of a surrogate pair."""
+    report = yield
+    report.sections = [
+        (name, text.encode(errors="backslashreplace").decode()) for name, text in report.sections
+    ]
+    return report
+
+
 @pytest.fixture(scope="session")
 def shared_servers(tmp_path_factory):
     """One real Postgres and Redis; each Cluster gets its own database in both."""
