@@ -12,6 +12,7 @@ from tests.support.cluster import new_database
 from tierline.local import programs
 
 RELEASES = Path(__file__).parent / "releases"
+REVISIONS = sorted(path.name[:4] for path in RELEASES.glob("*.sql.gz"))
 # All that depends on the clock: the forecast, the months since, and unfinished tasks' times.
 _FORECAST = "forecast_usd"
 _TIMED = ("task_latency", "latency_breaches")

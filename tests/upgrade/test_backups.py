@@ -15,12 +15,18 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support.cluster import clean_environment, new_database
-from tests.upgrade.dumps import assert_same_figures, dump_of, load, postgres_tool, recorded_figures
+from tests.upgrade.dumps import (
+    REVISIONS,
+    assert_same_figures,
+    dump_of,
+    load,
+    postgres_tool,
+    recorded_figures,
+)
 from tierline.cli.main import cli
 from tierline.local import postgres
 from tierline.local.servers import PrivateServers, discard
 from tierline.local.state import project_lock
-from tierline.store.revisions import known_revisions
 
 PAGE = (Path(__file__).parents[2] / "docs" / "backup.md").read_text()
 UP_BACKUP, UP_RESTORE, OWN_BACKUP, OWN_RESTORE, COMPOSE_BACKUP, COMPOSE_RESTORE = re.findall(
@@ -28,7 +34,7 @@ UP_BACKUP, UP_RESTORE, OWN_BACKUP, OWN_RESTORE, COMPOSE_BACKUP, COMPOSE_RESTORE 
 )
 # Runs here what Compose would run in the container, and nothing else.
 DOCKER = 'docker() { if [[ "$*" == "compose exec -T postgres "* ]]; then "${@:5}"; fi; }\n'
-NEWEST = known_revisions()[-1]
+NEWEST = REVISIONS[-1]
 
 
 @pytest.fixture

@@ -8,11 +8,10 @@ from tests.support.cluster import eventually, migrated_database
 from tests.support.model_server import ModelServer
 from tests.upgrade.declaration import DECLARED, declaration_of, function_bodies
 from tests.upgrade.desk_project import desk_cluster, respond
-from tests.upgrade.dumps import RELEASES, assert_same_figures, dump_of, load, recorded_figures
+from tests.upgrade.dumps import REVISIONS, assert_same_figures, dump_of, load, recorded_figures
 from tierline.store.database import Database
 from tierline.store.migrate import migrate
 
-REVISIONS = sorted(path.name[:4] for path in RELEASES.glob("*.sql.gz"))
 assert REVISIONS
 
 
