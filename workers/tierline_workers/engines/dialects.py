@@ -20,6 +20,8 @@ class Dialect:
     takes_named_tool: bool = True
     gives_logprobs_with_tools: bool = True
     cuts_long_prompts: bool = False
+    hangs_up_after_stream: bool = False
+    """Unannounced, so that a prompt next call on that connection would be lost."""
     queue_metric: str | None = None
     kv_cache_metrics: tuple[str, ...] = ()
 
@@ -51,6 +53,7 @@ DIALECTS: dict[DialectName, Dialect] = {
         takes_schema_with_tools=False,
         takes_named_tool=False,
         gives_logprobs_with_tools=False,
+        hangs_up_after_stream=True,
         queue_metric="llamacpp:requests_deferred",
         kv_cache_metrics=("llamacpp:kv_cache_usage_ratio",),
     ),

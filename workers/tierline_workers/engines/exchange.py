@@ -61,6 +61,8 @@ class Endpoint:
             for name, value in headers.items()
             if isinstance(value, str) and not name.startswith("X-Stainless")
         }
+        if DIALECTS[tier.dialect_name].hangs_up_after_stream:
+            self.headers["Connection"] = "close"
 
 
 class Exchange:
