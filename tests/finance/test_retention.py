@@ -101,7 +101,7 @@ def client(talks, monkeypatch):
     app = create_app(talks.project, talks.database, Mock(), "key")
 
     def connect(self):
-        self.url = "http://testserver"
+        self.url, self._patience_s = "http://testserver", 0
         self._http = TestClient(app, headers={"Authorization": "Bearer key"})
 
     monkeypatch.setattr(Client, "__init__", connect)
