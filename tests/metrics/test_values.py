@@ -21,6 +21,7 @@ from tierline.store.bookkeeping import fold_changes
 from tierline.store.database import Database
 from tierline_workers.bookkeeper import keep_counters
 from tierline_workers.model_worker import run_model_worker
+from tierline_workers.processor import this_processor
 
 WORKFLOWS = [scripts.__name__, "timed_flows"]
 FLOWS = "from tests.metrics.test_values import agent, client, hasty, typed\n"
@@ -342,8 +343,10 @@ def test_a_worker_that_dies_loading_is_counted_with_no_scrape(books, broker):
     local = {"engine": "llama.cpp", "model": "broken.gguf", "price": {"usd_per_hour": 1}}
     books.run(ask("a"))
     books.configure(tiers={"cheap": local, "frontier": local})
+    cores = this_processor().cores
     with pytest.raises(ConfigError):
         run_model_worker(books.project, broker, "cheap")
+    assert this_processor().cores == cores
     keep_counters(books.database, broker, books.project, stopping := threading.Event())
     try:
         kept = eventually(lambda: books.sql("SELECT tier, starts FROM tierline.worker_starts"))

@@ -54,6 +54,7 @@ def run_model_worker(project: Project, broker: Broker, tier_name: str) -> None:
         log.info("loaded and warmed %s in %.2f s", path.name, model.load_s)
         _serve(project, broker, tier_name, model, cores)
     except ConfigError as error:
+        cores.release()
         raise project.file.error(["tiers", tier_name], str(error)) from None
 
 
