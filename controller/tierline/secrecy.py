@@ -7,8 +7,15 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 HIDDEN = "[secret]"
-# A shorter one, such as a password `postgres`, would be found in ordinary text.
-SHORTEST = 12
+# A shorter secret may be part of an ordinary word, so it counts only where it stands alone.
+_LONG = 12
+# Ordinary text is full of these. Hiding them all would spoil messages, and give the secret away.
+_COMMON = re.compile(
+    r".{,5}|\d{6}|tierline|postgres(ql)?|password|secret|default|ollama"
+    "|client|server|internal|producer|consumer",
+    re.IGNORECASE,
+)
+_LABEL = r"""(?i:(?:pass(?:word|wd)?|pwd|key|token|secret)["']? ?[:=] ?["']?|bearer )"""
 _PASSWORD_IN_URL = re.compile(r"(://[^\s/:@]*:)([^\s/]{1,300})(?=@)")
 _PASSWORD_IN_QUERY = re.compile(r"[?&]password=([^&]+)")
 # For a key that was pasted where no key belongs, and so was never read as one.
@@ -22,7 +29,7 @@ _spellings: tuple[str, ...] = ()
 
 def note_secret(secret: str | None) -> None:
     global _spellings
-    if len(secret := (secret or "").strip()) < SHORTEST or secret in _spellings:
+    if not (secret := (secret or "").strip()) or secret in _spellings:
         return
     escaped = (repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(secret, "", errors="replace"))
     with _lock:
@@ -46,8 +53,24 @@ def hide(text: str) -> str:
 def hide_known(text: str) -> str:
     """For data, which must otherwise stay as it is."""
     for spelling in _spellings:
-        text = text.replace(spelling, HIDDEN)
+        if spelling in text:
+            text = hide_one(text, spelling)
     return text
+
+
+def hide_one(text: str, secret: str) -> str:
+    if len(secret) >= _LONG:
+        return text.replace(secret, HIDDEN)
+    written = re.escape(secret)
+    if _COMMON.fullmatch(secret):
+        return re.sub(rf"({_LABEL}|:(?={written}@)){written}(?![^\W_])", rf"\1{HIDDEN}", text)
+    return re.sub(rf"(?<![^\W_]){written}(?![^\W_])", HIDDEN, text)
+
+
+def is_unmistakable(secret: str) -> bool:
+    """Whether no text would hold it by chance, so that even a model's answer may lose it."""
+    has_both = re.search(r"\d", secret) and re.search("[A-Za-z]", secret)
+    return len(secret) >= _LONG or bool(has_both and not _COMMON.fullmatch(secret))
 
 
 def hide_within(value: Any) -> Any:

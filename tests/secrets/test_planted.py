@@ -1,6 +1,5 @@
 """Plants secrets, provokes failures, and searches everything that a person could then see."""
 
-import json
 import re
 import socket
 import subprocess
@@ -12,6 +11,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
+from tests.engines.calls import stream
 from tests.support.cluster import KEY, Cluster, eventually
 from tests.support.model_server import Answer, ModelServer, Raw, last_text, refusal
 from tests.support.receiver import SECRET, Receiver
@@ -29,13 +29,6 @@ PROVIDER_KEY = "Pk7qLw2ZxV9mTe4RbN8cYh3J"
 EXPORTER_KEY = "Xe5uGd1KoA6sWf0QiM2vHr9B"
 PASTED_KEY = "sk-proj-Zr4Tn8Wq1Lc6Vb3Xm7Kd2Hs5"
 WRONG = "Wq3zKe8TbLm1Vx6RdNc4Hy9S"
-
-
-def stream(*chunks):
-    events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
-    return Raw(200, events.encode(), content_type="text/event-stream")
-
-
 BEGUN = {"model": PROVIDER_KEY, "choices": [{"delta": {"content": f"Key {PROVIDER_KEY}"}}]}
 ECHOES = {
     "401": refusal(401, f"Incorrect key: {PROVIDER_KEY}"),

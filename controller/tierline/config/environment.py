@@ -46,7 +46,7 @@ def note_own_secrets() -> None:
     """Also those that this process never reads, since a user's code may."""
     for name in (DATABASE_URL, BROKER_URL):
         note_password_in(os.environ.get(name, ""))
-    for name in (ADMIN_KEY, "TIERLINE_KEY", "HF_TOKEN"):
+    for name in (ADMIN_KEY, "TIERLINE_KEY", "HF_TOKEN", "PGPASSWORD"):
         note_secret(os.environ.get(name))
 
 

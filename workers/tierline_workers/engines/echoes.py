@@ -1,12 +1,12 @@
 """Takes a tier's key out of an answer, should its server send the key back."""
 
-from tierline.secrecy import HIDDEN, SHORTEST
+from tierline.secrecy import HIDDEN, is_unmistakable
 from tierline.steps.engine import ModelAnswer
 from tierline_workers.engines.chat_stream import OnText
 
 
 def without_key(answer: ModelAnswer, key: str | None) -> ModelAnswer:
-    if key is None or len(key) < SHORTEST:
+    if key is None or not is_unmistakable(key):
         return answer
 
     def hidden_in(fields: dict[str, object]) -> dict[str, object]:
@@ -24,7 +24,7 @@ def without_key(answer: ModelAnswer, key: str | None) -> ModelAnswer:
 
 def passing_on_without_key(on_text: OnText, key: str | None) -> OnText:
     """Holds back an ending that may be the key's beginning, until the next piece tells."""
-    if key is None or len(key) < SHORTEST:
+    if key is None or not is_unmistakable(key):
         return on_text
     held = ""
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from tierline.secrecy import HIDDEN, hide
+from tierline.secrecy import hide, hide_one
 from tierline.steps.engine import EngineError, Timing
 
 _NO_CREDIT = re.compile(
@@ -69,7 +69,7 @@ def message_in(body: Any, secret: str | None) -> str:
     message = " ".join(hide(str(body or "no detail")).split())
     message = message.encode(errors="replace").decode()
     # Servers echo a wrong key, and this text is stored and shown.
-    return (message.replace(secret, HIDDEN) if secret else message)[:300]
+    return (hide_one(message, secret) if secret else message)[:300]
 
 
 def _retry_after_s(headers: Mapping[str, str]) -> float | None:

@@ -1,0 +1,48 @@
+"""A short secret is hidden too, without spoiling the words around it."""
+
+import pytest
+
+from tests.engines.calls import ask, engine_for
+from tests.support.model_server import ModelServer
+from tierline import ToolError, secrecy, workflow
+from tierline.testing import run_workflow
+
+
+@pytest.fixture
+def with_password(monkeypatch):
+    monkeypatch.setattr(secrecy, "_spellings", ())
+    return lambda password: secrecy.note_password_in(f"postgresql://me:{password}@db/books")
+
+
+@pytest.mark.parametrize("password", ["hunter2", "swordfish", "s3cr3t!", "20240607"])
+def test_it_is_hidden_wherever_it_stands_alone(with_password, password):
+    with_password(password)
+    span = {"attributes": {"args": [f"-p {password}", f"'{password}'", f"x{password}1"]}}
+    assert secrecy.hide_within(span)["attributes"]["args"] == [
+        "-p [secret]",
+        "'[secret]'",
+        f"x{password}1",
+    ]
+
+    def connect():
+        raise ConnectionError(f"{password} was refused")
+
+    with pytest.raises(ToolError, match=r"ConnectionError: \[secret\] was refused"):
+        run_workflow(workflow(lambda run, _: run.call(connect)), {})
+
+
+@pytest.mark.parametrize("password", ["postgres", "tierline", "secret", "up", "123456"])
+@pytest.mark.parametrize(
+    "place",
+    ["redis://:{}@host", "host=db password={} port=1", "{{'api_key': '{}'}}", "Bearer {}"],
+)
+def test_a_common_word_is_hidden_only_where_it_is_given_as_a_secret(with_password, password, place):
+    with_password(password)
+    rest = "; run `tierline up` for postgres at 12:00:00.123456 with a secret"
+    assert secrecy.hide_known(place.format(password) + rest) == place.format("[secret]") + rest
+
+
+@pytest.mark.parametrize(("key", "kept"), [("sk-1234", "[secret]"), ("EMPTY", "EMPTY")])
+def test_an_answer_loses_a_short_key_unless_it_could_be_a_word(key, kept):
+    with ModelServer(lambda request: f"It is {key}.") as server:
+        assert ask(engine_for(server, key)).text == f"It is {kept}."
