@@ -11,6 +11,7 @@ from tierline.testing import calls, in_order, run_workflow
 
 AMOUNT = {"type": "object", "properties": {"usd": {"type": "integer"}}, "required": ["usd"]}
 OFFERED = [{"type": "function", "function": {"name": n, "parameters": AMOUNT}} for n in "ab"]
+FINAL = {"type": "function", "function": {"name": "final_result", "parameters": AMOUNT}}
 
 
 def run_body(body, answer):
@@ -67,6 +68,8 @@ def test_a_model_cannot_see_or_change_what_a_partial_fixed(refund):
         ({}, calls("a", usd=5)),
         ({"tools": OFFERED}, calls("delete_all")),
         ({"tools": OFFERED}, calls("a", usd="all")),
+        ({"tools": OFFERED}, calls("final_result", usd=5)),
+        ({"tools": [*OFFERED, FINAL]}, [calls("final_result"), calls("a", usd="all")]),
         ({"tools": OFFERED, "tool_choice": "none"}, calls("a", usd=5)),
         ({"tools": OFFERED, "tool_choice": OFFERED[1]}, calls("a", usd=5)),
     ],

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import threading
+from functools import partial
 
 import openai
 import pytest
@@ -227,12 +228,17 @@ def test_a_pydantic_ai_agent_runs_plain_streamed_and_with_a_schema():
     assert result.output == ["Said: plain", "Said: streamed", Place(city="Oslo")]
 
 
-def test_an_agent_mends_the_last_tiers_bad_answer_in_its_own_way():
+@pytest.mark.parametrize(
+    ("output_type", "written"),
+    [(NativeOutput(Place), dict), (Place, partial(calls, "final_result"))],
+    ids=["as text", "as a call"],
+)
+def test_an_agent_mends_the_last_tiers_bad_answer_in_its_own_way(output_type, written):
     def answer(messages):
-        return {"city": 7 if len(messages) == 1 else "Oslo"}
+        return written(city=7 if len(messages) == 1 else "Oslo")
 
     def body(run):
-        return agent_of(run, output_type=NativeOutput(Place)).run_sync("Go").output
+        return agent_of(run, output_type=output_type).run_sync("Go").output
 
     result = run_body(body, answer)
     assert result.output == Place(city="Oslo")

@@ -42,8 +42,8 @@ class ModelCall:
     kind: str | None = None
     is_checked: bool = False
     redacted_as: str | None = None
-    keeps_last_answer: bool = False
-    """For a caller with its own way to mend a bad answer, which an error would deny it."""
+    can_mend: Callable[[ModelAnswer], bool] = lambda answer: False
+    """Whether the caller has its own way to mend a bad answer, which an error would deny it."""
 
     @cached_property
     def described(self) -> dict[str, Any]:

@@ -187,10 +187,7 @@ class Route:
             passed = isinstance(outcome, StepEnd) or (False if outcome.can_be_repaired else None)
         else:
             # A caller that mends answers itself still must not get one that the policy doubts.
-            # Nor a wrong call of a tool, which it might make.
-            is_its_to_mend = (
-                self._call.keeps_last_answer and self._is_last(tier) and not answer.tool_calls
-            )
+            is_its_to_mend = self._is_last(tier) and self._call.can_mend(answer)
             is_kept = not verdict.problem or (is_its_to_mend and not (needs_judge or doubt))
             end = _end(answer, verdict) if is_kept else None
             asking.settle(answered, verdict, "rejected" if verdict.problem else "accepted", end)

@@ -1,6 +1,7 @@
 """OpenAI's chat protocol, served: a request becomes a step, and its answer a reply."""
 
 import json
+import re
 from typing import Any
 
 from tierline.limits import load_json
@@ -23,6 +24,8 @@ _PASSED_ON = (
 )
 _NOT_SERVED = ("audio", "functions", "web_search_options", "logprobs", "logit_bias")
 _ANY_OBJECT = {"type": "object"}
+# pydantic-ai takes a typed answer as a call of such a tool, and validates it before any use.
+_ANSWER_TOOL = re.compile(r"final_result(_.+)?")
 
 
 def read_request(body: dict[str, Any], default_max_output_tokens: int) -> ModelRequest:
@@ -91,6 +94,12 @@ def judge(request: ModelRequest, answer: ModelAnswer) -> Verdict:
     if request.output_schema and (problem := _misfit(answer.text, request.output_schema)):
         return Verdict(f"it does not fit the schema ({problem})")
     return Verdict()
+
+
+def can_mend(request: ModelRequest, answer: ModelAnswer) -> bool:
+    """An agent may be handed a bad answer, but never a wrong call that it might make."""
+    answer_tools = {tool.name for tool in request.tools if _ANSWER_TOOL.fullmatch(tool.name)}
+    return all(call.name in answer_tools for call in answer.tool_calls)
 
 
 def _misfit(text: str, schema: dict[str, Any]) -> str | None:

@@ -57,7 +57,7 @@ class StepTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
             wanted,
             partial(chat_protocol.judge, wanted),
             turn=1 + sum(message["role"] == "assistant" for message in wanted.messages),
-            keeps_last_answer=True,
+            can_mend=partial(chat_protocol.can_mend, wanted),
         )
         # A client made before a map and used in it makes steps of the branch that calls.
         scope = current_scope.get()
