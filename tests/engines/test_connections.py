@@ -5,11 +5,13 @@ import socket
 import threading
 import time
 from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
-from tests.engines.calls import engine_for
+from tests.engines.calls import ask, delta, engine_for, stream
 from tests.support.model_server import PRICE
 from tierline.config.tier import Tier
 from tierline.steps.engine import EngineError, ModelRequest
@@ -64,6 +66,18 @@ def test_a_probe_that_drips_does_not_hold_up_the_answer(monkeypatch):
     with one_connection(*replies) as (engine, was_heard_out):
         assert engine.call(REQUEST, attempt_id="a", timeout_s=20).text == "Hi"
     assert not was_heard_out.is_set()
+
+
+@pytest.mark.parametrize(("name", "connections"), [("llama.cpp", 3), ("nginx", 1)])
+def test_no_connection_is_reused_with_a_server_that_hangs_up(server, name, connections):
+    reply = stream(delta("stop", content="Hi"))
+    reply.body += b"data: [DONE]\n\n"
+    reply.headers = {"openai-processing-ms": 0}
+    server.respond = lambda request: reply
+    with patch.object(BaseHTTPRequestHandler, "version_string", return_value=name):
+        engine = engine_for(server)
+        assert [ask(engine).text for _ in range(3)] == ["Hi"] * 3
+    assert server.connections == connections
 
 
 def test_a_connection_that_the_sdk_opens_notices_a_dropped_link(server):

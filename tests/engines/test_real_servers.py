@@ -114,9 +114,10 @@ def test_llama_server_reports_cached_tokens(llama_server):
     assert usage.cached_input_tokens == usage.input_tokens - 1
 
 
-def test_calls_in_quick_succession_all_reach_llama_server(llama_server):
-    engine = RemoteEngine(llama_server, None)
-    assert all(ask(engine, QUESTION, max_output_tokens=1).text for _ in range(30))
+@pytest.mark.parametrize("dialect", ["llama.cpp", "generic"])
+def test_calls_in_quick_succession_all_reach_llama_server(llama_server, dialect):
+    engine = RemoteEngine(llama_server.model_copy(update={"dialect": dialect}), None)
+    assert all(ask(engine, QUESTION, max_output_tokens=1).text for _ in range(15))
 
 
 def test_llama_servers_queue_is_seen(llama_server):

@@ -29,6 +29,7 @@ def failure(server, reply, **options):
 
 def test_a_request_is_streamed_capped_and_carries_no_other_key(server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-for-another-server")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer sk-for-another-server")
     answer = call(engine_for(server, params={"temperature": 0}))
     assert answer.text == "A fine answer."
     assert server.requests == [

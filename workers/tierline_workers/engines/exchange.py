@@ -38,13 +38,15 @@ class Endpoint:
                 max_connections=None, max_keepalive_connections=256, keepalive_expiry=4
             ),
         )
-        key_header = DIALECTS[tier.dialect_name].key_header
+        # Left to the SDK, a key in its own variables would go to a server that it is not meant for.
+        credentials = {"Authorization": f"Bearer {api_key or 'none'}"}
+        if api_key and (key_header := DIALECTS[tier.dialect_name].key_header):
+            credentials[key_header] = api_key
         query = {"api-version": tier.api_version} if tier.api_version else None
         self.client = openai.OpenAI(
-            default_headers={key_header: api_key} if key_header and api_key else None,
+            default_headers=credentials,
             default_query=query,
             base_url=tier.base_url,
-            # Left unset, the SDK would send OPENAI_API_KEY to a server that it is not meant for.
             api_key=api_key or "none",
             # A hidden retry could be billed with no attempt to show for it.
             max_retries=0,
@@ -55,14 +57,16 @@ class Endpoint:
         self.chat_url = base.copy_with(path=f"{path}/chat/completions")
         if query:
             self.chat_url = self.chat_url.copy_merge_params(query)
-        headers = self.client.auth_headers | self.client.default_headers
         self.headers = {
             name: value
-            for name, value in headers.items()
+            for name, value in self.client.default_headers.items()
             if isinstance(value, str) and not name.startswith("X-Stainless")
         }
         if DIALECTS[tier.dialect_name].hangs_up_after_stream:
-            self.headers["Connection"] = "close"
+            self.stop_reusing_connections()
+
+    def stop_reusing_connections(self) -> None:
+        self.headers = self.headers | {"Connection": "close"}
 
 
 class Exchange:
@@ -99,6 +103,8 @@ class Exchange:
             ):
                 self.headers_ms = self._elapsed_ms()
                 self.bytes_sent = len(content)
+                if _will_hang_up(response):
+                    endpoint.stop_reusing_connections()
                 (self._read_answer if response.is_success else self._read_refusal)(response)
         except ReplyTooLarge as error:
             self.completion.give_up(str(error))
@@ -117,6 +123,9 @@ class Exchange:
         for data in sse_data(response.iter_bytes()):
             if data and data != b"[DONE]":
                 self.completion.add(data)
+            elif data and _will_hang_up(response):
+                # Left unread, the body's end keeps the connection out of the pool.
+                break
 
     def _read_refusal(self, response: httpx2.Response) -> None:
         self.refusal = response
@@ -129,6 +138,12 @@ class Exchange:
 
     def _elapsed_ms(self) -> float:
         return (time.perf_counter() - self.started_s) * 1000
+
+
+def _will_hang_up(response: httpx2.Response) -> bool:
+    """llama.cpp's server does, under whichever dialect, unless it has been asked to."""
+    is_asked_to = response.request.headers.get("connection") == "close"
+    return response.headers.get("server") == "llama.cpp" and not is_asked_to
 
 
 def _read_past(response: httpx2.Response, most_bytes: int) -> bytes:

@@ -108,10 +108,7 @@ class RemoteEngine:
                     retryable=True,
                     timing=Timing(network_ms=exchange.waited_ms),
                 ) from None
-            failure = (
-                "connection_lost",
-                f"the connection broke ({why})",
-            )
+            failure = ("connection_lost", f"the connection broke ({why})")
         except ValueError:
             failure = ("bad_reply", _NOT_A_COMPLETION)
             exchange.has_ended = True
