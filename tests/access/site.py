@@ -3,20 +3,26 @@
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from unittest.mock import patch
 from uuid import uuid4
 
 import httpx2
 import uvicorn
 from fastapi import FastAPI
 
-from tests.support.books import Books, ask
+from tests.support.books import RULES, Books, ask
 from tierline.api.app import create_app
 from tierline.api.server import listen
 from tierline.broker import Broker
 from tierline.dashboard.sessions import Session
+from tierline.learning.label_sample import floors_to_label
+from tierline.steps.execution import Execution
 from tierline.store.keys import create_key
+from tierline.store.tutor import PostgresTutor
 
 ADMIN_KEY = "first-admin"
+FLOORED = {"when": {"step": "sort"}, "route": ["cheap", "frontier"], "floor": {"min_accuracy": 0.9}}
 
 
 @dataclass
@@ -44,11 +50,22 @@ class Site:
         query = "SELECT id FROM tierline.open_questions WHERE task_id = %s"
         return {"task_id": str(task_id), "question_id": str(self.books.value(query, task_id))}
 
+    def floor_id(self, tenant):
+        """Of a floor that is this tenant's alone."""
+        learning = partial(Execution, tutor=PostgresTutor(self.books.database))
+        with patch("tests.support.books.Execution", learning):
+            self.books.run(ask("sort"), tenant=tenant)
+        [(_, setup)] = floors_to_label(self.books.database, tenant)
+        return setup.id
+
 
 @contextmanager
 def serving(servers, folder):
     workflows = [Books.__module__, "tests.access.flows"]
-    with Books(servers, folder, workflows=workflows) as books, listen("127.0.0.1", 0) as listener:
+    with (
+        Books(servers, folder, [FLOORED, *RULES], workflows=workflows) as books,
+        listen("127.0.0.1", 0) as listener,
+    ):
         broker = Broker(servers.broker_url)
         app = create_app(books.project, books.database, broker, ADMIN_KEY)
         config = uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1)

@@ -31,6 +31,7 @@ API_NEEDS = {
 }
 FIELDS = {"event": "resolved", "value": "Yes."}
 THEIR_ROWS = ("tasks", "steps", "signals", "events", "outcome_records", "charges", "spans")
+IDS = ("task_id", "question_id", "floor_id")
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def doors(site):
 @pytest.fixture(scope="module")
 def nobodys(site):
     """A value for each parameter of a path. No task, question or floor has these ids."""
-    ids = {name: str(uuid4()) for name in ("task_id", "question_id", "floor_id")}
+    ids = {name: str(uuid4()) for name in IDS}
     version = current_version(site.books.database)
     return ids | {"name": "scripted", "tenant": "empty", "version": version}
 
@@ -104,7 +105,7 @@ def theirs(site, nobodys):
     site.park("acme")
     ids = site.park(tenant, f"{MARK}-draft", key=f"{MARK}-parked")
     submit_message(books.database, books.project, {"tenant": tenant, "key": f"{MARK}-refused"})
-    return nobodys | ids | {"tenant": tenant}
+    return nobodys | ids | {"tenant": tenant, "floor_id": site.floor_id(tenant)}
 
 
 def test_no_door_opens_without_a_key_in_use(site, doors, theirs):
@@ -136,16 +137,16 @@ def test_another_tenant_can_be_neither_seen_nor_changed(site, doors, nobodys, th
     def stored():
         return [
             site.books.sql(f"SELECT t::text FROM tierline.{table} t ORDER BY 1")
-            for table in (*THEIR_ROWS, "refused_messages")
+            for table in (*THEIR_ROWS, "refused_messages", "examples", "label_draws")
         ]
 
     key, before = site.new_key(role, "acme"), stored()
     for door in (door for door in doors if door.admits(role, "acme")):
         response = door.knock(site, key, theirs)
         assert MARK not in response.text, door
-        if re.search("task_id|question_id|v1/outcomes", door.path):
+        if re.search(r"_id\}|v1/outcomes", door.path):
             text = response.text
-            for name in ("task_id", "question_id"):
+            for name in IDS:
                 text = text.replace(theirs[name], nobodys[name])
             assert (response.status_code, text) == (404, door.knock(site, key, nobodys).text), door
         elif "{tenant" in door.path:
@@ -163,8 +164,10 @@ def test_a_tenants_own_ids_do_open_those_doors(site, doors, theirs):
         assert MARK in site.send(key, "GET", path).text, path
     key = site.new_key("admin", "own")
     for door in doors:
-        if re.search("task_id|question_id|v1/outcomes|{tenant", door.path):
+        if re.search(r"_id\}|v1/outcomes|{tenant", door.path):
             names = theirs | site.park("own") | {"tenant": "own"}
+            if "floor_id" in door.path:
+                names["floor_id"] = site.floor_id("own")
             if door.path.endswith("/events"):
                 site.send(key, "POST", f"/v1/tasks/{names['task_id']}/cancel")
             assert door.knock(site, key, names).status_code in (200, 202, 303, 409, 422), door

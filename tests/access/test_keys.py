@@ -16,8 +16,10 @@ from starlette.testclient import TestClient
 from tests.access.site import ADMIN_KEY
 from tests.outside.spans import Trace, as_request, calls_of, task_of
 from tests.support.books import ask
-from tests.support.cluster import free_port
+from tests.support.cluster import eventually, free_port
 from tierline import Client, ConfigError, Forbidden, InvalidRequest, NotFound
+from tierline.api.app import create_app
+from tierline.broker import Broker
 from tierline.store import policies
 from tierline.store.database import Database
 from tierline.store.sign_ins import start_session
@@ -136,6 +138,38 @@ def test_revoking_ends_streams_and_sessions(site):
         with pytest.raises(ConfigError, match="revoked"):
             list(events)
     assert [tab.get("/tasks").status_code for tab in (browser, other)] == [401, 401]
+
+
+def test_a_key_has_only_so_many_streams_open(site, monkeypatch):
+    monkeypatch.setattr("tierline.api.events.MAX_STREAMS_PER_KEY", 1)
+    path = f"/v1/tasks/{site.park('acme')['task_id']}/events"
+    key = site.new_key("submit")
+
+    def stream(key):
+        return site.http.stream("GET", path, headers={"Authorization": f"Bearer {key}"})
+
+    def status(key):
+        with stream(key) as response:
+            return response.status_code
+
+    with stream(key) as first:
+        lines = first.iter_lines()
+        assert next(lines).startswith("id: ")
+        assert (status(key), status(site.new_key("submit"))) == (429, 200)
+    eventually(lambda: status(key) == 200)
+
+
+def test_health_names_no_address_and_the_log_does(site, caplog):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        database, broker = Database(f"postgresql://{address}/none"), Broker(f"redis://{address}/0")
+        app = create_app(site.books.project, database, broker, ADMIN_KEY)
+        health = TestClient(app).get("/healthz")
+    assert health.status_code == 503
+    causes = [problem.partition(";")[0] for problem in health.json()["problems"]]
+    assert causes == ["cannot reach Postgres", "cannot reach Redis"]
+    assert address not in health.text and f"Redis at {address}" in caplog.text
 
 
 def test_a_known_scraper_still_hears_that_postgres_is_away(site):

@@ -11,6 +11,7 @@ from tierline.access import Caller
 from tierline.api.events import EventStreams
 from tierline.api.gate import METRICS_PATH, Gate
 from tierline.api.otlp import receive_traces
+from tierline.api.readiness import public_obstacles
 from tierline.api.responses import handle_errors, reply
 from tierline.api.rights import (
     Eraser,
@@ -25,8 +26,7 @@ from tierline.api.throttle import Throttle
 from tierline.broker import Broker
 from tierline.config.project import Project
 from tierline.dashboard.app import Dashboard
-from tierline.errors import InvalidRequest, NotFound, Unavailable
-from tierline.health import find_obstacles
+from tierline.errors import InvalidRequest, NotFound
 from tierline.metrics.scrape import CONTENT_TYPE, Scraper
 from tierline.store import retention, signals, submissions, tasks
 from tierline.store.backlog import Backlog
@@ -72,15 +72,7 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
 
     @app.get("/healthz")
     def health() -> Response:
-        if project.config.workflows:
-            obstacles = find_obstacles(project.config, database, broker)
-        else:
-            # Taking in traces needs no runner and no broker.
-            try:
-                database.value("SELECT 1")
-                obstacles = []
-            except Unavailable as error:
-                obstacles = [str(error)]
+        obstacles = public_obstacles(project.config, database, broker)
         return reply({"ready": not obstacles, "problems": obstacles}, 503 if obstacles else 200)
 
     @app.get(METRICS_PATH, response_class=Response)

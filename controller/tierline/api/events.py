@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from functools import partial
 from uuid import UUID
@@ -14,11 +15,13 @@ from tierline.broker import BROKER_ERRORS
 from tierline.config.model import Config
 from tierline.drafts import read_drafts
 from tierline.errors import Unavailable
+from tierline.limits import Overloaded
 from tierline.store.database import Database
 from tierline.store.keys import Keyring
 from tierline.store.tasks import EventPage, read_events
 from tierline.wire import to_json
 
+MAX_STREAMS_PER_KEY = 2000
 # Polled, because NOTIFY would make every step's commit queue on one lock in Postgres.
 _FASTEST_POLL_S = 0.05
 _SLOWEST_POLL_IN_A_CALL_S = 0.1
@@ -38,9 +41,27 @@ class EventStreams:
         self._events = Batcher(partial(read_events, database))
         self._drafts = Batcher(partial(read_drafts, redis))
         self._keys = Batcher(keyring.are_in_use)
+        self._open_by_key: Counter[bytes] = Counter()
 
-    async def follow(self, task_id: UUID, after_id: int, key_digest: bytes) -> AsyncIterator[str]:
-        """From the start or from `after_id`, until the task has ended or the key is revoked."""
+    def follow(self, task_id: UUID, after_id: int, key_digest: bytes) -> AsyncIterator[str]:
+        """From `after_id`, until the task has ended or the key is revoked. Raises Overloaded."""
+        if self._open_by_key[key_digest] >= MAX_STREAMS_PER_KEY:
+            raise Overloaded(
+                f"this key has {MAX_STREAMS_PER_KEY:,} event streams open; "
+                "close some, or poll the tasks instead"
+            )
+        return self._counted(self._frames(task_id, after_id, key_digest), key_digest)
+
+    async def _counted(self, frames: AsyncIterator[str], key_digest: bytes) -> AsyncIterator[str]:
+        # From its first read, since a stream that is never begun is never closed either.
+        self._open_by_key[key_digest] += 1
+        try:
+            async for frame in frames:
+                yield frame
+        finally:
+            self._open_by_key[key_digest] -= 1
+
+    async def _frames(self, task_id: UUID, after_id: int, key_digest: bytes) -> AsyncIterator[str]:
         feed = Feed(after_id, shows_drafts=self._shows_drafts)
         poll_s = _FASTEST_POLL_S
         spoke_at_s = key_checked_at_s = time.monotonic()
