@@ -230,7 +230,7 @@ def test_a_task_stops_at_its_limit_of_steps_whatever_it_catches(cluster, model):
     assert model.requests == []
 
 
-def test_a_file_past_a_limit_is_refused_unread(cluster, tmp_path, monkeypatch):
+def test_a_file_or_a_pipe_past_a_limit_is_refused_unparsed(cluster, tmp_path, monkeypatch):
     with (tmp_path / "large.csv").open("wb") as large:
         large.truncate(MAX_FILE_BYTES + 1)
     (tmp_path / "long.csv").write_text("a\n" * (MAX_LINES + 1))
@@ -244,10 +244,10 @@ def test_a_file_past_a_limit_is_refused_unread(cluster, tmp_path, monkeypatch):
     monkeypatch.setenv("TIERLINE_KEY", KEY)
     causes = {"large.csv": "is over 256 MiB", "long.csv": "lines", "bomb.xlsx": "unpacks to over"}
     for name, cause in causes.items():
-        refusal = (
-            CliRunner().invoke(submit_command, ["echo", "--file", str(tmp_path / name)]).exception
-        )
-        assert cause in str(refusal)
+        done = CliRunner().invoke(submit_command, ["echo", "--file", str(tmp_path / name)])
+        assert cause in str(done.exception)
+    piped = CliRunner().invoke(submit_command, ["echo", "--file", "-"], "a\n" * (MAX_LINES + 1))
+    assert "lines" in str(piped.exception)
 
 
 @pytest.mark.timeout(900)

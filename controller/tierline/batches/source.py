@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from tierline.batches.file_limits import require_small_enough
+from tierline.batches.file_limits import ZIP_START
 from tierline.batches.json_rows import read_json_rows
 from tierline.batches.rows import BadFile, Row
 from tierline.batches.table import Table, read_table
@@ -13,7 +13,6 @@ from tierline.errors import InvalidRequest
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
-_ZIP_START = b"PK\x03\x04"
 
 
 @dataclass(frozen=True)
@@ -33,10 +32,9 @@ def read_source(
     rows_are_arrays: bool = False,
 ) -> Source:
     """Raises InvalidRequest for what is wrong with the whole file."""
-    require_small_enough(path)
     content, notes = read_content(path), []
     try:
-        if content.startswith(_ZIP_START):
+        if content.startswith(ZIP_START):
             # openpyxl is slow to import.
             from tierline.batches.workbook import read_workbook
 

@@ -4,9 +4,11 @@ import codecs
 import io
 import re
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from tierline.batches.file_limits import MAX_FILE_BYTES, require_small_enough
 from tierline.errors import InvalidRequest
 
 # Stands for bytes that are not text. No sound text decodes to a lone surrogate.
@@ -44,12 +46,14 @@ class Text:
 def read_content(path: Path) -> bytes:
     """`-` is standard input."""
     try:
-        content = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InvalidRequest(f"cannot read {path}: {error.strerror}; check the path") from None
     for start, what in _OTHER_FORMATS.items():
         if content.startswith(start):
             raise InvalidRequest(f"{path} is {what}; save it as CSV, JSON Lines or plain xlsx")
+    require_small_enough(path, content)
     return content
 
 
