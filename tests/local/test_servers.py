@@ -14,7 +14,8 @@ from tests.local.support import eventually, family, kill_9, sql, survivors
 from tierline.errors import ConfigError, Unavailable
 from tierline.local import conda
 from tierline.local.datadir import find_data_dir
-from tierline.local.servers import PrivateServers, describe, discard
+from tierline.local.programs import POSTGRES, REDIS
+from tierline.local.servers import PrivateServers, describe, discard, outside_url
 
 
 def mode(path):
@@ -45,6 +46,16 @@ def test_servers_are_durable_and_unprivileged(servers):
     assert redis.from_url(servers.broker_url).info()["aof_enabled"] == 1
     for server in (servers.postgres, servers.redis):
         assert psutil.Process(server.pid).username() not in ("root", "nobody")
+
+
+def test_exported_private_urls_are_not_taken_for_the_users_own(servers, shared_dir, monkeypatch):
+    for kind, server in ((POSTGRES, servers.postgres), (REDIS, servers.redis)):
+        monkeypatch.setenv(kind.url_variable, server.url)
+        assert outside_url(shared_dir, kind) is None
+        assert outside_url(shared_dir.with_name("another project"), kind) == server.url
+        theirs = server.url.replace(urlsplit(server.url).password, "theirs")
+        monkeypatch.setenv(kind.url_variable, theirs)
+        assert outside_url(shared_dir, kind) == theirs
 
 
 def test_servers_listen_on_loopback_only(servers):

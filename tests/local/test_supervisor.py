@@ -58,9 +58,8 @@ def test_restarts_slow_down_to_a_cap_and_recover():
 
 
 def test_stop_kills_a_child_that_ignores_sigterm_and_its_children(supervisor, tmp_path):
-    shell(supervisor, "trap '' TERM; env -i sleep 300 & touch ready; wait", tmp_path)
-    eventually((tmp_path / "ready").exists)
-    worker = psutil.Process(supervisor.pids()["worker"])
+    shell(supervisor, "trap '' TERM; env -i sleep 300 & echo pid $$; wait", tmp_path)
+    worker = psutil.Process(int(eventually(lambda: supervisor.logged("pid "))["worker"]))
     processes = [worker, *worker.children()]
     assert len(processes) == 2
     supervisor.stop(grace_s=0.1)

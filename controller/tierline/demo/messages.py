@@ -10,7 +10,7 @@ from tierline.config import environment
 from tierline.demo.setup import EMBEDDING_MODEL, LOCAL_MODEL, STAND_IN_MODEL, PaidApi
 from tierline.reports.figures import usd
 
-_SETTINGS = (environment.CONFIG, environment.DATABASE_URL, environment.URL)
+_SETTINGS = (environment.CONFIG, environment.DATABASE_URL, environment.URL, "TIERLINE_KEY")
 
 
 def introduction(paid: PaidApi | None) -> str:

@@ -29,8 +29,6 @@ def read_tickets(stack: Stack, client: Client) -> list[Any]:
     for row in rows:
         if row.problem:
             raise InvalidRequest(f"{path}:{row.line}: {row.problem}")
-    if not rows:
-        raise InvalidRequest(f"{path} has no tickets; add some, or delete it to get the samples")
     return [row.input for row in rows]
 
 

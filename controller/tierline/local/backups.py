@@ -11,7 +11,7 @@ from tierline.config import environment
 from tierline.errors import ConfigError, Conflict, InvalidRequest
 from tierline.local import datadir, programs
 from tierline.local.postgres import data_major, remembered_url
-from tierline.local.servers import PrivateServers
+from tierline.local.servers import PrivateServers, is_private_url
 from tierline.local.state import is_running, open_private, project_lock
 from tierline.store.database import Database
 from tierline.store.migrate import migrate
@@ -64,8 +64,7 @@ def _private_url(state_dir: Path) -> str | None:
     url = remembered_url(data_dir) if data_dir else None
     name = environment.DATABASE_URL
     in_use = os.environ.get(name) or (url and environment.saved_settings(state_dir).get(name))
-    # By password, since the port may have changed.
-    if in_use and not (url and f":{urlsplit(url).password}@" in in_use):
+    if in_use and not (url and is_private_url(state_dir, programs.POSTGRES, in_use)):
         raise ConfigError(
             f"this is for the private Postgres of `tierline up`, and {name} names another; "
             "use pg_dump and pg_restore on that one, as docs/backup.md shows"

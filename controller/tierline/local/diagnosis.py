@@ -1,7 +1,6 @@
 """The checks behind `tierline doctor`. None changes anything or pays for a call."""
 
 import json
-import os
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,7 +14,7 @@ from tierline.config.project import Project
 from tierline.errors import Forbidden, TierlineError, Unavailable
 from tierline.health import find_obstacles
 from tierline.local import servers
-from tierline.local.programs import Finding
+from tierline.local.programs import POSTGRES, REDIS, Finding
 from tierline.local.state import is_running
 from tierline.local.workers import worker_command
 from tierline.store.database import Database
@@ -43,12 +42,12 @@ def diagnose(*, is_thorough: bool = False) -> Iterator[Finding]:
         yield _check(f"webhook {name}", partial(_check_secret, project, name))
 
     state_dir = environment.state_dir(project.path)
-    outside = [bool(os.environ.get(n)) for n in (environment.DATABASE_URL, environment.BROKER_URL)]
+    outside = [servers.outside_url(state_dir, kind) for kind in (POSTGRES, REDIS)]
     if is_running(state_dir) or all(outside):
         yield from _check_services(project, is_thorough)
         return
-    for is_outside, finding in zip(outside, servers.describe(state_dir), strict=True):
-        if not is_outside:
+    for url, finding in zip(outside, servers.describe(state_dir), strict=True):
+        if not url:
             yield finding
     yield Finding("services", True, "not running; `tierline up` starts them")
 

@@ -21,6 +21,10 @@ class Endpoint:
     password: str = field(repr=False)
 
 
+def endpoint_path(data_dir: Path, server_name: str) -> Path:
+    return data_dir / f"{server_name.lower()}.json"
+
+
 def read_endpoint(path: Path) -> Endpoint | None:
     try:
         return Endpoint(**json.loads(path.read_text()))

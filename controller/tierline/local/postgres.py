@@ -12,7 +12,7 @@ from tierline.errors import ConfigError
 from tierline.local import processes, programs
 from tierline.local.account import hand_over
 from tierline.local.children import Command
-from tierline.local.endpoints import HOST, Endpoint, read_endpoint
+from tierline.local.endpoints import HOST, Endpoint, endpoint_path, read_endpoint
 from tierline.local.server import Server
 from tierline.local.state import write_private
 
@@ -42,7 +42,7 @@ def data_major(data_dir: Path) -> int | None:
 
 def remembered_url(data_dir: Path) -> str | None:
     """Where a project's Postgres last listened, if it has any data."""
-    endpoint = read_endpoint(data_dir / "postgres.json")
+    endpoint = read_endpoint(endpoint_path(data_dir, programs.POSTGRES.name))
     return _url_of(endpoint) if endpoint and data_major(data_dir) else None
 
 

@@ -14,7 +14,7 @@ from tierline.local import programs
 from tierline.local.account import Account
 from tierline.local.backoff import Backoff
 from tierline.local.children import Child, Children, Command
-from tierline.local.endpoints import is_free, settle_endpoint
+from tierline.local.endpoints import endpoint_path, is_free, settle_endpoint
 from tierline.local.logs import Log
 from tierline.local.signals import uninterrupted
 
@@ -52,7 +52,7 @@ class Server(ABC):
             self.kind, self._required_major(), site.children, install_log, site.say
         ).path
         self._clear_remains()
-        self._endpoint = settle_endpoint(site.data_dir / f"{name}.json")
+        self._endpoint = settle_endpoint(endpoint_path(site.data_dir, name))
 
     @property
     @abstractmethod

@@ -1,5 +1,6 @@
 """A project's private Postgres and Redis, started and stopped together."""
 
+import os
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from tierline.errors import ConfigError, Unavailable, one_line
 from tierline.local import datadir, programs
 from tierline.local.account import server_account
 from tierline.local.children import Children
+from tierline.local.endpoints import endpoint_path, read_endpoint
 from tierline.local.postgres import PostgresServer, data_major
 from tierline.local.redis import RedisServer
 from tierline.local.server import Server, Site
@@ -106,6 +108,22 @@ class PrivateServers:
         if server_class not in self._servers:
             raise RuntimeError(f"no private {server_class.kind.name} was started")
         return self._servers[server_class]
+
+
+def outside_url(state_dir: Path, kind: programs.Kind) -> str | None:
+    """Of the user's own server, if the environment names one.
+
+    After `export $(tierline env)` it names the private one, which is still Tierline's to start.
+    """
+    url = os.environ.get(kind.url_variable)
+    return url if url and not is_private_url(state_dir, kind, url) else None
+
+
+def is_private_url(state_dir: Path, kind: programs.Kind, url: str) -> bool:
+    """By password, since the port may have changed."""
+    data_dir = datadir.find_data_dir(state_dir)
+    endpoint = read_endpoint(endpoint_path(data_dir, kind.name)) if data_dir else None
+    return endpoint is not None and f":{endpoint.password}@" in url
 
 
 def describe(state_dir: Path) -> list[programs.Finding]:

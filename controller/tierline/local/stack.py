@@ -15,7 +15,8 @@ from tierline.config import environment
 from tierline.config.project import Project
 from tierline.errors import ConfigError, Unavailable
 from tierline.local.fetching import fetch_models
-from tierline.local.servers import PrivateServers
+from tierline.local.programs import POSTGRES, REDIS
+from tierline.local.servers import PrivateServers, outside_url
 from tierline.local.state import project_lock
 from tierline.local.supervisor import Supervisor
 from tierline.local.workers import WORKER_ENV, python_module, worker_command
@@ -93,8 +94,8 @@ def running_stack(
         if any(tier.has_workers for tier in project.config.tiers.values()):
             fetch_models(project.file.path)
 
-        database_url = os.environ.get(environment.DATABASE_URL)
-        broker_url = os.environ.get(environment.BROKER_URL)
+        database_url = outside_url(state_dir, POSTGRES)
+        broker_url = outside_url(state_dir, REDIS)
         servers = PrivateServers(
             state_dir, postgres=not database_url, redis=not broker_url, say=say
         )
@@ -110,8 +111,13 @@ def running_stack(
             or secrets.token_hex(24),
         }
         database = running.enter_context(closing(Database(settings[environment.DATABASE_URL])))
-        migrate(database)
         broker = Broker(settings[environment.BROKER_URL])
+        # They may have been exported for another project.
+        if database_url:
+            say(f"Using the Postgres at {database.address}, as {environment.DATABASE_URL} says")
+        if broker_url:
+            say(f"Using the Redis at {broker.address}, as {environment.BROKER_URL} says")
+        migrate(database)
         broker.ping()
         environment.save_settings(state_dir, settings)
 

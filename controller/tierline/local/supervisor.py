@@ -84,12 +84,6 @@ class Supervisor:
             lines = {name: service.log.last_line(mark) for name, service in self._services.items()}
         return {name: line.partition(mark)[2] for name, line in lines.items() if mark in line}
 
-    def pids(self) -> dict[str, int]:
-        """The pid of each child that is now alive, by name."""
-        with self._guard:
-            children = {name: service.child for name, service in self._services.items()}
-            return {name: child.popen.pid for name, child in children.items() if child.alive}
-
     def stop(self, grace_s: float = 10) -> None:
         """SIGTERM to every child, then SIGKILL to what is left. Ctrl-C cuts the grace short."""
         with uninterrupted() as waiting, self._guard:
