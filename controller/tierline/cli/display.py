@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+import click
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -40,6 +41,11 @@ def print_table(
     for row in rows:
         table.add_row(*(Text("" if cell is None else harmless(cell)) for cell in row))
     Console(width=table_width()).print(table)
+
+
+def print_diff(lines: Iterable[str]) -> None:
+    for line in lines:
+        click.secho(harmless(line), fg={"-": "red", "+": "green"}.get(line[:1]))
 
 
 def table_width() -> int:

@@ -48,11 +48,10 @@ def plan(bench_path: Path | None, as_json: bool, **flags: Any) -> None:
     came from.
     """
     from tierline.cli.plan_view import print_plan
+    from tierline.cli.reading import read_only_database
     from tierline.config.project import Project
     from tierline.planning.bench_file import read_bench
     from tierline.planning.build import build_plan
-    from tierline.store.revisions import require_current_schema
-    from tierline.store.snapshot import snapshot
     from tierline.wire import to_json
 
     given = read_inputs({k.replace("_", "-"): v for k, v in flags.items() if v is not None})
@@ -66,8 +65,7 @@ def plan(bench_path: Path | None, as_json: bool, **flags: Any) -> None:
     config = Project(path).config if path else None
     if given.is_stored:
         try:
-            with snapshot(environment.setting(environment.DATABASE_URL)) as database:
-                require_current_schema(database)
+            with read_only_database() as database:
                 figures = build_plan(given, config, database, bench)
         except Unavailable as error:
             raise Unavailable(f"{error}. {_OR_FLAGS}") from None

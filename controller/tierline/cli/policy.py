@@ -1,7 +1,6 @@
 """`tierline policy`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 import click
 
@@ -12,9 +11,6 @@ from tierline.cli.policy_replay import replay
 from tierline.cli.policy_status import status
 from tierline.cli.policy_tune import tune
 from tierline.errors import InvalidRequest
-
-if TYPE_CHECKING:
-    from tierline.config.policy_check import Problem
 
 _note_option = click.option("--note", metavar="TEXT", help="Why; kept in the history.")
 
@@ -37,6 +33,7 @@ def check(file: str | None, as_json: bool) -> None:
 
     FILE is the config's policy unless given. The exit status is 1 if anything is found.
     """
+    from tierline.cli.display import harmless
     from tierline.cli.policy_sources import Sources
     from tierline.config.policy_check import check_policy
 
@@ -46,7 +43,7 @@ def check(file: str | None, as_json: bool) -> None:
     if as_json:
         _print_json({"version": source.policy.version, "problems": [*map(asdict, problems)]})
     elif problems:
-        _print_problems(problems, err=False)
+        click.echo(harmless("\n".join(map(str, problems))))
     else:
         click.echo(f"{source.policy.version}: no problems found")
     if problems:
@@ -65,18 +62,13 @@ def apply(file: str | None, force: bool, note: str | None, as_json: bool) -> Non
     FILE is the config's policy unless given.
     """
     from tierline.cli.policy_sources import Sources
-    from tierline.config.policy_check import check_policy
     from tierline.store.policies import apply_policy, current_version
 
     sources = Sources()
-    source = sources.file(file)
-    problems = check_policy(sources.project, source)
-    _print_problems(problems, err=True)
-    if problems and not force:
-        raise InvalidRequest("the policy was not applied; mend the above, or add --force")
+    new = sources.checked(file, "the policy was not applied", force=force)
     previous = current_version(sources.database)
-    apply_policy(sources.database, source.policy, sources.configs_policy(), note)
-    _print_change(source.policy.version, previous, as_json)
+    apply_policy(sources.database, new, sources.configs_policy(), note)
+    _print_change(new.version, previous, as_json)
 
 
 @policy.command()
@@ -142,7 +134,7 @@ def diff(a: str | None, b: str | None, as_json: bool) -> None:
 
     With one, compare the version in force with it; with none, with the config's policy.
     """
-    from tierline.cli.display import harmless
+    from tierline.cli.display import print_diff
     from tierline.cli.policy_sources import Found, Sources
     from tierline.config.policy_text import diff_lines
 
@@ -156,8 +148,7 @@ def diff(a: str | None, b: str | None, as_json: bool) -> None:
     if as_json:
         _print_json({"from": old.version, "to": new.version, "diff": lines})
         return
-    for line in lines or [f"No difference: both are {old.version}."]:
-        click.secho(harmless(line), fg={"-": "red", "+": "green"}.get(line[:1]))
+    print_diff(lines or [f"No difference: both are {old.version}."])
 
 
 @policy.command()
@@ -178,13 +169,6 @@ def show(name: str | None, as_json: bool) -> None:
         click.echo(sources.shipped_text(name), nl=False)
     else:
         click.echo(f"# {found.version}\n{as_yaml(found.policy)}", nl=False)
-
-
-def _print_problems(problems: "list[Problem]", *, err: bool) -> None:
-    from tierline.cli.display import harmless
-
-    for problem in problems:
-        click.echo(harmless(problem), err=err)
 
 
 def _print_change(version: str, previous: str | None, as_json: bool) -> None:

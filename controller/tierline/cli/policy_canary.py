@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tierline.cli.options import config_option, json_option
+from tierline.cli.options import config_option, json_option, read_share
 from tierline.errors import InvalidRequest, NotFound, suggest
 
 if TYPE_CHECKING:
@@ -63,20 +63,13 @@ def start(
     as_json: bool,
 ) -> None:
     """Check a policy and give it a share of new tasks."""
-    from tierline.cli.display import harmless
     from tierline.cli.policy_sources import Sources
-    from tierline.config.policy_check import check_policy
     from tierline.store.canary import start_canary
 
     part, allowed = _share(share), _tolerances(tolerances)
     deadline_s = _seconds("--deadline", deadline)
     sources = Sources()
-    source = sources.file(file)
-    problems = check_policy(sources.project, source)
-    for problem in problems:
-        click.echo(harmless(problem), err=True)
-    if problems and not force:
-        raise InvalidRequest("the canary was not started; mend the above, or add --force")
+    candidate = sources.checked(file, "the canary was not started", force=force)
     if wait is None:
         silence_s = max((flow.resolved_after_s or 0 for flow in sources.project.catalog), default=0)
         wait_s = max(_SHORTEST_WAIT_S, silence_s + deadline_s)
@@ -84,7 +77,7 @@ def start(
         wait_s = _seconds("--wait", wait)
     start_canary(
         sources.database,
-        source.policy,
+        candidate,
         part,
         deadline_s=deadline_s,
         wait_s=wait_s,
@@ -92,7 +85,7 @@ def start(
         file=sources.configs_policy(),
         note=note,
     )
-    _warn_of_new_floors(sources.database, source.policy)
+    _warn_of_new_floors(sources.database, candidate)
     _show(sources.database, None, as_json)
 
 
@@ -196,16 +189,8 @@ def _show(database: "Database", number: int | None, as_json: bool, in_full: bool
             print_comparison(found)
 
 
-def _part(written: str) -> float:
-    """10% or 0.1; NaN for anything else."""
-    try:
-        return float(written[:-1]) / 100 if written.endswith("%") else float(written)
-    except ValueError:
-        return math.nan
-
-
 def _share(written: str) -> float:
-    if not 0.001 <= (share := _part(written)) <= 0.99:
+    if not 0.001 <= (share := read_share(written)) <= 0.99:
         raise InvalidRequest(f"{written!r} is not a share from 0.1% to 99%; write it as 10% or 0.1")
     return share
 
@@ -233,10 +218,10 @@ def _tolerances(written: tuple[str, ...]) -> "Tolerances":
             raise InvalidRequest(f"--tolerance: unknown measure {name!r}; {fix}")
         # A bare 5 is more likely a slip for 5% than a wish for 500%.
         limit = math.inf if name in ("cost", "latency") and amount.endswith("%") else 1
-        if amount != "off" and not 0 <= _part(amount) < limit:
+        if amount != "off" and not 0 <= read_share(amount) < limit:
             raise InvalidRequest(
                 f"--tolerance: {amount!r} is no tolerance for {name}; "
                 f"write {name}=5%, {name}=0.05 or {name}=off"
             )
-        given[name] = None if amount == "off" else _part(amount)
+        given[name] = None if amount == "off" else read_share(amount)
     return Tolerances(**given)

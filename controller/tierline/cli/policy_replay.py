@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tierline.cli.options import config_option, json_option
-from tierline.cli.selection_options import DAY, MONTH, F, read_selection
+from tierline.cli.options import config_option, json_option, together
+from tierline.cli.selection_options import period_options, read_selection
 from tierline.errors import InvalidRequest
 from tierline.reports.selection import GROUP
 
@@ -15,10 +15,8 @@ if TYPE_CHECKING:
     from tierline.config.model import Config
     from tierline_policies.replay.history import History
 
-_OPTIONS = (
-    click.option("--month", type=MONTH, metavar="YYYY-MM", help="One month."),
-    click.option("--since", type=DAY, metavar="YYYY-MM-DD", help="The first day."),
-    click.option("--until", type=DAY, metavar="YYYY-MM-DD", help="The last day."),
+history_options = together(
+    period_options,
     *(click.option(f"--{name.replace('_', '-')}", metavar="NAME") for name in GROUP),
     click.option(
         "--rework-usd",
@@ -44,23 +42,14 @@ _OPTIONS = (
 )
 
 
-def history_options(command: F) -> F:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
-
-
 def read_history(config: "Config", flags: dict[str, Any]) -> "History":
-    from tierline.config import environment
+    from tierline.cli.reading import read_only_database
     from tierline.store.history import load_history
-    from tierline.store.revisions import require_current_schema
-    from tierline.store.snapshot import snapshot
 
     if math.isnan(flags["rework_usd"] or 0):
         raise InvalidRequest("--rework-usd is not a number; give an amount, such as 2.50")
     selection = read_selection(defaultdict(lambda: None, flags))
-    with snapshot(environment.setting(environment.DATABASE_URL)) as database:
-        require_current_schema(database)
+    with read_only_database() as database:
         return load_history(
             database, config, selection, most_tasks=flags["max_tasks"], seed=flags["seed"]
         )

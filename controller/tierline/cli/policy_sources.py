@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import click
 import yaml
 
+from tierline.cli.display import harmless
 from tierline.config import environment
+from tierline.config.policy_check import check_policy
 from tierline.config.project import PolicyFile, Project
 from tierline.config.shipped import SHIPPED, shipped_text
 from tierline.config.yaml_file import YamlFile
@@ -54,6 +57,16 @@ class Sources:
         if not Path(name).is_file():
             raise _no_such_file(name)
         return self.project.read_policy(Path(name))
+
+    def checked(self, name: str | None, refusal: str, *, force: bool) -> Policy:
+        """Prints what `policy check` finds and, unless forced, raises InvalidRequest for it."""
+        source = self.file(name)
+        problems = check_policy(self.project, source)
+        for problem in problems:
+            click.echo(harmless(problem), err=True)
+        if problems and not force:
+            raise InvalidRequest(f"{refusal}; mend the above, or add --force")
+        return source.policy
 
     def any(self, name: str | None) -> Found:
         """With no name, the version in force."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tierline.cli.options import config_option, json_option
+from tierline.cli.options import config_option, json_option, read_share
 from tierline.cli.policy_replay import history_options, read_history
 from tierline.errors import InvalidRequest, NotFound, suggest
 
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("file", required=False)
 @config_option
-@click.option("--min-accuracy", type=float, metavar="SHARE", help="Against unbiased labels.")
-@click.option("--max-loss", type=float, metavar="SHARE", help="Below the strong tier's accuracy.")
-@click.option("--min-agreement", type=float, metavar="SHARE", help="With the strong tier.")
+@click.option("--min-accuracy", metavar="SHARE", help="Against unbiased labels.")
+@click.option("--max-loss", metavar="SHARE", help="Below the strong tier's accuracy.")
+@click.option("--min-agreement", metavar="SHARE", help="With the strong tier.")
 @click.option("--p95", metavar="TIME", help="A task's latency budget, such as 2s.")
 @click.option("--strong", metavar="TIER", help="[default: the baseline tier, else the dearest]")
 @click.option("--step", metavar="NAME", help="Tune only this step.")
@@ -92,11 +92,11 @@ def _floor(flags: dict[str, Any]) -> "Floor":
     given = {name: flags[name] for name in MEASURES if flags[name] is not None}
     if len(given) != 1:
         raise InvalidRequest("give exactly one of --min-accuracy, --max-loss and --min-agreement")
-    [(name, level)] = given.items()
-    if not 0 < level < 1:
+    [(name, written)] = given.items()
+    if not 0 < (level := read_share(written)) < 1:
         flag = f"--{name.replace('_', '-')}"
-        raise InvalidRequest(f"{flag} {level:g} is not between 0 and 1; write 90% as 0.9")
-    return Floor.model_validate(given)
+        raise InvalidRequest(f"{flag} {written} is not between 0 and 1; write 90% as 0.9")
+    return Floor.model_validate({name: level})
 
 
 def _milliseconds(text: str | None) -> float | None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from tierline.cli.display import harmless, percent, print_table
+from tierline.cli.display import harmless, percent, print_diff, print_table
 from tierline.cli.policy_replay_view import dollars, print_notes, print_replay
 from tierline.reports.figures import duration
 from tierline_policies.replay.notes import MEASURE_NAMES
@@ -19,8 +19,8 @@ def print_tuning(result: dict[str, Any]) -> None:
     if result["held_out"]:
         print_replay(result["held_out"], tasks_are="held-out tasks")
     print_notes(result["notes"])
-    for line in ["", *result["diff"]] if result["diff"] else []:
-        click.secho(harmless(line), fg={"-": "red", "+": "green"}.get(line[:1]))
+    if result["diff"]:
+        print_diff(["", *result["diff"]])
     click.echo("\n" * bool(result["steps"] or result["notes"]) + harmless(result["message"]))
     if written := result["written"]:
         click.echo(f"Wrote {written}. Nothing is applied until `tierline policy apply {written}`.")

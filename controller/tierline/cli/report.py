@@ -8,7 +8,6 @@ import click
 
 from tierline.cli.options import config_option, json_option
 from tierline.cli.selection_options import read_selection, selection_options
-from tierline.config import environment
 from tierline.errors import InvalidRequest
 from tierline.reports.kinds import KINDS
 
@@ -31,6 +30,7 @@ def report(
 ) -> None:
     """Cost per resolved task, and where the money and the time went."""
     from tierline.cli.latency_view import print_latency
+    from tierline.cli.reading import read_only_database
     from tierline.cli.report_view import print_report, print_review
     from tierline.reports import review as reviews
     from tierline.reports.csv_text import write_csv
@@ -38,8 +38,6 @@ def report(
     from tierline.reports.latency import latency_report
     from tierline.reports.report import build_report
     from tierline.reports.summary import columns_of, kind_for
-    from tierline.store.revisions import require_current_schema
-    from tierline.store.snapshot import snapshot
     from tierline.wire import to_json
 
     form = "json" if as_json else form
@@ -51,8 +49,7 @@ def report(
         selection = replace(selection, by=(*selection.by, *kind.dimensions))
     if form == "table" and not (selection.by or latency):
         selection = replace(selection, by=("month",) if review else kind.usual_by)
-    with snapshot(environment.setting(environment.DATABASE_URL)) as database:
-        require_current_schema(database)
+    with read_only_database() as database:
         if review:
             figures = reviews.review(database, selection)
         elif latency:

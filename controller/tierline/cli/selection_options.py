@@ -1,15 +1,13 @@
 """The options that pick a report's rows, which `report` and `export` share."""
 
-from collections.abc import Callable
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
+from tierline.cli.options import together
 from tierline.errors import InvalidRequest
 from tierline.reports.selection import Selection, last_day_of
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Date(click.DateTime):
@@ -23,26 +21,23 @@ class _Date(click.DateTime):
 MONTH = _Date(["%Y-%m"])
 DAY = _Date(["%Y-%m-%d"])
 _FILTERS = ("tenant", "feature", "workflow", "policy_version", "step", "tier", "model")
-_OPTIONS = (
+period_options = together(
+    click.option("--month", type=MONTH, metavar="YYYY-MM", help="One month."),
+    click.option("--since", type=DAY, metavar="YYYY-MM-DD", help="The first day."),
+    click.option("--until", type=DAY, metavar="YYYY-MM-DD", help="The last day."),
+)
+selection_options = together(
     click.option(
         "--by",
         metavar="NAMES",
         help="Group by these, with commas between: day, week, month, quarter, tenant, feature, "
         "workflow, policy_version, step, tier, model, provider, kind, machine, hop.",
     ),
-    click.option("--month", type=MONTH, metavar="YYYY-MM", help="One month."),
-    click.option("--since", type=DAY, metavar="YYYY-MM-DD", help="The first day."),
-    click.option("--until", type=DAY, metavar="YYYY-MM-DD", help="The last day."),
+    period_options,
     *(click.option(f"--{name.replace('_', '-')}", metavar="NAME") for name in _FILTERS),
     click.option("--currency", metavar="CODE", help="Also in this currency, at imported rates."),
     click.option("--baseline", metavar="TIER", help="Estimate savings against this tier."),
 )
-
-
-def selection_options(command: F) -> F:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
 
 
 def read_selection(flags: dict[str, Any]) -> Selection:

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
+from tierline.cli.options import together
 from tierline.errors import InvalidRequest
 
-_Command = TypeVar("_Command", bound=Callable[..., Any])
-
-_READING_OPTIONS = (
+reading_options = together(
     click.option("--sheet", metavar="NAME", help="The workbook's sheet."),
     click.option("--encoding", help="The file's encoding.  [default: UTF-8, UTF-16 or cp1252]"),
     click.option("--decimal", type=click.Choice(["point", "comma"]), help="Settles 1.200."),
@@ -24,15 +23,8 @@ _column_option = click.option(
 )
 
 
-def reading_options(command: _Command) -> _Command:
-    """Gives the command `sheet`, `encoding`, `decimal` and `dates`."""
-    for option in reversed(_READING_OPTIONS):
-        command = option(command)
-    return command
-
-
 def table_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds --column to those, and gives the command all as `table`, for `read_sheet`."""
+    """Adds --column to `reading_options`, and gives the command all as `table`."""
 
     @wraps(command)
     def with_table(**flags: Any) -> None:

@@ -61,6 +61,7 @@ def list_tasks(limit: int, refused: bool, as_json: bool, **filters: str | None) 
                 )
                 for row in rows
             ],
+            unbroken="id",
         )
 
 

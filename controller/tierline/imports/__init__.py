@@ -1,1 +1,1 @@
-"""Turns the rows of a table file into outcomes and exchange rates."""
+"""Imports outcomes, exchange rates, providers' bills and labelled history."""

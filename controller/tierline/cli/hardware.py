@@ -1,45 +1,12 @@
-"""`tierline close`, `tierline hardware` and `tierline finance-role`."""
+"""`tierline hardware`."""
 
-import re
 from datetime import datetime
 
 import click
 
-from tierline.cli.options import config_option, json_option
-from tierline.cli.selection_options import DAY, MONTH
+from tierline.cli.options import config_option
+from tierline.cli.selection_options import DAY
 from tierline.errors import InvalidRequest
-
-
-@click.command()
-@config_option
-@click.argument("month", type=MONTH, metavar="YYYY-MM")
-@click.option("--early", is_flag=True, help="Close a month that has not ended.")
-@json_option
-def close(month: datetime, early: bool, as_json: bool) -> None:
-    """Freeze a month's chargeback, and keep a snapshot of its unit costs. It cannot be undone."""
-    from tierline.cli.report_view import print_report
-    from tierline.reports.figures import usd
-    from tierline.reports.kinds import CLOSED
-    from tierline.reports.report import build_report
-    from tierline.reports.selection import Selection
-    from tierline.store.migrate import open_database
-    from tierline.store.periods import close_month
-    from tierline.wire import to_json
-
-    database = open_database()
-    period, is_new = close_month(database, month.date(), early=early)
-    if as_json:
-        return click.echo(to_json(dict(period) | {"already_closed": not is_new}, indent=2))
-    click.echo(
-        f"{month:%Y-%m} {'is now' if is_new else 'was already'} closed, at "
-        f"{usd(period['cost_usd'])} in {period['charges']:,} charges. "
-        "What comes later is posted in the open month."
-    )
-    selection = Selection(["feature"], month.date(), month.date())
-    if (figures := build_report(database, CLOSED, selection))["rows"]:
-        click.echo("\nUnit costs of the tasks submitted in it, as they stood:")
-        print_report(figures, CLOSED, selection)
-    return None
 
 
 @click.group()
@@ -112,17 +79,3 @@ def scale(machine: str, instances: int, since: str | None) -> None:
     for change in later:
         local = change["since"].astimezone(ZoneInfo(config.timezone))
         click.echo(f"A later record stands: {change['instances']} from {local:%Y-%m-%dT%H:%M:%S}.")
-
-
-@click.command("finance-role")
-@config_option
-@click.argument("name", default="tierline_finance")
-@click.option("--new-password", is_flag=True, help="Replace the password of a role made before.")
-def finance_role(name: str, new_password: bool) -> None:
-    """Make a Postgres login that reads `finance` and sees no prompt, and print its URL."""
-    from tierline.store.finance_role import create_finance_role
-    from tierline.store.migrate import open_database
-
-    if not re.fullmatch(r"[\w.-]{1,63}", name, re.ASCII):
-        raise InvalidRequest(f"'{name}' cannot name a role; use up to 63 letters, digits and _")
-    click.echo(create_finance_role(open_database(), name, new_password=new_password))

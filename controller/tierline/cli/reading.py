@@ -1,0 +1,16 @@
+"""The database, for commands that only read it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tierline.config import environment
+from tierline.store.revisions import require_current_schema
+from tierline.store.snapshot import Reader, snapshot
+
+
+@contextmanager
+def read_only_database() -> Iterator[Reader]:
+    """As of one moment, once its schema is known to be this release's."""
+    with snapshot(environment.setting(environment.DATABASE_URL)) as database:
+        require_current_schema(database)
+        yield database
