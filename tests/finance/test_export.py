@@ -14,10 +14,12 @@ import pytest
 from openpyxl import Workbook, load_workbook
 
 from tests.finance.ledgers import HOSTILE, fill_with_every_kind
-from tests.support.books import Books
+from tests.support.books import Books, ask
 from tierline.errors import Unavailable
-from tierline.exports import focus, ledger, workbook
+from tierline.exports import focus, tables, workbook
+from tierline.exports.books import open_books as open_snapshot
 from tierline.exports.cells import make_cell
+from tierline.exports.ledger import Ledger
 from tierline.exports.output import save_csv
 from tierline.reports.selection import Selection
 
@@ -67,9 +69,12 @@ def test_csv_has_the_whole_cost_report_and_a_header_when_empty(books):
     assert list(rows[0]) == list(reported[0])
     assert [row["cost_usd"] for row in rows] == [row["cost_usd"] for row in reported]
     assert "'=HYPERLINK(\"x\");'=1+1" in [row["feature"] for row in rows]
-    for name in ("cost", "budgets"):
-        empty = books.cli("export", "-o", "-", "--of", name, "--month", "2001-01").stdout
-        assert empty.strip().split(",") == list(as_csv(books, "--of", name)[0])
+    for flags in ("--of cost --currency EUR", "--of budgets --by month", "--of spend"):
+        with_rows = ("--month", "2020-03") if "EUR" in flags else ()
+        header = list(as_csv(books, *flags.split(), *with_rows)[0])
+        for command in (("export", "-o", "-"), ("report", "--format", "csv")):
+            empty = books.cli(*command, *flags.split(), "--month", "2001-01").stdout
+            assert empty.strip().split(",") == header
 
 
 def test_csv_of_charges_is_the_ledger(books):
@@ -85,7 +90,8 @@ def test_csv_of_charges_is_the_ledger(books):
 
 
 def test_charges_come_from_a_cursor_on_one_snapshot(books):
-    with ledger.open_ledger(books.database, Selection()) as opened:
+    with open_snapshot(books.database) as snapshot:
+        opened = Ledger(snapshot, Selection())
         books.outcome(books.value("SELECT id FROM tierline.tasks"), human_minutes=1)
         rows = opened.charges()
         last = books.sql("SELECT query FROM pg_stat_activity WHERE state = 'idle in transaction'")
@@ -120,6 +126,20 @@ def test_the_workbook(books):
     assert charges[0]["Incurred at"].value == datetime(2020, 3, 10, 13)
     assert HOSTILE in [row["Feature"].value for row in charges]
     assert not any(cell.data_type == "f" for sheet in book for row in sheet.rows for cell in row)
+
+
+def test_sheets_agree_while_tasks_go_on(open_books, monkeypatch):
+    books, build_report = open_books(), tables.build_report
+
+    def after_another_task(*arguments):
+        books.run(ask("hard"))
+        return build_report(*arguments)
+
+    books.run(ask("hard"))
+    monkeypatch.setattr(tables, "build_report", after_another_task)
+    book = as_workbook(books, "--of", "cost", "--of", "chargeback", "--of", "charges")
+    totals = [records(sheet)[-1]["Cost (USD)"].value for sheet in book.worksheets[1:]]
+    assert totals == [0.0028] * 3
 
 
 def test_a_workbook_of_a_selection(books):
@@ -185,8 +205,8 @@ def test_losing_the_database_midway_leaves_the_old_file(books, tmp_path):
         yield from charges
 
     (file := tmp_path / "old.csv").write_text("old")
-    with pytest.raises(Unavailable), ledger.open_ledger(books.database, Selection()) as opened:
-        save_csv(file, ["charge_id"], rows(opened), for_excel=True)
+    with pytest.raises(Unavailable), open_snapshot(books.database) as snapshot:
+        save_csv(file, ["charge_id"], rows(Ledger(snapshot, Selection())), for_excel=True)
     assert list(tmp_path.iterdir()) == [file] and file.read_text() == "old"
 
 

@@ -10,7 +10,9 @@ import pytest
 
 from tests.finance.focus_validator import validate
 from tests.finance.ledgers import HOSTILE, fill_with_every_kind
-from tests.support.books import Books
+from tests.outside.spans import Trace, send
+from tests.support.books import Books, api_tier
+from tests.support.model_server import PRICE
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +72,28 @@ def test_only_what_changes_a_closed_month_is_classed_a_correction(books):
     hours = sum(Decimal(row["ConsumedQuantity"]) for row in rows if row["x_Machine"])
     billed_hours = books.value("SELECT sum(instance_hours) FROM finance.utilisation")
     assert hours == pytest.approx(billed_hours)
+
+
+def test_what_was_priced_later_or_taken_back_counts_as_in_the_reports(open_books):
+    books, trace = open_books(human_usd_per_hour=None), Trace()
+    task_id = books.run()
+    books.outcome(task_id, id="call", human_minutes=30)
+    trace.chat(model="unlisted")
+    send(books, trace.spans)
+    assert "Unpriced charges left out: 2." in exported(books)[1]
+
+    tiers = {name: api_tier("unlisted", PRICE) for name in ("cheap", "frontier")}
+    books.configure(human_usd_per_hour=40, tiers=tiers)
+    send(books, trace.spans)
+    books.outcome(task_id, id="call", human_minutes=3, replace=True)
+    rows, said = exported(books)
+    used = Counter()
+    for row in rows:
+        used[row["ConsumedUnit"]] += Decimal(row["ConsumedQuantity"])
+    assert used == {"Hours": Decimal("0.05"), "Tokens": 1100}
+    assert books.report("--of", "chargeback")["total"]["unpriced_charges"] == 0
+    assert said == f"Exported charges: {len(rows)}, for $2.00.\n"
+    assert "Unpriced" not in books.cli("export", "-o", "-", "--of", "charges").stderr
 
 
 @pytest.mark.timeout(900)

@@ -9,6 +9,7 @@ import psycopg
 import pytest
 
 from tests.support.books import Books, ask
+from tierline.reports.figures import usd
 from tierline.reports.intervals import unit_cost_factors
 from tierline.reports.kinds import KINDS
 
@@ -69,6 +70,30 @@ def test_csv_holds_no_formula(books):
     assert "\n'=HYPERLINK(1);'+2,1," in written
 
 
+def test_a_half_rounds_up_as_in_a_spreadsheet():
+    amounts = ("2.125", "-2.125", "0.001125", "0.09995", "1234.5")
+    assert [*map(usd, amounts)] == ["$2.13", "-$2.13", "$0.00113", "$0.10", "$1,234.50"]
+
+
+def test_chargeback_says_when_it_widens_the_dates(books):
+    def warnings(*flags):
+        return " ".join(books.report("--of", "chargeback", *flags)["warnings"])
+
+    assert "whole months" in warnings("--since", "2026-04-02")
+    assert "whole months" not in warnings("--month", "2026-04")
+
+
+def test_the_tiers_under_a_cost_leave_out_evals_as_it_does(open_books):
+    books = open_books()
+    books.run(ask("hard"))
+    task_id = books.submit(ask("hard"))
+    books.sql("UPDATE tierline.tasks SET purpose = 'eval' WHERE id = %s", task_id)
+    books.run_queued()
+    report = books.report()
+    assert (report["total"]["cost_usd"], report["total"]["eval_cost_usd"]) == ("0.0028", "0.0028")
+    assert [(row["calls"], row["cost_usd"]) for row in report["tiers"]] == [(1, "0.0028")]
+
+
 def test_margin_says_how_many_tasks_have_no_value(books):
     report = books.report("--of", "margin")
     assert (report["total"]["margin_usd"], report["total"]["margin_rate"]) == ("0.9788", 0.9788)
@@ -126,11 +151,11 @@ def test_the_interval_covers_the_true_cost_about_95_times_in_100(tasks, share):
 def test_the_forecast_goes_on_at_the_recent_pace(open_books):
     books = open_books(budgets=[{"tenant": "acme", "per": "day", "usd": 2}])
     now = datetime.now(UTC)
-    for days_ago, usd in ((40, 1000), (3, 30), (0, 10)):
+    for days_ago, cost_usd in ((40, 1000), (3, 30), (0, 10)):
         books.sql(
             "INSERT INTO tierline.charges (tenant, kind, basis, cost_usd, capped_usd, incurred_at) "
             "VALUES ('acme', 'model', 'computed', %s, %s, %s)",
-            *(usd, usd, now - timedelta(days=days_ago)),
+            *(cost_usd, cost_usd, now - timedelta(days=days_ago)),
         )
     [row] = books.sql("SELECT * FROM finance.budgets")
     midnight = now.replace(hour=0, minute=0, second=0, microsecond=0)
@@ -144,7 +169,7 @@ def test_the_forecast_goes_on_at_the_recent_pace(open_books):
 
 def test_a_review_names_cost_that_fell_with_quality_or_rose_for_nothing(open_books):
     books = open_books()
-    months = {1: (10, 40), 2: (2, 22), 3: (6, 22), 4: (6, 23), 5: (3, 40)}
+    months = {1: (10, 40), 2: (2, 22), 3: (6, 22), 4: (6, 23), 5: (3, 40), 6: (3, 0)}
     for month, (tools, resolved) in months.items():
         for number in range(40):
             task = books.run(at=f"2026-0{month}-15T12:00Z", resolved=number < resolved)
@@ -156,6 +181,7 @@ def test_a_review_names_cost_that_fell_with_quality_or_rose_for_nothing(open_boo
         "cost rose for nothing",
         "no clear change",
         "cost fell, quality rose",
+        "quality fell",
     ]
     assert report["findings"][0] == (
         "2026-02: cost per resolved task fell 64%, but quality fell too, from 100.0% to 55.0%."

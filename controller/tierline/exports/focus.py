@@ -55,6 +55,11 @@ _SERVICES = {
     "tool": ("Tool calls", *_OTHER),
     "human": ("Human work", *_OTHER),
 }
+# A credit for people's time has no price of its own.
+_PRICE = """coalesce(c.price, (
+    SELECT price FROM tierline.charges
+    WHERE task_id = c.task_id AND c.corrects_id IN (id, corrects_id) AND price IS NOT NULL
+    ORDER BY id DESC LIMIT 1))"""
 # A charge with no task, which is idle time or a bill's difference, is for a whole day.
 _SELECTED = f"""
     f.*, {POLICY_VERSION} AS policy_version, to_char(f.period, 'YYYY-MM') AS month,
@@ -65,7 +70,7 @@ _SELECTED = f"""
     CASE WHEN f.task_id IS NULL THEN date_trunc('day', f.incurred_at) + interval '1 day'
          ELSE date_trunc('second', f.incurred_at) + interval '1 second' END AS charge_end,
     coalesce((SELECT kind FROM tierline.charges WHERE id = c.corrects_id), f.kind) AS first_kind,
-    trim_scale(round(coalesce(f.cost_usd / nullif((c.price ->> 'usd_per_hour')::numeric, 0),
+    trim_scale(round(coalesce(f.cost_usd / nullif(({_PRICE} ->> 'usd_per_hour')::numeric, 0),
                               CASE WHEN c.corrects_id IS NULL THEN c.busy_ms / 3600000 END, 0),
                      12)) AS hours,
     EXISTS (SELECT FROM tierline.closed_periods closed
@@ -76,7 +81,7 @@ _SELECTED = f"""
 
 def focus_rows(ledger: Ledger) -> Iterator[dict[str, Any]]:
     """FOCUS has no way to say that a cost is unknown, so unpriced charges are left out."""
-    return map(_row, ledger.stream(_SELECTED, priced_only=True))
+    return map(_row, ledger.stream(_SELECTED, billed_only=True))
 
 
 def _row(charge: RowMapping) -> dict[str, Any]:

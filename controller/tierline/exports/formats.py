@@ -1,14 +1,14 @@
 """One function for each format. Each returns what the user should be told."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
 from tierline.errors import InvalidRequest
 from tierline.exports import focus
-from tierline.exports.ledger import Ledger, open_ledger
+from tierline.exports.books import open_books
+from tierline.exports.ledger import Ledger
 from tierline.exports.output import opened, save_csv
 from tierline.exports.tables import Table, report_table, workbook_reports
 from tierline.exports.workbook import write_workbook
@@ -26,13 +26,13 @@ def export_csv(
 ) -> list[str]:
     if len(names) > 1:
         raise InvalidRequest("a CSV file holds one table; give one --of, or --format xlsx")
-    with ExitStack() as stack:
+    with open_books(database) as books:
         if CHARGES in names:
             _refuse_grouping(selection)
-            table = _charges_table(stack.enter_context(open_ledger(database, selection)))
+            table = _charges_table(Ledger(books, selection))
         else:
             kind = KINDS[names[0]] if names else kind_for(selection)
-            table = report_table(database, kind, selection)
+            table = report_table(books, kind, selection)
         save_csv(path, table.columns, table.rows, for_excel=True)
     return [*table.warnings, f"Exported rows of {table.name}: {table.row_count:,}."]
 
@@ -40,12 +40,12 @@ def export_csv(
 def export_xlsx(
     database: Database, path: Path, names: Sequence[str], selection: Selection
 ) -> list[str]:
-    reports = workbook_reports(database, [name for name in names if name != CHARGES], selection)
-    now = datetime.now(ZoneInfo(database.value("SELECT tierline.timezone()")))
-    tables = list(reports.tables)
-    with ExitStack() as stack:
+    with open_books(database) as books:
+        reports = workbook_reports(books, [name for name in names if name != CHARGES], selection)
+        now = datetime.now(ZoneInfo(books.value("SELECT tierline.timezone()")))
+        tables = list(reports.tables)
         if CHARGES in names:
-            tables.append(_charges_table(stack.enter_context(open_ledger(database, selection))))
+            tables.append(_charges_table(Ledger(books, selection)))
         with opened(path) as file:
             write_workbook(file, tables, selection, reports.notes, now)
     written = ", ".join(["summary", *(table.name for table in tables if table.row_count)])
@@ -57,10 +57,11 @@ def export_focus(
 ) -> list[str]:
     if set(names) - {CHARGES}:
         raise InvalidRequest("FOCUS holds charges, not a report; leave out --of")
-    if selection.currency not in (None, "USD"):
+    if selection.local_suffix:
         raise InvalidRequest("FOCUS is in the ledger's US dollars; leave out --currency")
     _refuse_grouping(selection)
-    with open_ledger(database, selection) as ledger:
+    with open_books(database) as books:
+        ledger = Ledger(books, selection)
         save_csv(path, focus.COLUMNS, focus.focus_rows(ledger), for_excel=False)
     totals, notes = ledger.totals, list(ledger.notes)
     if unpriced := totals.unpriced_charges:
@@ -68,8 +69,8 @@ def export_focus(
             f"Unpriced charges left out: {unpriced:,}. The true cost is higher; "
             "`--format csv --of charges` lists them."
         )
-    priced, cost_usd = totals.charges - unpriced, totals.amounts["cost_usd"]
-    return [*notes, f"Exported charges: {priced:,}, for {usd(cost_usd)}."]
+    cost_usd = totals.amounts["cost_usd"]
+    return [*notes, f"Exported charges: {totals.billed_charges:,}, for {usd(cost_usd)}."]
 
 
 EXPORTERS = {"csv": export_csv, "xlsx": export_xlsx, "focus": export_focus}

@@ -7,8 +7,8 @@ from typing import Any
 from tierline.reports.kinds import BUDGETS, KINDS, SAVINGS, Kind
 from tierline.reports.report import build_report
 from tierline.reports.selection import Selection
-from tierline.reports.summary import configured_baseline, kind_for, summarise
-from tierline.store.database import Database
+from tierline.reports.summary import columns_of, configured_baseline, dimensions_of, kind_for
+from tierline.store.snapshot import Reader
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,14 @@ class Reports:
     notes: list[str] = field(default_factory=list)
 
 
-def report_table(database: Database, kind: Kind, selection: Selection) -> Table:
+def report_table(database: Reader, kind: Kind, selection: Selection) -> Table:
     report = build_report(database, kind, selection)
-    rows, by = report["rows"], selection.by or (kind.periods[0], *kind.dimensions)
-    figures = report["total"] or (*kind.counts, *kind.amounts, *kind.derived)
-    columns = list(rows[0] if rows else (*by, *figures))
+    rows, by, columns = report["rows"], dimensions_of(kind, selection), columns_of(kind, selection)
     notes = report["warnings"], report["findings"]
     return Table(kind.name, columns, rows, len(rows), report["total"], *notes, by)
 
 
-def workbook_reports(database: Database, names: Sequence[str], selection: Selection) -> Reports:
+def workbook_reports(database: Reader, names: Sequence[str], selection: Selection) -> Reports:
     """Those named, else each that the selection can be put to."""
     if names:
         kinds = [KINDS[name] for name in names]
@@ -50,7 +48,7 @@ def workbook_reports(database: Database, names: Sequence[str], selection: Select
         )
     if not any(set(selection.by) <= {*k.periods, *k.dimensions} for k in KINDS.values()):
         # For its error, which names the dimension.
-        summarise(database, kind_for(selection), selection)
+        dimensions_of(kind_for(selection), selection)
     reports = Reports()
     for kind in KINDS.values():
         if lacking := [name for name in selection.only if name not in kind.dimensions]:

@@ -1,1 +1,1 @@
-"""Reads of the finance relations."""
+"""Figures and their wording, which the command line, the exports and the dashboard share."""

@@ -1,6 +1,6 @@
 """Amounts and times as people read them."""
 
-from decimal import Decimal
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 
 
 def usd(amount: Decimal | str | None) -> str:
@@ -8,13 +8,14 @@ def usd(amount: Decimal | str | None) -> str:
 
 
 def money(amount: Decimal | str | None, symbol: str = "") -> str:
-    """At least cents, and up to three significant digits."""
+    """At least cents, and up to three significant digits. A half goes up, as in a spreadsheet."""
     if amount is None:
         return "-"
     amount = Decimal(amount)
     places = max(2, 2 - amount.adjusted()) if amount else 2
-    places = min(places, max(2, -int(round(amount, places).normalize().as_tuple().exponent)))
-    return f"{'-' if amount < 0 else ''}{symbol}{abs(amount):,.{places}f}"
+    with localcontext(rounding=ROUND_HALF_UP):
+        places = min(places, max(2, -int(round(amount, places).normalize().as_tuple().exponent)))
+        return f"{'-' if amount < 0 else ''}{symbol}{abs(amount):,.{places}f}"
 
 
 def duration(milliseconds: float | None) -> str:

@@ -21,6 +21,8 @@ class Kind:
     shown: tuple[str, ...] = ()
     """The columns that fit in a terminal."""
     hidden: tuple[str, ...] = ()
+    intervals: tuple[str, ...] = ()
+    """Columns that the whole report adds to the sums."""
     is_monthly: bool = False
     has_total: bool = True
 
@@ -33,6 +35,7 @@ def _rate(part: str, whole: str) -> str:
     return f"tierline.ratio({part}, {whole})::float"
 
 
+FOR_INTERVALS = ("resolved_cost", "squared_cost")
 _VALUE = "CASE WHEN valued > 0 THEN value_usd END"
 _PRICED = "CASE WHEN lines = 0 OR lines > unpriced_charges THEN cost_usd END"
 _UNIT_COSTS = {
@@ -54,7 +57,7 @@ COST = Kind(
     amounts=(
         *("cost_usd", "idle_cost_usd", "value_usd", "pending_cost_usd", "estimated_cost_usd"),
         *("rejected_cost_usd", "failed_cost_usd", "rework_cost_usd", "adjustment_usd"),
-        *("eval_cost_usd", "resolved_cost", "squared_cost"),
+        *("eval_cost_usd", *FOR_INTERVALS),
     ),
     derived={
         "value_usd": _VALUE,
@@ -66,7 +69,11 @@ COST = Kind(
         *("tasks", "resolved", "cost_usd", "cost_per_resolved_usd", "idle_cost_usd"),
         *("loaded_cost_per_resolved_usd", "rework_rate", "escalation_rate"),
     ),
-    hidden=("valued", "charges_awaiting_idle"),
+    hidden=("valued", "charges_awaiting_idle", *FOR_INTERVALS),
+    intervals=(
+        *("cost_per_resolved_low_usd", "cost_per_resolved_high_usd"),
+        *("rework_rate_low", "rework_rate_high"),
+    ),
 )
 SPEND = Kind(
     "spend",

@@ -37,7 +37,7 @@ def warnings_on(total: Mapping[str, Any]) -> list[str]:
     if count := total.get("pending"):
         warnings.append(
             f"Tasks with no outcome yet: {count:,}{worth('pending_cost_usd')}. "
-            "Their cost counts, and they do not as resolved."
+            "Their cost counts, but they do not count as resolved."
         )
     if count := total.get("resolved_by_silence"):
         warnings.append(f"Resolved only because nothing was heard in time: {count:,}.")
@@ -61,6 +61,12 @@ def warnings_on(total: Mapping[str, Any]) -> list[str]:
     if amount := total.get("unearned_value_usd"):
         warnings.append(f"Left out, since its tasks are not resolved: {usd(amount)} of value.")
     return warnings
+
+
+def on_whole_months(selection: Selection) -> list[str]:
+    if selection == selection.in_whole_months():
+        return []
+    return ["Charges go by the month of posting, so these dates take in their whole months."]
 
 
 def savings_caveat(baseline: str) -> str:

@@ -40,7 +40,7 @@ def tier_queues(database: Reader, broker: Broker, config: Config) -> list[Row]:
     """Over all tenants. `workers` is None for a remote tier, and while Redis is away."""
     in_flight = {row["tier"]: row for row in database.rows(IN_FLIGHT)}
     failing = {row["tier"] for row in database.rows(FAILING)}
-    pooled = [name for name, tier in config.tiers.items() if tier.engine != "openai"]
+    pooled = [name for name, tier in config.tiers.items() if tier.has_workers]
     try:
         workers = {name: len(broker.pool(name)) for name in pooled}
     except BROKER_ERRORS:

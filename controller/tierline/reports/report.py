@@ -5,13 +5,31 @@ from decimal import Decimal
 from typing import Any
 
 from tierline.reports.intervals import share_interval, unit_cost_factors
-from tierline.reports.kinds import COST, MEAN_TIMES, REWORK, SAVINGS, SPEND, UTILISATION, Kind
-from tierline.reports.notes import losing_steps, savings_caveat, warnings_on
+from tierline.reports.kinds import (
+    CHARGEBACK,
+    CLOSED,
+    COST,
+    FOR_INTERVALS,
+    MEAN_TIMES,
+    REWORK,
+    SAVINGS,
+    SPEND,
+    UTILISATION,
+    Kind,
+)
+from tierline.reports.notes import losing_steps, on_whole_months, savings_caveat, warnings_on
 from tierline.reports.selection import GROUP, Selection
 from tierline.reports.summary import Summary, baseline_of, configured_baseline, summarise
 from tierline.store.snapshot import Reader
 
-_CALLS = replace(SPEND, counts=("calls",), amounts=("cost_usd",), derived={})
+_COST_WITH_SPREAD = replace(COST, hidden=tuple({*COST.hidden} - {*FOR_INTERVALS}))
+# Evals are no part of the cost that these are shown under.
+_CALLS = replace(
+    SPEND,
+    source=f"(SELECT * FROM {SPEND.source} WHERE purpose <> 'eval')",
+    counts=("calls", "unpriced_charges"),
+    amounts=("cost_usd",),
+)
 
 
 def build_report(database: Reader, kind: Kind, selection: Selection) -> dict[str, Any]:
@@ -23,6 +41,8 @@ def build_report(database: Reader, kind: Kind, selection: Selection) -> dict[str
     else:
         report = summarise(database, kind, selection)
     report["warnings"] = warnings_on(_completeness(database, kind, selection, report["total"]))
+    if kind is CHARGEBACK:
+        report["warnings"] += on_whole_months(selection)
     has_baseline = selection.baseline or configured_baseline(database)
     is_about_steps = has_baseline and kind in (COST, REWORK, SAVINGS)
     report["findings"] = losing_steps(database, selection) if is_about_steps else []
@@ -33,7 +53,7 @@ def build_report(database: Reader, kind: Kind, selection: Selection) -> dict[str
 
 
 def unit_costs(database: Reader, selection: Selection) -> Summary:
-    report = summarise(database, COST, selection)
+    report = summarise(database, _COST_WITH_SPREAD, selection)
     for row in (report["total"], *report["rows"]):
         factors = unit_cost_factors(row) or (None, None)
         for end, factor in zip(("low", "high"), factors, strict=True):
@@ -43,7 +63,8 @@ def unit_costs(database: Reader, selection: Selection) -> Summary:
         row["rework_rate_low"], row["rework_rate_high"] = (
             [round(rate, 4) for rate in rates] if rates else (None, None)
         )
-        del row["resolved_cost"], row["squared_cost"]
+        for name in FOR_INTERVALS:
+            del row[name]
     return report
 
 
@@ -51,8 +72,10 @@ def _completeness(
     database: Reader, kind: Kind, selection: Selection, total: dict[str, Any]
 ) -> dict[str, Any]:
     """A report that cannot tell what is pending, estimated or unpriced takes it from the tasks."""
-    if kind in (COST, UTILISATION) or kind.name == "closed":
+    if kind in (COST, UTILISATION, CLOSED):
         return total
+    if kind.is_monthly:
+        selection = selection.in_whole_months()
     only = {name: value for name, value in selection.only.items() if name in GROUP}
     of_tasks = summarise(
         database, COST, Selection(["workflow"], selection.since, selection.until, only)

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from tierline.errors import InvalidRequest
-from tierline.reports.intervals import share_interval
+from tierline.reports.intervals import FEWEST_TASKS, share_interval
 from tierline.reports.kinds import UTILISATION
 from tierline.reports.notes import warnings_on
 from tierline.reports.report import unit_costs
@@ -62,22 +62,27 @@ def _judge(before: Row, after: Row) -> tuple[str, str | None]:
     for row in (before, after):
         if row["pending"] > _MOST_PENDING * row["tasks"]:
             return "too early to say", None
-        if row["cost_per_resolved_low_usd"] is None:
+        if row["tasks"] < FEWEST_TASKS:
             return "too few tasks", None
-    was_usd, is_usd = _settled_cost_usd(before), _settled_cost_usd(after)
-    cost = _move(
-        math.log(is_usd / was_usd), _log_reach(before), _log_reach(after), _LEAST_COST_MOVE
-    )
     quality = _move(
         after["quality"] - before["quality"],
         _quality_reach(before),
         _quality_reach(after),
         _LEAST_QUALITY_MOVE,
     )
+    qualities = f"{before['quality']:.1%} to {after['quality']:.1%}"
+    # A period that resolved nothing, or cost nothing, has no cost to compare.
+    if None in (before["cost_per_resolved_low_usd"], after["cost_per_resolved_low_usd"]):
+        if quality < 0:
+            return "quality fell", f"quality fell from {qualities}."
+        return "quality rose" if quality else "no cost to compare", None
+    was_usd, is_usd = _settled_cost_usd(before), _settled_cost_usd(after)
+    cost = _move(
+        math.log(is_usd / was_usd), _log_reach(before), _log_reach(after), _LEAST_COST_MOVE
+    )
     moved = (
         f"cost per resolved task {'rose' if cost > 0 else 'fell'} {abs(is_usd / was_usd - 1):.0%}"
     )
-    qualities = f"{before['quality']:.1%} to {after['quality']:.1%}"
     if cost < 0 and quality < 0:
         return "cost fell with quality", f"{moved}, but quality fell too, from {qualities}."
     if cost > 0 and quality <= 0:

@@ -1,8 +1,12 @@
 """Which rows a report covers, and how it groups them."""
 
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
+from typing import Self
+
+from tierline.errors import InvalidRequest
 
 GROUP = ("tenant", "feature", "workflow", "policy_version")
 # A week is named by its Monday.
@@ -29,3 +33,22 @@ class Selection:
     """Adds each amount in this currency, at the rate of the month that it falls in."""
     baseline: str | None = None
     """For savings, in place of the config's tier."""
+
+    def __post_init__(self) -> None:
+        if self.since and self.until and self.since > self.until:
+            raise InvalidRequest(f"{self.since} is after {self.until}; swap --since and --until")
+        if self.currency is not None and not re.fullmatch("[A-Z]{3}", self.currency):
+            raise InvalidRequest(
+                f"'{self.currency}' is not a currency's code; write one such as EUR"
+            )
+
+    @property
+    def local_suffix(self) -> str | None:
+        """Stands for `_usd` in the names of converted amounts. None if there are none."""
+        return None if self.currency in (None, "USD") else f"_{self.currency}".lower()
+
+    def in_whole_months(self) -> Self:
+        since, until = self.since, self.until
+        return replace(
+            self, since=since and since.replace(day=1), until=until and last_day_of(until)
+        )

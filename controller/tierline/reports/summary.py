@@ -1,6 +1,6 @@
 """Sums one kind of report over a selection."""
 
-import re
+from collections.abc import Sequence
 from typing import Any
 
 from tierline.errors import InvalidRequest, suggest
@@ -28,19 +28,18 @@ def kind_for(selection: Selection) -> Kind:
 
 def summarise(database: Reader, kind: Kind, selection: Selection) -> Summary:
     """Raises InvalidRequest."""
-    by = _dimensions(kind, selection)
-    suffix = _currency_suffix(selection.currency)
+    if kind.is_monthly:
+        selection = selection.in_whole_months()
+    by, suffix = dimensions_of(kind, selection), selection.local_suffix
     sums = {name: f"coalesce(sum({name}), 0)::bigint" for name in ("lines", *kind.counts)}
     sums |= {name: f"trim_scale(coalesce(sum({name}), 0))" for name in kind.amounts}
-    columns = {name: name for name in (*by, *kind.counts, *kind.amounts)} | dict(kind.derived)
+    columns = _columns(kind, selection)
     rates = ""
     if suffix:
         rates = _RATES
         for name in filter(_is_money, kind.amounts):
             local = f"trim_scale(round(coalesce(sum({name} * per_usd), 0), 12))"
             sums[name.replace("_usd", suffix)] = local
-        for name in list(filter(_is_money, columns)):
-            columns[name.replace("_usd", suffix)] = columns[name].replace("_usd", suffix)
         sums["no_rate"] = (
             "array_agg(DISTINCT to_char(day, 'YYYY-MM')) FILTER (WHERE per_usd IS NULL)"
         )
@@ -53,7 +52,7 @@ def summarise(database: Reader, kind: Kind, selection: Selection) -> Summary:
         f"""
         SELECT {_select(columns)} FROM (
             SELECT grouping({listed}) AS is_total, {_select(grouped)}
-            FROM {kind.source} source {rates} WHERE {_condition(kind, selection)}
+            FROM {kind.source} source {rates} WHERE {_condition(selection)}
             GROUP BY GROUPING SETS (({listed}), ())) sums
         WHERE lines > 0 OR is_total > 0 ORDER BY is_total, {", ".join(by)}
         """,
@@ -64,10 +63,7 @@ def summarise(database: Reader, kind: Kind, selection: Selection) -> Summary:
         **selection.only,
     )
     if months := total.get("no_rate"):
-        raise InvalidRequest(
-            f"there is no {selection.currency} rate for {', '.join(months)}; "
-            "add it with `tierline rates import`"
-        )
+        raise no_rate(selection, months)
     hidden = {*kind.hidden, "no_rate"}
     return {
         "total": {k: v for k, v in total.items() if k not in {*by, *hidden} and kind.has_total},
@@ -75,10 +71,17 @@ def summarise(database: Reader, kind: Kind, selection: Selection) -> Summary:
     }
 
 
+def no_rate(selection: Selection, months: Sequence[str]) -> InvalidRequest:
+    return InvalidRequest(
+        f"there is no {selection.currency} rate for {', '.join(months)}; "
+        "add it with `tierline rates import`"
+    )
+
+
 def columns_of(kind: Kind, selection: Selection) -> list[str]:
-    """For the header of a report that has no row."""
-    names = (*_dimensions(kind, selection), *kind.counts, *kind.amounts, *kind.derived)
-    return [name for name in dict.fromkeys(names) if name not in kind.hidden]
+    """Those of the whole report's rows, also when it has none."""
+    names = (*_columns(kind, selection), *kind.intervals)
+    return [name for name in names if name not in kind.hidden]
 
 
 def baseline_of(database: Reader, selection: Selection) -> str:
@@ -101,7 +104,7 @@ def configured_baseline(database: Reader) -> str | None:
     return baseline
 
 
-def _dimensions(kind: Kind, selection: Selection) -> tuple[str, ...]:
+def dimensions_of(kind: Kind, selection: Selection) -> tuple[str, ...]:
     known = (*kind.periods, *kind.dimensions)
     for name in selection.by:
         if name not in known:
@@ -111,26 +114,28 @@ def _dimensions(kind: Kind, selection: Selection) -> tuple[str, ...]:
     for name in selection.only:
         if name not in kind.dimensions:
             raise InvalidRequest(f"the {kind.name} report has no {name}; leave out that filter")
-    if not kind.has_total and selection.by and not {*selection.by} >= {*kind.dimensions}:
+    by = tuple(selection.by) or kind.periods[:1]
+    if not selection.by or (not kind.has_total and {*by} <= {*kind.periods}):
+        return (*by, *kind.dimensions)
+    if not kind.has_total and not {*by} >= {*kind.dimensions}:
         raise InvalidRequest("caps overlap, so they cannot be added up; leave out --by")
-    return tuple(selection.by) or (kind.periods[0], *kind.dimensions)
+    return by
 
 
-def _condition(kind: Kind, selection: Selection) -> str:
-    since, until = selection.since, selection.until
-    if since and until and since > until:
-        raise InvalidRequest(f"{since} is after {until}; swap --since and --until")
+def _columns(kind: Kind, selection: Selection) -> dict[str, str]:
+    """Each one's SQL over the sums."""
+    summed = (*dimensions_of(kind, selection), *kind.counts, *kind.amounts)
+    columns = {name: name for name in summed} | dict(kind.derived)
+    if suffix := selection.local_suffix:
+        for name in list(filter(_is_money, columns)):
+            columns[name.replace("_usd", suffix)] = columns[name].replace("_usd", suffix)
+    return columns
+
+
+def _condition(selection: Selection) -> str:
     conditions = [f"{name} = :{name}" for name in selection.only]
-    if since:
-        first_day = "date_trunc('month', :since)::date" if kind.is_monthly else ":since"
-        conditions.append(f"day >= {first_day}")
-    return " AND ".join([*conditions, "day <= :until" if until else "true"])
-
-
-def _currency_suffix(currency: str | None) -> str | None:
-    if currency is not None and not re.fullmatch("[A-Z]{3}", currency):
-        raise InvalidRequest(f"'{currency}' is not a currency's code; write one such as EUR")
-    return None if currency in (None, "USD") else f"_{currency}".lower()
+    conditions += ["day >= :since"] if selection.since else []
+    return " AND ".join([*conditions, "day <= :until" if selection.until else "true"])
 
 
 def _is_money(column: str) -> bool:
