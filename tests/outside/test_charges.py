@@ -1,5 +1,6 @@
 """Which spans are charged, at what price, and where their time went."""
 
+import re
 from decimal import Decimal
 
 import pytest
@@ -7,6 +8,8 @@ import pytest
 from tests.outside.spans import Trace, calls_of, send, task_of, usage
 from tests.support.books import api_tier
 from tests.support.model_server import PRICE
+from tierline.errors import InvalidRequest
+from tierline.outside import booking
 
 # 1,000 tokens in and 100 out on the frontier tier.
 CALL_USD = Decimal("0.0028")
@@ -152,6 +155,14 @@ def test_siblings_are_one_call_or_two(books, first, second, count):
     trace.chat(root, **first)
     trace.chat(root, **second)
     assert sizes(booked(books, trace)) == [(1000, 100)] * count
+
+
+def test_what_postgres_cannot_store_is_refused_and_not_put_off(books, monkeypatch):
+    monkeypatch.setattr(booking, "_ESCAPED_NUL", re.compile(b"(nothing)"))
+    trace = Trace()
+    trace.chat(name="\x00")
+    with pytest.raises(InvalidRequest, match="cannot store one of these spans"):
+        send(books, trace.spans)
 
 
 def test_a_refused_call_is_free_and_one_with_no_usage_is_unpriced(books):

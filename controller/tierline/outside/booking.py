@@ -8,14 +8,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from psycopg.errors import DeadlockDetected, UniqueViolation
+from psycopg import DataError, InterfaceError, OperationalError
+from psycopg.errors import (
+    DeadlockDetected,
+    ProgramLimitExceeded,
+    ReadOnlySqlTransaction,
+    UniqueViolation,
+)
 from pydantic_core import to_json
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from tierline.config.model import Config
-from tierline.errors import Unavailable
+from tierline.errors import InvalidRequest, Unavailable
 from tierline.outside.confinement import crosses_tenants, is_confined
 from tierline.outside.delivery import Span
 from tierline.outside.outline import Outline, Tree, outlines_of
@@ -32,6 +38,10 @@ Identity = tuple[str, str]
 # Each takes up to three entries of Postgres's lock table.
 _TRACES_PER_TRANSACTION = 200
 _TRIES = 4
+# A task took the key or wrote the span meanwhile, or locked in another order.
+_RACES = (UniqueViolation, DeadlockDetected)
+# A standby that has not been promoted yet is as good as away.
+_OUTAGES = (OperationalError, InterfaceError, ReadOnlySqlTransaction, PoolTimeout)
 # A charge stands for as long as these do.
 _TASK_COLUMNS = ("tenant", "feature", "workflow")
 _CALL_COLUMNS = (
@@ -65,7 +75,7 @@ class Bookings:
         tenant: str | None = None,
         reject: Callable[[str, str], None] = _warn,
     ) -> int:
-        """Returns how many were new, once all are committed. Raises Unavailable.
+        """Returns how many were new, once committed. Raises Unavailable or InvalidRequest.
 
         It is safe to repeat, also after a failure part of the way through.
         `tenant` is that of the sender's key. `reject` gets the name of each span that is left out
@@ -92,9 +102,15 @@ class Bookings:
                     return _Booking(connection, self._prices).run(arrived, rows)
             except (DBAPIError, PoolTimeout) as error:
                 cause = getattr(error, "orig", error)
-                # A task took the key or wrote the span meanwhile, or locked in another order.
-                if not (tries_left and isinstance(cause, UniqueViolation | DeadlockDetected)):
-                    why = str(cause).partition("\n")[0].rpartition("failed: ")[2]
+                why = str(cause).partition("\n")[0].rpartition("failed: ")[2]
+                # An exporter would go on sending what is refused as an outage.
+                if isinstance(cause, DataError | ProgramLimitExceeded):
+                    raise InvalidRequest(
+                        f"Postgres cannot store one of these spans ({why}); leave its trace out"
+                    ) from None
+                if not isinstance(cause, _RACES + _OUTAGES):
+                    raise
+                if not (tries_left and isinstance(cause, _RACES)):
                     raise Unavailable(
                         f"cannot write to Postgres at {self._database.address} ({why}); try again"
                     ) from None

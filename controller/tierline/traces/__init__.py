@@ -1,1 +1,1 @@
-"""OpenTelemetry: making spans, sending them on, and taking in those of other agents."""
+"""OpenTelemetry: making spans, sorting out their text, and sending them on."""
