@@ -1,35 +1,23 @@
 """A project: its config, policy and workflows, each checked against the others."""
 
-import base64
-import importlib
-import os
-import re
-import sys
-import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import yaml
 
 from tierline.config.environment import find_config
 from tierline.config.model import Config
+from tierline.config.secrets import Secrets
 from tierline.config.shipped import SHIPPED, shipped_path, shipped_text
+from tierline.config.workflow_modules import import_workflows
 from tierline.config.yaml_file import YamlFile
-from tierline.errors import ConfigError, TierlineError, one_line, suggest
-from tierline.secrecy import note_secret
+from tierline.errors import ConfigError, suggest
 from tierline.validation import Location
 from tierline.workflows.catalog import Catalog
-from tierline.workflows.definition import Workflow
 from tierline_policies.policy import Policy
-
-# Other headers, such as a data set's name, hold ordinary words.
-_CREDENTIAL = re.compile("auth|key|token|secret|password|team", re.IGNORECASE)
-# Characters. Many keys would pass for the name of a variable.
-_LIKE_A_KEY = 20
 
 
 @dataclass(frozen=True)
@@ -46,7 +34,12 @@ class Project:
         self.path = self.file.path.resolve()
         self.folder = self.file.path.parent.resolve()
         self.config = self.file.parse(Config)
-        self._note_secrets()
+        self._secrets = Secrets(self.file, self.config)
+        self._secrets.note_all()
+        self._check_names()
+        self._check_prices()
+
+    def _check_names(self) -> None:
         named: list[tuple[Location, str | None]] = [
             (["default_data_class"], self.config.default_data_class)
         ]
@@ -62,21 +55,6 @@ class Project:
                         f"tier '{tier}' is not under `tiers`; {suggest(tier, self.config.tiers)}"
                     )
                     raise self.file.error(["tenants", tenant, "tiers", index], message)
-        self._check_prices()
-
-    def _note_secrets(self) -> None:
-        """Before any workflow module is imported, since one may raise with a secret."""
-        variables = [tier.api_key_env for tier in self.config.tiers.values()]
-        variables += [webhook.secret_env for webhook in self.config.webhooks.values()]
-        for variable in filter(None, variables):
-            note_secret(secret := os.environ.get(variable, ""))
-            note_secret(secret.removeprefix("whsec_"))
-        for exporter in self.config.traces.export.values():
-            for header in os.environ.get(exporter.headers_env or "", "").split(","):
-                name, _, value = header.partition("=")
-                if _CREDENTIAL.search(name):
-                    # The last word, as in `Bearer KEY`.
-                    note_secret(unquote(value).strip().rpartition(" ")[2])
 
     def _check_prices(self) -> None:
         tiers, machines = self.config.tiers, self.config.machines
@@ -173,11 +151,9 @@ class Project:
 
     @cached_property
     def catalog(self) -> Catalog:
-        if str(self.folder) not in sys.path:
-            sys.path.insert(0, str(self.folder))
         catalog = Catalog()
         for index, module in enumerate(self.config.workflows):
-            for workflow in self._import_workflows(index, module):
+            for workflow in import_workflows(self.file, self.folder, index, module):
                 if (name := workflow.data_class) and name not in self.config.residency:
                     raise ConfigError(f"{workflow.where}: {self.unknown_data_class(name)}")
                 catalog.add(workflow)
@@ -193,36 +169,13 @@ class Project:
             self.exporter_headers(name)
 
     def api_key(self, tier_name: str) -> str | None:
-        variable = self.config.tiers[tier_name].api_key_env
-        fix = "export it, or remove `api_key_env` if no key is needed"
-        return variable and self._secret(variable, ["tiers", tier_name, "api_key_env"], fix)
+        return self._secrets.api_key(tier_name)
 
     def webhook_secret(self, name: str) -> bytes:
-        """Standard Webhooks writes a secret as `whsec_` and base64; any other is taken as it is."""
-        location = ["webhooks", name, "secret_env"]
-        fix = 'export it as "whsec_$(openssl rand -base64 24)"'
-        variable = self.config.webhooks[name].secret_env
-        secret = self._secret(variable, location, fix)
-        if not secret.startswith("whsec_"):
-            return secret.encode()
-        try:
-            return base64.b64decode(secret.removeprefix("whsec_") + "==")
-        except ValueError:
-            raise self.file.error(location, f"{variable} is not base64; {fix}") from None
+        return self._secrets.webhook_secret(name)
 
     def exporter_headers(self, name: str) -> dict[str, str]:
-        if not (variable := self.config.traces.export[name].headers_env):
-            return {}
-        location = ["traces", "export", name, "headers_env"]
-        fix = "export it as name=value, with commas between headers"
-        pairs = [pair.partition("=") for pair in self._secret(variable, location, fix).split(",")]
-        headers = {key.strip(): unquote(value).strip() for key, _, value in pairs}
-        for key, value in headers.items():
-            if not (
-                re.fullmatch(r"[\w-]+", key) and value.isascii() and value.isprintable() and value
-            ):
-                raise self.file.error(location, f"{variable} is not a list of headers; {fix}")
-        return headers
+        return self._secrets.exporter_headers(name)
 
     def region_bar_on(self, task: Mapping[Any, Any], region: str | None) -> str | None:
         """Why a stored task's text may not go to `region`, or None if it may."""
@@ -234,56 +187,6 @@ class Project:
             classes = list(self.config.residency)
         return self.config.region_bar(classes, region)
 
-    def _secret(self, variable: str, location: Location, fix: str) -> str:
-        if not (secret := os.environ.get(variable, "").strip()):
-            if len(variable) >= _LIKE_A_KEY and not (variable.isupper() and "_" in variable):
-                variable, fix = "that variable", f"give its name and not its value, and {fix}"
-            raise self.file.error(location, f"{variable} is not set; {fix}")
-        if not (secret.isascii() and secret.isprintable()):
-            raise self.file.error(location, f"{variable} holds a stray character; paste it again")
-        return secret
-
     def unknown_data_class(self, name: str) -> str:
         fix = suggest(name, self.config.residency)
         return f"data class '{name}' is not under `residency` in {self.path.name}; {fix}"
-
-    def _import_workflows(self, index: int, module_name: str) -> list[Workflow]:
-        location = ("workflows", index)
-        try:
-            module = importlib.import_module(module_name)
-        except Exception as error:
-            missing = error.name if isinstance(error, ModuleNotFoundError) else None
-            if missing and f"{module_name}.".startswith(f"{missing}."):
-                raise self.file.error(
-                    location,
-                    f"there is no module '{module_name}'; name a Python file "
-                    f"beside {self.path.name}, without `.py`",
-                ) from None
-            cause = (
-                str(error)
-                if isinstance(error, TierlineError)
-                else f"{one_line(error)}; mend that line"
-            )
-            where = self._line_at_fault(error) or self.file.where(location)
-            raise ConfigError(f"{where}: cannot load '{module_name}': {cause}") from None
-        workflows = [value for value in vars(module).values() if isinstance(value, Workflow)]
-        if not workflows:
-            raise self.file.error(
-                location,
-                f"module '{module_name}' ({module.__file__}) has no workflow; "
-                "decorate a function with @workflow, or rename a module that another one hides",
-            )
-        return workflows
-
-    def _line_at_fault(self, error: Exception) -> str | None:
-        if isinstance(error, SyntaxError):
-            return f"{error.filename}:{error.lineno}"
-        for frame in reversed(traceback.extract_tb(error.__traceback__)):
-            path = Path(frame.filename)
-            is_library = "site-packages" in path.parts or path.is_relative_to(_TIERLINE)
-            if path.is_relative_to(self.folder) and not is_library:
-                return f"{path}:{frame.lineno}"
-        return None
-
-
-_TIERLINE = Path(__file__).parent.parent

@@ -112,29 +112,6 @@ class StepEnd:
         return self.result
 
 
-FAILED_STEP_HEADER = "x-tierline-failed-step"
-
-
-def steps_at_fault(error: BaseException) -> list[UUID]:
-    """The failed steps that caused this exception; not those that it was merely raised after."""
-    waiting: list[BaseException | None] = [error]
-    seen, ids = set(), []
-    while waiting:
-        if (link := waiting.pop()) is None or id(link) in seen:
-            continue
-        seen.add(id(link))
-        headers = getattr(getattr(link, "response", None), "headers", None)
-        if isinstance(link, errors.StepError) and link._step_id:
-            ids.append(link._step_id)
-        elif isinstance(headers, Mapping) and FAILED_STEP_HEADER in headers:
-            ids.append(UUID(headers[FAILED_STEP_HEADER]))
-        elif isinstance(link, errors.BranchesFailed):
-            waiting += link.errors.values()
-        else:
-            waiting += link.exceptions if isinstance(link, BaseExceptionGroup) else [link.__cause__]
-    return ids
-
-
 @dataclass(frozen=True)
 class PastAnswer:
     id: UUID

@@ -18,6 +18,7 @@ from tierline.config.environment import REGION
 from tierline.config.model import Config
 from tierline.errors import TierlineError, Unavailable, one_line
 from tierline.secrecy import hide
+from tierline.steps.blame import steps_at_fault
 from tierline.steps.engine import Timing
 from tierline.steps.journal import (
     Allowance,
@@ -37,7 +38,6 @@ from tierline.steps.journal import (
     Step,
     StepEnd,
     WorkflowFault,
-    steps_at_fault,
 )
 from tierline.steps.tier_call import tier_fingerprint
 from tierline.store.database import Database, outlast_outage, payload, record, storable

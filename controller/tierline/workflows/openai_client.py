@@ -8,7 +8,7 @@ import httpx2
 import openai
 
 from tierline.errors import BudgetExceeded, StepError, one_line
-from tierline.steps.journal import FAILED_STEP_HEADER
+from tierline.steps.blame import FAILED_STEP_HEADER
 from tierline.steps.model_call import ModelCall
 from tierline.steps.payloads import fingerprint
 from tierline.workflows import chat_protocol
