@@ -46,8 +46,11 @@ def in_order(first: Any, *others: Any) -> _InOrder:
 
 def calls(tool: Callable[..., Any] | str, /, **arguments: Any) -> ToolCall:
     """An agent's turn that calls a tool. A list of them is one turn with several calls."""
-    name = tool if isinstance(tool, str) else as_tool(tool).name
-    return ToolCall(id="", name=name, arguments=json.dumps(to_json_value(arguments)))
+    return ToolCall(id="", name=_name_of(tool), arguments=json.dumps(to_json_value(arguments)))
+
+
+def _name_of(tool: Callable[..., Any] | str) -> str:
+    return tool if isinstance(tool, str) else as_tool(tool).name
 
 
 @dataclass(frozen=True)
@@ -73,14 +76,14 @@ def run_workflow(
     task_input: Any,
     *,
     answers: Mapping[str, Any] | None = None,
-    tools: Mapping[str, Callable[..., Any]] | None = None,
+    tools: Mapping[Any, Callable[..., Any]] | None = None,
     tenant: str = "default",
 ) -> Result:
     """Run `workflow` through the real step loop, then replay it as a crash would.
 
     `answers` maps a step's name or path to its answer, to `in_order(...)`, or to a function of
     the chat messages. For a wait or a person it is the value, None for a timeout, or a function
-    of the draft. `tools` maps a tool's name to its stand-in; other tools really run.
+    of the draft. `tools` maps a tool, or its name, to its stand-in; other tools really run.
     Raises what the workflow raises, and AssertionError if a step has no answer or the replay
     goes another way.
     """
@@ -108,7 +111,7 @@ def run_workflow(
             dict.fromkeys(tiers, script),
             script,
             workflow.data_class,
-            stand_ins=tools or {},
+            stand_ins={_name_of(tool): stand_in for tool, stand_in in (tools or {}).items()},
             replay_patience_s=1,
         )
         try:

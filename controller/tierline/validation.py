@@ -1,6 +1,7 @@
 """Turns pydantic's errors into one line that a person can act on."""
 
 from collections.abc import Sequence
+from datetime import date
 from decimal import Decimal
 from typing import Annotated, Any, get_args
 
@@ -16,6 +17,15 @@ Location = Sequence[str | int]
 def rounded(amount: Decimal) -> Decimal:
     """A computed float has noise in its last places, and Postgres refuses an extreme exponent."""
     return amount if -12 <= int(amount.as_tuple().exponent) <= 0 else round(amount, 12)
+
+
+def from_percent(share: Any) -> Any:
+    if isinstance(share, str) and share.endswith("%"):
+        try:
+            return round(float(share[:-1]) / 100, 9)
+        except ValueError:
+            raise ValueError(f"{share!r:.40} is not a share; write it as 0.05 or 5%") from None
+    return share
 
 
 Minutes = Annotated[Decimal, Field(ge=0, le=10**6, allow_inf_nan=False), AfterValidator(rounded)]
@@ -40,7 +50,11 @@ def dotted(location: Location) -> str:
 def first_problem(error: ValidationError, root: object) -> tuple[Location, str]:
     """Its place and text. `root`, the type validated, lets a typo get a suggestion."""
     detail = _causes_first(error.errors())[0]
-    return detail["loc"], _explain(detail, root)
+    # YAML reads `no`, `4711` and `2027-01-01` as other things than text.
+    is_unquoted = detail["type"] == "string_type" and isinstance(
+        detail["input"], int | float | date
+    )
+    return detail["loc"], _explain(detail, root) + ("; put it in quotes" if is_unquoted else "")
 
 
 def describe(error: ValidationError, root: object = None) -> str:

@@ -12,7 +12,7 @@ from tierline_policies.facts import Facts
 Names = Annotated[
     list[str],
     BeforeValidator(
-        lambda value: [value] if isinstance(value, str) else value,
+        lambda value: [value] if isinstance(value, str | int | float) else value,
         json_schema_input_type=str | list[str],
     ),
     Field(min_length=1),

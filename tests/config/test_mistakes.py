@@ -58,6 +58,8 @@ MISTAKES = {
     "rule key": (P, "- route", "- rout", f"{P}:6", "'rout' in rules[1]", "mean 'route'"),
     "condition": (P, "input_tokens", "input_token", f"{P}:4", "'input_token'", "'input_tokens'?"),
     "range key": (P, "max:", "maxx:", f"{P}:4", "unknown key 'maxx'", "mean 'max'"),
+    "number as a name": (P, "input_tokens: {max: 8000}", "tenant: 7", f"{P}:4", "not 7", "quotes"),
+    "Norway": (C, "budgets:", "residency: {pii: [no]}\nbudgets:", f"{C}:11", "False", "quotes"),
     "bad YAML": (C, "    model", "\tmodel", f"{C}:6", "not valid YAML", "spaces, not tabs"),
     "repeated key": (C, "runner", "policy", f"{C}:13", "'policy' is given twice", "keep one"),
     "no price": (C, PRICE, "", f"{C}:4", "has no price", "add `price:`"),

@@ -77,6 +77,12 @@ def test_an_agent_is_bounded_in_turns():
     assert looked_up == ["1", "3"]
 
 
+def test_a_stand_in_given_by_the_tool_itself_keeps_the_real_one_from_running():
+    lost = Order(id="1", status="lost")
+    result = run(lambda run: run.call(find_order, "1"), tools={find_order: lambda order_id: lost})
+    assert result.output == lost
+
+
 def test_a_tools_result_has_its_type_on_the_first_run_and_on_replay():
     seen = []
 
@@ -156,6 +162,7 @@ def test_a_sets_order_does_not_change_a_fingerprint():
     [
         ({"budget": 1}, "did you mean 'budget_usd'"),
         ({"latency_budget": {"total": "soon"}}, "write it as 250ms"),
+        ({"latency_budget": {"target": "most%"}}, "is not a share"),
         ({"budget_usd": "-1"}, "budget_usd"),
     ],
 )

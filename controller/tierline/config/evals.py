@@ -5,17 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, JsonValue, WithJsonSchema, model_validator
 
 from tierline.durations import Seconds, to_seconds
-from tierline.validation import Name, Strict, Usd
+from tierline.validation import Name, Strict, Usd, from_percent
 from tierline_policies.quality import Pattern
-
-
-def _from_percent(share: Any) -> Any:
-    if isinstance(share, str) and share.endswith("%"):
-        try:
-            return round(float(share[:-1]) / 100, 9)
-        except ValueError:
-            raise ValueError(f"{share!r:.40} is not a share; write it as 0.05 or 5%") from None
-    return share
 
 
 def _at_least_a_minute(written: Any) -> float:
@@ -26,9 +17,9 @@ def _at_least_a_minute(written: Any) -> float:
 
 
 _WRITTEN_SHARE = WithJsonSchema({"type": ["number", "string"]})
-Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_from_percent), _WRITTEN_SHARE]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(from_percent), _WRITTEN_SHARE]
 Rise = Annotated[
-    float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_from_percent), _WRITTEN_SHARE
+    float, Field(ge=0, allow_inf_nan=False), BeforeValidator(from_percent), _WRITTEN_SHARE
 ]
 Period = Annotated[float, BeforeValidator(_at_least_a_minute), WithJsonSchema({"type": "string"})]
 

@@ -19,15 +19,10 @@ from pydantic import (
 from tierline.durations import Duration, Seconds
 from tierline.errors import ConfigError, InvalidRequest, one_line
 from tierline.steps.payloads import with_defaults_fixed
-from tierline.validation import Name, Strict, Usd, describe
+from tierline.validation import Name, Strict, Usd, describe, from_percent
 from tierline.workflows.scope import current_scope
 
 Function = Callable[[Any, Any], Any]
-
-
-def _from_percent(share: Any) -> Any:
-    is_percent = isinstance(share, str) and share.endswith("%")
-    return round(float(share[:-1]) / 100, 9) if is_percent else share
 
 
 class LatencyBudget(Strict):
@@ -36,7 +31,7 @@ class LatencyBudget(Strict):
     hops: NonNegativeInt | None = None
     first_token: Seconds | None = None
     hop: Seconds | None = None
-    target: Annotated[float, BeforeValidator(_from_percent), Field(gt=0, le=1)] = 0.95
+    target: Annotated[float, BeforeValidator(from_percent), Field(gt=0, le=1)] = 0.95
 
     def columns(self) -> dict[str, float | None]:
         """As a task stores it."""
