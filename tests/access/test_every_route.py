@@ -158,6 +158,17 @@ def test_another_tenant_can_be_neither_seen_nor_changed(site, doors, nobodys, th
     assert stored() == before
 
 
+def test_another_tenants_tasks_move_no_figure_on_a_tenants_pages(site, doors, theirs):
+    def pages():
+        plain = (door for door in doors if door.page and not re.search("{|POST", str(door)))
+        return {d.path: d.knock(site, key, {}).text for d in plain if d.admits("admin", "acme")}
+
+    key = site.new_key("admin", "acme")
+    before = pages()
+    site.books.run(ask("plain", rejected_by=["cheap"]), tenant=theirs["tenant"], value_usd="7")
+    assert len(before) > 10 and pages() == before
+
+
 def test_a_tenants_own_ids_do_open_those_doors(site, doors, theirs):
     key = site.new_key("admin", theirs["tenant"])
     for path in ("/v1/tasks", "/v1/questions", "/v1/refused-messages", "/tasks", "/inbox"):

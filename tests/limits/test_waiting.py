@@ -128,6 +128,7 @@ def test_wrong_keys_are_slowed_while_a_key_at_work_goes_on(cluster):
         count, _ = first_refusal(lambda: http.get("/v1/tasks"), 10_000)
         assert count >= throttle.WRONG_KEYS_AT_ONCE
         first_refusal(lambda: http.get("/v1/tasks", headers=wrong), 200)
+        first_refusal(lambda: http.post("/static/x", headers=wrong), 200)
         _, refusal = first_refusal(lambda: http.post("/sign-in", data={"key": "wrong"}), 200)
         assert "too many wrong keys" in refusal.text
     for _ in range(5):

@@ -105,7 +105,8 @@ class Throttle:
 
 def _is_asset(scope: Scope) -> bool:
     folder, _, name = scope["path"].rpartition("/")
-    return bool(folder == "/static" and name)
+    # Any other method goes on to the dashboard's check of the key.
+    return bool(folder == "/static" and name) and scope["method"] in ("GET", "HEAD")
 
 
 def _holder_of(scope: Scope) -> bytes | None:
