@@ -36,6 +36,9 @@ _ADD_ROWS = """
         label_source = coalesce(examples.label_source, 'complaint'),
         change = nextval('tierline.example_changes')
     WHERE excluded.label IS NOT NULL AND examples.label::text IS DISTINCT FROM excluded.label::text
+      -- A complaint is no evidence, so it must not replace a label that is.
+      AND (excluded.label_source <> 'complaint'
+           OR coalesce(examples.label_source, 'complaint') = 'complaint')
     RETURNING source_id, xmax = 0 AS is_new
 """
 

@@ -1,0 +1,19 @@
+from tests.support.school import School
+
+RULES = [{"route": ["learned", "frontier"], "floor": {"min_accuracy": 0.9}}]
+
+
+def test_a_complaint_mends_a_complaint_and_leaves_evidence_alone(shared_servers, tmp_path):
+    with School(shared_servers, tmp_path, RULES, strong=None) as school:
+
+        def labels_after(source, *rows):
+            (tmp_path / "in.csv").write_text("\n".join(["text,label", *rows]))
+            done = school.cli("learned", "import", "sort/classify", "in.csv", "--source", source)
+            assert done.exit_code == 0, done.output
+            query = "SELECT label FROM tierline.examples ORDER BY text"
+            return [row["label"] for row in school.sql(query)]
+
+        labels_after("sample", "a,first")
+        labels_after("complaint", "b,first")
+        assert labels_after("complaint", "a,second", "b,second") == ["first", "second"]
+        assert labels_after("sample", "a,third") == ["third", "second"]
