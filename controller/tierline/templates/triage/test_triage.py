@@ -1,4 +1,4 @@
-"""Run with `pytest`. These need no model and no service."""
+"""Run with `python -m pytest`, after `pip install pytest`. They need no model or service."""
 
 from triage import triage
 
