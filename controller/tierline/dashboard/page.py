@@ -76,6 +76,13 @@ class Visit:
         tenant = self.caller.tenant_for(only.get("tenant"))
         return Selection(by, since, until, only | ({"tenant": tenant} if tenant else {}))
 
+    def page_number(self, pages: int) -> int:
+        """Of a list that is shown in that many parts, from 1. Past its end, the last."""
+        asked = self.query.get("page", "1")
+        if not (asked.isdecimal() and len(asked) < 9 and int(asked)):
+            raise InvalidRequest(f"'{asked:.20}' is not a page; give a number from 1 to {pages}")
+        return min(int(asked), pages)
+
     def url(self, path: str | None = None, /, **changes: Any) -> str:
         """This page or another, with this query and those changes. None drops a name."""
         query = {name: value for name, value in {**self.query, **changes}.items() if value}

@@ -8,8 +8,8 @@ from typing import Any
 from tierline.access import Right
 from tierline.dashboard.blocks import Block, Column, Empty, Part, Row, Table
 from tierline.dashboard.page import Action, Filter, Page, Visit
-from tierline.dashboard.pages.product.typed_form import TypedForm, typed_form
-from tierline.dashboard.pages.product.words import checked, clipped, gist
+from tierline.dashboard.pages.product.typed_form import TypedForm, checked, typed_form
+from tierline.dashboard.pages.product.words import clipped, gist
 from tierline.errors import Conflict
 from tierline.store.signals import (
     Answer,

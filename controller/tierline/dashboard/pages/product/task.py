@@ -12,7 +12,6 @@ from tierline.dashboard.page import Page, Visit
 from tierline.dashboard.pages.product.task_actions import ACTIONS, own_task_id
 from tierline.dashboard.pages.product.typed_form import label_form
 from tierline.dashboard.pages.product.words import TONES, clipped, messages_in
-from tierline.errors import InvalidRequest
 from tierline.reports.figures import duration, usd
 from tierline.reports.step_lines import lines_of
 from tierline.reports.waterfall import PARTS, Bar, describe_breach, describe_hop, waterfall_of
@@ -130,10 +129,7 @@ def _waterfall(visit: Visit, task: Row) -> Part:
         heapq.merge(queued, _lines(task, bars), key=lambda line: line[1]["figures"]["started_at"])
     )
     pages = max(-(-len(lines) // _LINES_ON_A_PAGE), 1)
-    asked = visit.query.get("page", "1")
-    if not (asked.isdecimal() and len(asked) < 9 and int(asked)):
-        raise InvalidRequest(f"'{asked:.20}' is not a page; give a number from 1 to {pages}")
-    page = min(int(asked), pages)
+    page = visit.page_number(pages)
     first = (page - 1) * _LINES_ON_A_PAGE
     shown = lines[first : first + _LINES_ON_A_PAGE]
     about = f"The bars span {duration(whole.width_ms)}" + ", less waits" * whole.has_cuts + "."

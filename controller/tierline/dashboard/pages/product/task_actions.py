@@ -5,8 +5,7 @@ from uuid import UUID
 
 from tierline.access import Right
 from tierline.dashboard.page import Action, Visit
-from tierline.dashboard.pages.product.typed_form import read_label
-from tierline.dashboard.pages.product.words import checked
+from tierline.dashboard.pages.product.typed_form import checked, read_label
 from tierline.errors import InvalidRequest
 from tierline.steps.payloads import fingerprint
 from tierline.store import retention, tasks

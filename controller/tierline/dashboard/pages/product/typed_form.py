@@ -3,13 +3,16 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from tierline.dashboard.cells import as_text
 from tierline.errors import InvalidRequest
 from tierline.store.database import storable
-from tierline.validation import schema_problem
+from tierline.validation import describe, schema_problem
 
+Model = TypeVar("Model", bound=BaseModel)
 Schema = Mapping[str, Any]
 Kind = Literal["choice", "text", "number", "json"]
 
@@ -126,6 +129,14 @@ def read_label(request: Mapping[str, Any] | None, posted: Mapping[str, str]) -> 
     label = {name: part["default"] for name, part in parts if "default" in part} | label
     # A bare null would be no label at all.
     return label["value"] if [*label] == ["value"] and label["value"] is not None else label
+
+
+def checked(model: type[Model], **fields: Any) -> Model:
+    """From a form's or a query's fields. A blank one is left out."""
+    try:
+        return model(**{name: value for name, value in fields.items() if value not in ("", None)})
+    except ValidationError as error:
+        raise InvalidRequest(describe(error, model)) from None
 
 
 def _field(

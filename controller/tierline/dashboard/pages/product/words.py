@@ -1,16 +1,10 @@
-"""What several product pages say, or read, in the same way."""
+"""What several product pages say in the same way."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
-
-from pydantic import BaseModel, ValidationError
+from typing import Any
 
 from tierline.dashboard.blocks import Tone
 from tierline.dashboard.cells import as_text
-from tierline.errors import InvalidRequest
-from tierline.validation import describe
-
-Model = TypeVar("Model", bound=BaseModel)
 
 TONES: dict[str, Tone] = {
     **dict.fromkeys(("completed", "resolved", "ok", "certified"), "good"),
@@ -18,14 +12,6 @@ TONES: dict[str, Tone] = {
     **dict.fromkeys(("waiting", "rejected", "timed out", "unresolved"), "warning"),
     **dict.fromkeys(("failed", "lost"), "bad"),
 }
-
-
-def checked(model: type[Model], **fields: Any) -> Model:
-    """From a form's or a query's fields. A blank one is left out."""
-    try:
-        return model(**{name: value for name, value in fields.items() if value not in ("", None)})
-    except ValidationError as error:
-        raise InvalidRequest(describe(error, model)) from None
 
 
 def clipped(value: Any, most_characters: int = 20_000) -> str:
