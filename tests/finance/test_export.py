@@ -77,6 +77,10 @@ def test_csv_has_the_whole_cost_report_and_a_header_when_empty(books):
             assert empty.strip().split(",") == header
 
 
+def test_the_tiers_under_a_cost_leave_out_a_bills_difference_as_it_does(books):
+    assert {row["model"]: row["cost_usd"] for row in books.report()["tiers"]}["gpt-4.1"] == "2.25"
+
+
 def test_csv_of_charges_is_the_ledger(books):
     rows = as_csv(books, "--of", "charges")
     charges = books.sql("SELECT * FROM finance.charges ORDER BY charge_id")

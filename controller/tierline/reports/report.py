@@ -23,10 +23,10 @@ from tierline.reports.summary import Summary, baseline_of, configured_baseline, 
 from tierline.store.snapshot import Reader
 
 _COST_WITH_SPREAD = replace(COST, hidden=tuple({*COST.hidden} - {*FOR_INTERVALS}))
-# Evals are no part of the cost that these are shown under.
+# Evals, and differences from bills, which have no step, are no part of the cost report.
 _CALLS = replace(
     SPEND,
-    source=f"(SELECT * FROM {SPEND.source} WHERE purpose <> 'eval')",
+    source=f"(SELECT * FROM {SPEND.source} WHERE purpose <> 'eval' AND step IS NOT NULL)",
     counts=("calls", "unpriced_charges"),
     amounts=("cost_usd",),
 )
