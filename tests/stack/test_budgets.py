@@ -67,7 +67,8 @@ def test_a_submitter_can_lower_a_budget_and_not_raise_it(cluster):
 def test_500_tasks_on_three_runners_race_for_a_cap_that_covers_a_fifth(cluster, server, receiver):
     server.respond = lambda request: Answer("Hello.", input_tokens=8, output_tokens=50, work_s=0.3)
     cluster.kill("runner")
-    handles = [cluster.client.submit("answer", {"text": "Hi"}, tenant="racing") for _ in range(500)]
+    for _ in range(500):
+        cluster.client.submit("answer", {"text": "Hi"}, tenant="racing")
     # Until all three are up the cap is merely held, so that they really do race for it.
     cluster.sql(
         "UPDATE tierline.account_parts SET held_usd = 1 WHERE account_id = %s",
@@ -79,7 +80,9 @@ def test_500_tasks_on_three_runners_race_for_a_cap_that_covers_a_fifth(cluster, 
         cluster.start(name, "worker")
     eventually(lambda: cluster.value("SELECT count(DISTINCT runner_id) FROM tierline.tasks") == 3)
     cluster.sql("UPDATE tierline.account_parts SET held_usd = 0 WHERE account_id = %s", account)
-    errors = [error for handle in handles if (error := handle.wait(120, steps=False)["error"])]
+    eventually(lambda: not cluster.sql("SELECT FROM tierline.tasks WHERE finished_at IS NULL"), 120)
+    raced = cluster.sql("SELECT error FROM tierline.tasks WHERE tenant = 'racing'")
+    errors = [task["error"] for task in raced if task["error"]]
 
     print(f"billed {server.tally_usd} of {CAP_USD} in {len(server.requests)} calls")
     assert CAP_USD * Decimal("0.9") <= server.tally_usd <= CAP_USD

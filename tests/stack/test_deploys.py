@@ -30,6 +30,12 @@ def deploy(cluster, *versions_and_prompts):
     cluster.redeploy()
 
 
+def edit(cluster, *versions_and_prompts):
+    """With the same versions as before, the API need not start again."""
+    cluster.write("jobs.py", module(*versions_and_prompts))
+    cluster.restart_runner()
+
+
 def start_job(cluster, name):
     handle = cluster.client.submit("job", {"name": name})
     eventually((cluster.folder / f"{name}.runs").exists)
@@ -38,12 +44,12 @@ def start_job(cluster, name):
 
 def test_a_change_with_no_new_version_fails_the_task_and_keeps_its_journal(cluster, server):
     handle = start_job(cluster, "edited")
-    deploy(cluster, (1, "new"))
+    edit(cluster, (1, "new"))
     cluster.write("edited.open", "")
     assert "on replay step 'first' has other input than at first" in handle.wait(60)["error"]
     assert not server.asked("new edited")
 
-    deploy(cluster, (1, "old"))
+    edit(cluster, (1, "old"))
     handle.retry()
     assert handle.result(60) == 1
     assert len(server.asked("old edited")) == 1

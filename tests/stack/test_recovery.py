@@ -111,21 +111,6 @@ def test_a_stopping_runner_finishes_its_step_and_hands_the_task_back(cluster, se
     assert {charge["basis"] for charge in cluster.charges(handle.id)} == {"computed"}
 
 
-def test_an_emptied_redis_loses_no_task_and_tenants_take_turns(start_cluster, server):
-    cluster = start_cluster(runner={"threads": 1})
-    cluster.kill("runner")
-    handles = [
-        cluster.client.submit("answer", {"text": tenant}, tenant=tenant) for tenant in "aaaaabb"
-    ]
-    cluster.redis.flushdb()
-    cluster.start("runner", "worker")
-    for handle in handles:
-        handle.result(60)
-    order = "".join(request["messages"][-1]["content"] for request in server.requests)
-    assert sorted(order) == list("aaaaabb")
-    assert order.endswith("aa")
-
-
 def keep_restarting(cluster, handle):
     def has_ended():
         if cluster.processes["runner"].poll() is not None:
@@ -146,8 +131,28 @@ def test_a_task_that_kills_its_runner_is_set_aside_and_others_go_on(cluster, ser
     cluster.assert_books_balance()
 
 
-def test_a_hung_step_recycles_its_runner(start_cluster, server):
-    cluster = start_cluster(runner=RUNNER | {"step_timeout": "1s"})
+def configure_next_runner(cluster, **settings):
+    cluster.write("tierline.yaml", cluster.config | {"runner": RUNNER | settings})
+
+
+def test_an_emptied_redis_loses_no_task_and_tenants_take_turns(cluster, server):
+    configure_next_runner(cluster, threads=1)
+    cluster.kill("runner")
+    handles = [
+        cluster.client.submit("answer", {"text": tenant}, tenant=tenant) for tenant in "aaaaabb"
+    ]
+    cluster.redis.flushdb()
+    cluster.start("runner", "worker")
+    for handle in handles:
+        handle.result(60)
+    order = "".join(request["messages"][-1]["content"] for request in server.requests)
+    assert sorted(order) == list("aaaaabb")
+    assert order.endswith("aa")
+
+
+def test_a_hung_step_recycles_its_runner(cluster, server):
+    configure_next_runner(cluster, step_timeout="1s")
+    cluster.restart_runner()
     handle = reach_gate(cluster, "hung")
     assert cluster.processes["runner"].wait(60) != 0
     cluster.write("hung.open", "")
@@ -160,11 +165,12 @@ def test_tasks_outlast_restarts_of_postgres_and_redis(start_cluster, server, tmp
         cluster = start_cluster(servers=servers, runner={"lease": "4s"})
         handle = reach_gate(cluster, "outage")
         servers.postgres.stop()
+        stopped_s = time.monotonic()
         servers.redis.stop()
         assert cluster.http.get(f"/v1/tasks/{handle.id}").status_code == 503
         cluster.write("outage.open", "")
         eventually(lambda: "store.database: cannot reach Postgres" in cluster.log("runner"))
-        time.sleep(5)  # past the lease
+        time.sleep(max(stopped_s + 4.5 - time.monotonic(), 0))  # past the lease
         servers.postgres.start()
         later = cluster.client.submit("echo", {"sent": "with no broker"})
         servers.redis.start()

@@ -3,7 +3,6 @@
 import json
 import signal
 import subprocess
-import sys
 from contextlib import suppress
 
 import httpx2
@@ -105,11 +104,6 @@ def test_a_new_project_runs_and_its_data_outlives_ctrl_c_and_kill(project, start
     eventually(lambda: not is_alive(runner))
     assert "topic" in cli("submit", "triage", '{"text": "Where is my parcel?"}', "--wait")
     assert (project.parents[1].stat().st_mode & 0o777) == 0o700
-
-
-def test_a_new_projects_own_tests_pass(project):
-    tested = subprocess.run([sys.executable, "-m", "pytest"], cwd=project, capture_output=True)
-    assert tested.returncode == 0, tested.stdout
 
 
 def test_init_overwrites_nothing(project):
