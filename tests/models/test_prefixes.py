@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tierline_workers.models.context import Context
-from tierline_workers.models.prefixes import MAX_PREFIXES, PrefixStore, Text
+from tierline_workers.models.prefixes import FEWEST_SPARES, MAX_PREFIXES, PrefixStore, Text
 
 _unused = itertools.count(100)
 
@@ -114,11 +114,49 @@ def test_many_tenants_keep_one_copy_of_a_step(context):
     assert len(saved_lengths(context)) == 2
 
 
+def keep(store, tokens):
+    """Whether a saved state held the prompt's start. Its own is then offered to the store."""
+    text = Text(np.array(tokens, dtype=np.int32))
+    was_warm = store.find(text, held_tokens=0) is not None
+    store.note(text)
+    store.add(text, 16, lambda state: True)
+    return was_warm
+
+
 def test_short_prompts_do_not_pile_up():
     store = PrefixStore(budget_tokens=8192)
     for _ in range(MAX_PREFIXES + 9):
-        text = Text(np.array(fresh(16), dtype=np.int32))
-        store.note(text)
-        store.add(text, 16, lambda state: True)
+        tokens = fresh(16)
+        keep(store, tokens)
+        keep(store, tokens)
     assert len(store.prefixes) == MAX_PREFIXES
-    assert store.prefixes[-1].text is text
+    assert store.prefixes[-1].text.tokens.tolist() == tokens
+
+
+def test_prompts_that_never_come_again_keep_few_states():
+    store = PrefixStore(budget_tokens=8192)
+    step = fresh(30)
+    for _ in range(MAX_PREFIXES):
+        keep(store, step + fresh(70))
+    assert len(store.prefixes) == FEWEST_SPARES
+
+
+def test_starts_that_are_no_longer_used_go():
+    store = PrefixStore(budget_tokens=8192)
+    for tokens in [fresh(30) for _ in range(20)] * 2:
+        keep(store, tokens)
+    assert len(store.prefixes) == 20
+    for _ in range(256):
+        keep(store, fresh(30))
+    assert len(store.prefixes) == FEWEST_SPARES
+
+
+def test_many_conversations_at_once_earn_their_room():
+    store = PrefixStore(budget_tokens=8192)
+    chats = [[] for _ in range(3 * FEWEST_SPARES)]
+    for _ in range(3):
+        for chat in chats:
+            chat += fresh(70)
+        warm = [keep(store, chat) for chat in chats]
+    assert all(warm)
+    assert all(store.find(Text(np.array(c, dtype=np.int32)), held_tokens=200) for c in chats)

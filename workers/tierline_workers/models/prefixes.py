@@ -4,6 +4,7 @@ Nobody says where a step's instructions end. They are found as the start that a 
 recent ones, whose tokens are remembered long after their states are gone.
 """
 
+import mmap
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -22,6 +23,9 @@ _RECENT_PROMPTS = 256
 _WORTH_COPYING_TOKENS = 8
 # A tail that no other prompt has shared is a gamble: it may be a new step or a conversation.
 _WORTH_GAMBLING_TOKENS = 64
+# A spare is a state that no recent prompt had use for. One more is kept for each recent prompt that
+# went on from another. With no limit, what never comes again would in time fill the whole budget.
+FEWEST_SPARES = 8
 # Inputs often open with the same few words, which then pass for the end of the instructions.
 _SLACK_TOKENS = 16
 
@@ -58,6 +62,7 @@ class Text:
 class Prefix:
     text: Text
     state: NDArray[np.uint8]
+    is_gamble: bool
 
 
 class PrefixStore:
@@ -69,16 +74,21 @@ class PrefixStore:
         self.prefixes: list[Prefix] = []
         """The one unused for longest comes first."""
         self._recent: deque[Text] = deque(maxlen=_RECENT_PROMPTS)
+        self._went_on: deque[bool] = deque(maxlen=_RECENT_PROMPTS)
+        """Whether each of those began with about the whole of an earlier one."""
         self._recurring_tokens = 0
         """How much of the latest prompt an earlier one had too."""
 
     def clear(self) -> None:
         self.prefixes.clear()
         self._recent.clear()
+        self._went_on.clear()
 
     def note(self, prompt: Text) -> None:
         """Call for each prompt, once the state that it replaces has been dealt with."""
-        self._recurring_tokens = max(map(prompt.shared_with, self._recent), default=0)
+        shares = [(prompt.shared_with(earlier), len(earlier)) for earlier in self._recent]
+        self._recurring_tokens = max((shared for shared, _ in shares), default=0)
+        self._went_on.append(any(size - shared < _WORTH_COPYING_TOKENS for shared, size in shares))
         self._recent.append(prompt)
 
     def find(self, prompt: Text, *, held_tokens: int) -> Prefix | None:
@@ -106,9 +116,13 @@ class PrefixStore:
 
     def add(self, text: Text, size_bytes: int, fill: Callable[[NDArray[np.uint8]], bool]) -> None:
         """`fill` copies the state, and is called only if there is room."""
-        # Its pages are not touched, and so take no memory, until the evicted have been freed.
-        new = Prefix(text, np.empty(size_bytes, dtype=np.uint8))
+        new = Prefix(text, _mapped(size_bytes), is_gamble=len(text) > self._recurring_tokens)
         kept = [prefix for prefix in self.prefixes if not self._is_replaced(prefix, by=new)] + [new]
+        demand = self._demand(kept)
+        # A gamble's own prompt is no sign that it is wanted.
+        spares = [prefix for prefix in kept if demand[prefix] <= int(prefix.is_gamble)]
+        for spare in spares[: -(FEWEST_SPARES + sum(self._went_on))]:
+            kept.remove(spare)
         while not self._fits(kept):
             demand = self._demand(kept)
             kept.remove(min(kept, key=demand.__getitem__))
@@ -149,6 +163,14 @@ def shared_length(first: Tokens, second: Tokens) -> int:
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     return int(differs.argmax()) if differs.any() else length
+
+
+def _mapped(size_bytes: int) -> NDArray[np.uint8]:
+    """It takes no memory until it is filled, and gives all back when it is dropped.
+
+    From the heap, states of many sizes would leave holes that stay resident.
+    """
+    return np.frombuffer(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE), dtype=np.uint8)
 
 
 def _needed_tokens(prefix: Prefix) -> int:
