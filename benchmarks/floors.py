@@ -16,8 +16,6 @@ from tierline_policies.floors import drift, trials
 from tierline_policies.floors.evidence import Evidence
 from tierline_policies.quality import Floor
 
-RESULTS_TO_PLAN_ON = 600
-
 
 def steps(chance, count, accuracy, agreement=1.0):
     """Labelled steps on which both tiers have this accuracy, whatever the score."""
@@ -41,7 +39,7 @@ def labels_to_certify(floor, accuracy, labels, seed, flattery=0.0, turn=100):
             if progress.state == "failed":
                 running = [other for other in running if other is not trial]
         if trials.is_time_for_another(last_opened, now - last_opened, len(running)):
-            past = steps(chance, min(now, RESULTS_TO_PLAN_ON), accuracy + flattery)
+            past = steps(chance, min(now, trials.MOST_TO_PLAN), accuracy + flattery)
             stake = trials.next_stake(stakes)
             if plan := trials.choose(trials.survey(floor, past, stake), 1, now):
                 running.append((plan, stake, now, steps(chance, labels - now, accuracy)))

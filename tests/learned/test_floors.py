@@ -250,6 +250,46 @@ def test_steps_that_await_the_strong_tier_fail_no_trial(open_school, tickets):
     assert (trial["state"], trial["results"], trial["awaited"]) == ("testing", 0, 8)
 
 
+def rows_walked_past(plan):
+    """In the primary key. A table as small as a test's may rightly be read whole instead."""
+    own = plan.get("Rows Removed by Filter", 0) if plan.get("Index Name") == "examples_pkey" else 0
+    return own + sum(map(rows_walked_past, plan.get("Plans", [])))
+
+
+def test_training_walks_past_no_other_learners_examples(open_school, tickets, monkeypatch):
+    school = open_school(ACCURACY, learning={"max_examples": 100})
+    teach(school, tickets, 40, label=topic_of)
+    teach(school, tickets, 1, tenant="busy")
+    # Enough of its own that a walk back through all examples looks quick, and then the other's.
+    for tenant, copies in (("default", 75), ("busy", 5000)):
+        school.sql(
+            """
+            INSERT INTO tierline.examples (learner_id, source_id, tenant, data_classes, setup_id,
+                population, prompt_fingerprint, text, embedding, embedder, cheap_fingerprint,
+                is_sampled, strong_answer, label, label_source)
+            SELECT learner_id, gen_random_uuid(), tenant, data_classes, setup_id, population,
+                   prompt_fingerprint, text || random(), embedding, embedder, cheap_fingerprint,
+                   is_sampled, strong_answer, label, label_source
+            FROM tierline.examples, generate_series(1, %s) WHERE tenant = %s
+            """,
+            *(copies, tenant),
+        )
+    school.sql("UPDATE tierline.learners SET busy_until = 'infinity' WHERE tenants = '{busy}'")
+    school.sql("ANALYZE tierline.examples")
+    rows, walked_past = school.database.rows, {}
+
+    def explaining(query, **values):
+        if query.lstrip().startswith("SELECT") and "tierline.examples" in query:
+            [explained] = rows(f"EXPLAIN (ANALYZE, FORMAT JSON) {query}", **values)
+            walked_past[query] = rows_walked_past(explained["QUERY PLAN"][0]["Plan"])
+        return rows(query, **values)
+
+    monkeypatch.setattr(school.database, "rows", explaining)
+    school.keeper.tend()
+    assert school.value("SELECT max(number) FROM tierline.learned_versions") == 2
+    assert [query for query, count in walked_past.items() if count >= 5000] == []
+
+
 def test_a_trial_does_not_outlive_its_first_steps(open_school, tickets):
     school = open_school(ACCURACY, retention={"content": "1d"})
     teach(school, tickets, 35, label=topic_of)

@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import RowMapping
 
+from tierline.learning.examples import examples_of
 from tierline.learning.floor_records import FloorRecords
 from tierline.learning.scoring import Scored, score
 from tierline.learning.training import Trained
@@ -18,7 +19,6 @@ from tierline_policies.floors.evidence import Evidence
 # So many results that the floor has not read are split, to train on some and test on the rest.
 _FEWEST_TO_SPLIT = 300
 _MOST_HELD_BACK = 3000
-_RESULTS_TO_PLAN_ON = 600
 
 
 @dataclass
@@ -115,11 +115,11 @@ class Certifying:
         subject.value(
             f"""
             UPDATE tierline.setups SET certificate_id = :certificate_id, read_through = greatest(
-                read_through, (SELECT max(id) FROM tierline.examples
-                               WHERE learner_id = :learner AND {subject.speaks_to_floor}))
+                read_through, (SELECT id FROM {examples_of(":learner", subject.speaks_to_floor)} e))
             WHERE id = :setup
             """,
             certificate_id=serving and serving["id"],
+            most=1,
         )
 
     def _weigh(self, trial: RowMapping, known: Remembered) -> None:
@@ -178,7 +178,7 @@ class Certifying:
         subject = self._subject
         rows = subject.examples(
             f"{subject.speaks_to_floor} AND id <= :through AND id > :after",
-            most=_RESULTS_TO_PLAN_ON,
+            most=trials.MOST_TO_PLAN,
             through=through,
             after=subject.state["drifted_after"],
         )
@@ -213,14 +213,10 @@ class Certifying:
         return None
 
     def _count_results(self, through: int, after: int = 0) -> int:
+        where = f"{self._subject.speaks_to_floor} AND id <= :through AND id > :after"
         return int(
             self._subject.value(
-                f"""
-                SELECT count(*) FROM (
-                    SELECT FROM tierline.examples WHERE learner_id = :learner
-                    AND {self._subject.speaks_to_floor} AND id <= :through AND id > :after
-                    LIMIT :most) results
-                """,
+                f"SELECT count(*) FROM {examples_of(':learner', where)} results",
                 through=through,
                 after=max(after, self._subject.state["drifted_after"]),
                 most=trials.MOST_STEPS,

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
 from tierline.config.model import Config
+from tierline.learning.examples import examples_of
 from tierline.steps.engine import Engine, EngineError, ModelRequest
 from tierline.steps.tutor import Learner
 from tierline.store.database import Database
@@ -16,14 +17,13 @@ _TEXTS_AT_ONCE = 16
 _TIMEOUT_S = 120
 _MOST_REMEMBERED = 20_000
 _EXAMPLES_AT_ONCE = 512
-_NOT_EMBEDDED = """
+_LABELLED = examples_of(":learner", "label IS NOT NULL")
+_ANSWERED = examples_of(":learner", "(strong_answer IS NOT NULL OR is_sampled)")
+_NOT_EMBEDDED = f"""
     SELECT id, tenant, data_classes FROM (
-        (SELECT id, tenant, data_classes, embedder FROM tierline.examples
-         WHERE learner_id = :learner AND label IS NOT NULL ORDER BY id DESC LIMIT :most)
+        SELECT id, tenant, data_classes, embedder FROM {_LABELLED} labelled
         UNION
-        (SELECT id, tenant, data_classes, embedder FROM tierline.examples
-         WHERE learner_id = :learner AND (strong_answer IS NOT NULL OR is_sampled)
-         ORDER BY id DESC LIMIT :most)) newest
+        SELECT id, tenant, data_classes, embedder FROM {_ANSWERED} answered) newest
     WHERE embedder IS DISTINCT FROM :embedder ORDER BY id
 """
 

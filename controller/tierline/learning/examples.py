@@ -14,7 +14,7 @@ from tierline_policies.answers import comparable
 from tierline_policies.floors.evidence import Evidence, Floats
 
 # Two longer texts are hardly ever equal, however well they agree.
-_LONGEST_TO_COMPARE = 80
+LONGEST_TO_COMPARE = 80
 _COLUMNS = """
     id, change, setup_id, certificate_id, embedder, cheap_answer, cheap_confidence,
     cheap_fingerprint, is_cut_off, cheap_passed, is_served, is_sampled, strong_answer,
@@ -22,19 +22,25 @@ _COLUMNS = """
 """
 # A trial reads the same few short answers again at each look.
 _comparable = lru_cache(maxsize=4096)(comparable)
-_IS_LABELLED = "label IS NOT NULL AND label_source <> 'complaint'"
+IS_LABELLED = "label IS NOT NULL AND label_source <> 'complaint'"
 
 
-def newest_of(learner_id: str, where: str = "true") -> str:
-    """SQL for a learner's newest `:most` examples. Both arguments are SQL.
+def examples_of(learner_id: str, where: str = "true", *, oldest: bool = False) -> str:
+    """SQL for a learner's newest `:most` examples, or its oldest. Both arguments are SQL.
 
-    Put so that only the learner's own index has the order. Postgres would otherwise walk back
-    through the primary key, past every newer example of every other learner.
+    Put so that only the learner's own indexes have the order. Postgres would otherwise walk
+    through the primary key, past the examples of every other learner.
     """
+    way = "" if oldest else "DESC"
     return f"""(
-        SELECT * FROM tierline.examples
+        SELECT * FROM tierline.examples e
         WHERE learner_id = ANY (ARRAY[CAST({learner_id} AS text)]) AND {where}
-        ORDER BY learner_id DESC, id DESC LIMIT :most)"""
+        ORDER BY learner_id {way}, id {way} LIMIT :most)"""
+
+
+def newest_id(database: Database, learner_id: str) -> int:
+    """Zero for a learner with no example."""
+    return database.value(f"SELECT id FROM {examples_of(':id')} e", id=learner_id, most=1) or 0
 
 
 @dataclass(frozen=True)
@@ -50,14 +56,10 @@ class Subject:
         self, where: str, *, most: int, oldest: bool = False, more: str = "", **values: Any
     ) -> list[RowMapping]:
         """The newest that match, or the oldest. They come oldest first."""
-        rows = self.database.rows(
-            f"SELECT {_COLUMNS} {more} FROM tierline.examples e WHERE learner_id = :learner "
-            f"AND {where} ORDER BY id {'' if oldest else 'DESC'} LIMIT :most",
-            most=most,
-            **self.keys,
-            **values,
-        )
-        return rows if oldest else rows[::-1]
+        chosen = examples_of(":learner", where, oldest=oldest)
+        query = f"SELECT {_COLUMNS} {more} FROM {chosen} e"
+        rows = self.database.rows(query, most=most, **self.keys, **values)
+        return sorted(rows, key=lambda row: row["id"])
 
     def value(self, query: str, **values: Any) -> Any:
         return self.database.value(query, **self.keys, **values)
@@ -78,7 +80,7 @@ class Subject:
         if floor and floor.min_agreement:
             return "population = :population AND is_sampled"
         sampled = " AND is_sampled" if floor and floor.max_loss else ""
-        return f"population = :population AND {_IS_LABELLED}{sampled}"
+        return f"population = :population AND {IS_LABELLED}{sampled}"
 
 
 def vectors_of(rows: Sequence[RowMapping]) -> Floats:
@@ -159,5 +161,5 @@ def _given(setup: Setup, row: RowMapping) -> str | None:
 
 
 def _can_be_compared(setup: Setup, reference: str | None) -> bool:
-    is_plain = reference is not None and len(reference) <= _LONGEST_TO_COMPARE
+    is_plain = reference is not None and len(reference) <= LONGEST_TO_COMPARE
     return is_plain or (reference is not None and not setup.is_free_text)

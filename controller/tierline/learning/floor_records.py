@@ -34,7 +34,7 @@ class FloorRecords:
 
     def trials(self) -> list[RowMapping]:
         return self.subject.database.rows(
-            "SELECT t.*, v.state AS version_state, "
+            "SELECT t.*, v.number AS version, v.state AS version_state, "
             "opened_at < now() - (SELECT keep_content FROM tierline.settings) AS is_expiring "
             "FROM tierline.trials t "
             "LEFT JOIN tierline.learned_versions v ON v.id = version_id "

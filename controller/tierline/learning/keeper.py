@@ -12,7 +12,7 @@ from tierline.errors import ConfigError, Unavailable, one_line
 from tierline.learning import training
 from tierline.learning.certifying import Certifying, TrialCache
 from tierline.learning.embedding import Embedding
-from tierline.learning.examples import Subject
+from tierline.learning.examples import Subject, examples_of, newest_id
 from tierline.learning.floor_records import FloorRecords
 from tierline.learning.seeds import examples_for, seeds_for
 from tierline.learning.watching import watch
@@ -85,8 +85,8 @@ class Keeper:
         if {learner.cheap_tier, learner.embedding_tier} - {None, *config.tiers}:
             return True
         recent = self._database.rows(
-            "SELECT setup_id, change, embedder, cheap_fingerprint FROM tierline.examples "
-            "WHERE learner_id = :id AND setup_id IS NOT NULL ORDER BY id DESC LIMIT :most",
+            "SELECT setup_id, change, embedder, cheap_fingerprint "
+            f"FROM {examples_of(':id', 'setup_id IS NOT NULL')} recent ORDER BY id DESC",
             id=learner.id,
             most=STEPS_LOOKED_AT,
         )
@@ -155,9 +155,7 @@ class Keeper:
         is_changed = inputs != subject.state["fit_inputs"]
         if not (split or is_changed or training.has_enough_news(subject)):
             return
-        through = split or subject.value(
-            "SELECT max(id) FROM tierline.examples WHERE learner_id = :learner"
-        )
+        through = split or newest_id(self._database, learner.id)
         trained = version_id = None
         if learner.embedding_tier:
             texts = [seed.text for seed in seeds]

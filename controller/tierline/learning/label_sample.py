@@ -15,7 +15,7 @@ from sqlalchemy import RowMapping
 
 from tierline.config.model import Config
 from tierline.errors import Conflict, InvalidRequest
-from tierline.learning.examples import newest_of
+from tierline.learning.examples import examples_of
 from tierline.learning.keeper import FEWEST_STEPS
 from tierline.steps.payloads import to_json_value
 from tierline.steps.tutor import Learner, Setup
@@ -209,7 +209,7 @@ def floors_to_label(
         f"""
         SELECT l.*, definition FROM tierline.learners l CROSS JOIN LATERAL (
             SELECT setup_id, count(*) AS steps, max(id) AS newest
-            FROM {newest_of("l.id", "setup_id IS NOT NULL")} recent GROUP BY 1) live
+            FROM {examples_of("l.id", "setup_id IS NOT NULL")} recent GROUP BY 1) live
         JOIN tierline.setups s ON s.id = setup_id
         WHERE (CAST(:tenant AS text) IS NULL OR tenants = ARRAY[CAST(:tenant AS text)])
           AND s.id = coalesce(:setup, s.id) AND coalesce(l.id = ANY (CAST(:ids AS text[])), true)

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from sqlalchemy import RowMapping
 
-from tierline.learning.examples import Subject, newest_of, right_answer, said
+from tierline.learning.examples import LONGEST_TO_COMPARE, Subject, examples_of, right_answer, said
+from tierline.learning.floor_records import FloorRecords
 from tierline.learning.keeper import FEWEST_STEPS, STEPS_LOOKED_AT
 from tierline.steps.tutor import Learner, Setup, conditions_of
 from tierline.store.database import Database
@@ -92,7 +93,7 @@ def floor_statuses(
             SELECT s.*, steps, newest,
                    s.audits * (audit_day = tierline.today())::integer AS audits_today
             FROM (SELECT setup_id, count(*) AS steps, max(id) AS newest
-                  FROM {newest_of(":id", "setup_id IS NOT NULL")} recent GROUP BY 1) live
+                  FROM {examples_of(":id", "setup_id IS NOT NULL")} recent GROUP BY 1) live
             JOIN tierline.setups s ON s.id = setup_id WHERE definition -> 'floor' <> 'null'
             ORDER BY newest DESC
             """,
@@ -136,12 +137,7 @@ def quality_alerts(database: Database, most: int) -> list[RowMapping]:
 
 
 def _status(subject: Subject, floor: Floor, notes: list[str]) -> FloorStatus:
-    rows = subject.database.rows(
-        "SELECT t.*, v.number AS version, v.state AS version_state FROM tierline.trials t "
-        "LEFT JOIN tierline.learned_versions v ON v.id = version_id "
-        "WHERE setup_id = :setup ORDER BY t.id",
-        setup=subject.setup.id,
-    )
+    rows = FloorRecords(subject, floor).trials()
     usable = (row for row in rows if row["version_state"] in (None, "ready"))
     serving = next((_trial(r) for r in usable if r["id"] == subject.state["certificate_id"]), None)
     others = [_trial(row) for row in rows if not serving or row["id"] != serving.id]
@@ -185,7 +181,7 @@ def _counts(subject: Subject) -> dict[str, int]:
                count(*) FILTER (WHERE label_source = 'sample') AS sample_labels,
                count(*) FILTER (WHERE label_source = 'complaint') AS complaints,
                count(*) FILTER (WHERE {subject.speaks_to_floor} AND id > :after) AS results
-        FROM {newest_of(":learner")} recent
+        FROM {examples_of(":learner")} recent
         WHERE population = :population OR population IS NULL
         """,
         most=RECENT_STEPS,
@@ -201,7 +197,7 @@ def _obstacles(
     setup, notes, newest = subject.setup, [], subject.state["newest"]
 
     def latest(where: str, most: int) -> list[RowMapping]:
-        # The bound spares a quiet floor the examples that others have had since.
+        # The bound spares a quiet floor the examples that its learner's others have had since.
         return subject.examples(f"{where} AND id <= :newest", most=most, newest=newest)
 
     if counts["complaints"] and not counts["results"] and not floor.min_agreement:
@@ -234,7 +230,9 @@ def _obstacles(
             "so every answer to them counts as wrong."
         )
     answered = latest("population = :population AND strong_answer IS NOT NULL", 50)
-    is_long = [len(said(setup, row["strong_answer"]) or "") > 80 for row in answered]
+    is_long = [
+        len(said(setup, row["strong_answer"]) or "") > LONGEST_TO_COMPARE for row in answered
+    ]
     if setup.is_free_text and sum(is_long) > len(is_long) / 2:
         notes.append(
             "Its answers are long texts, which hardly ever equal a label or each other. Give the "

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from tierline.errors import InvalidRequest, NotFound, suggest
+from tierline.learning.examples import newest_id
 from tierline.steps.tutor import Learner
 from tierline.store.database import Database
 
@@ -60,8 +61,7 @@ def one_learner(database: Database, name: str, tenant: str | None) -> LearnerEnt
     if len(whose) > 1:
         names = "; ".join(str(entry.learner) for entry in found[:5])
         raise InvalidRequest(f"several match ({names}); give WORKFLOW/STEP and --tenant")
-    newest = "SELECT coalesce(max(id), 0) FROM tierline.examples WHERE learner_id = :id"
-    return max(found, key=lambda entry: database.value(newest, id=entry.learner.id))
+    return max(found, key=lambda entry: newest_id(database, entry.learner.id))
 
 
 def roll_back(database: Database, entry: LearnerEntry, number: int | None) -> int:

@@ -3,7 +3,7 @@
 import numpy as np
 from sqlalchemy import RowMapping
 
-from tierline.learning.examples import said
+from tierline.learning.examples import IS_LABELLED, said
 from tierline.learning.floor_records import FloorRecords
 from tierline.store.database import record
 from tierline_policies.floors import drift
@@ -11,16 +11,17 @@ from tierline_policies.floors import drift
 
 def watch(records: FloorRecords) -> bool:
     """True if it found drift."""
-    subject = records.subject
-    trial = next((t for t in records.trials() if t["id"] == subject.state["certificate_id"]), None)
+    subject, known = records.subject, records.trials()
+    trial = next((t for t in known if t["id"] == subject.state["certificate_id"]), None)
     if trial is None:
         return False
+    first = min((t["starts_after"] for t in known if t["state"] == "certified"), default=0)
     served: dict[int, RowMapping] = {}
-    for condition in ("is_sampled", "label IS NOT NULL AND label_source <> 'complaint'"):
+    for condition in ("is_sampled", IS_LABELLED):
         rows = subject.examples(
             f"{condition} AND id > :after AND setup_id = :setup AND certificate_id IS NOT NULL",
             most=drift.WINDOW,
-            after=max(subject.state["drifted_after"], _first_certified_after(records)),
+            after=max(subject.state["drifted_after"], first),
         )
         served |= {row["id"]: row for row in rows}
     rows = [served[key] for key in sorted(served)]
@@ -45,8 +46,3 @@ def watch(records: FloorRecords) -> bool:
         details=record(details),
     )
     return True
-
-
-def _first_certified_after(records: FloorRecords) -> int:
-    after = [t["starts_after"] for t in records.trials() if t["state"] == "certified"]
-    return int(min(after, default=0))

@@ -27,6 +27,8 @@ MOST_AT_ONCE = 4
 MOST_STEPS = 20_000
 """Read by one trial."""
 FEWEST_TO_PLAN = 30
+MOST_TO_PLAN = 600
+"""Results, of which a plan takes the newest."""
 _LARGEST_STAKE = 0.3
 # The estimate behind a bet is rough, so a trial spreads its stake over a smaller and a larger one.
 _BET_SCALES = np.array([0.5, 1, 1.6])
