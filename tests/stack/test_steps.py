@@ -2,11 +2,42 @@
 
 from decimal import Decimal
 
+import pytest
+
 from tests.support.model_server import Answer, refusal
+
+EXITS = """
+import sys
+
+from tierline import tool, workflow
+
+
+@tool(cost_usd="0.5", max_cost_usd=1)
+def interrupted():
+    raise KeyboardInterrupt
+
+
+@workflow
+def exits(run, where: str):
+    return run.call(interrupted) if where == "tool" else run.ask("reply", "Hi", check=sys.exit)
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(start_cluster):
+    return start_cluster(workflows=["flows", "long_flows", "exits"], files={"exits.py": EXITS})
 
 
 def by_model(**replies):
     return lambda request: replies[request["model"]]
+
+
+@pytest.mark.parametrize("where", ["tool", "check"])
+def test_a_call_is_settled_though_its_tool_or_its_check_ends_the_task(cluster, server, where):
+    task = cluster.run("exits", where)
+    assert task["state"] == "failed"
+    assert Decimal(task["cost_usd"]) == (Decimal("0.5") if where == "tool" else server.tally_usd)
+    assert [charge["basis"] for charge in cluster.charges(task["id"])] == ["computed"]
 
 
 def test_a_task_costs_what_the_server_billed(cluster, server):

@@ -5,11 +5,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from uuid import UUID
 
-from tierline.errors import AnswerRejected, BudgetExceeded, StepError, TierUnavailable
+from tierline.errors import AnswerRejected, BudgetExceeded, StepError, TierUnavailable, one_line
 from tierline.steps import follow_ups
 from tierline.steps.engine import EngineError, ModelAnswer, ModelRequest
 from tierline.steps.execution import Execution
-from tierline.steps.journal import NotAdmitted, OutOfMoney, PastAnswer, Role, Step, StepEnd
+from tierline.steps.journal import (
+    Interrupt,
+    NotAdmitted,
+    OutOfMoney,
+    PastAnswer,
+    Role,
+    Step,
+    StepEnd,
+)
 from tierline.steps.lesson import Lesson
 from tierline.steps.model_call import ModelCall, Verdict
 from tierline.steps.pricing import InputSize
@@ -213,10 +221,11 @@ class Route:
             answer, abstention = lesson.guess(answer)
         if lesson:
             answer = lesson.scored(answer)
-        verdict = Verdict(abstention) if abstention else self._verdict(answer)
+        answered = replace(answered, answer=answer)
+        verdict = Verdict(abstention) if abstention else self._verdict(asking, answered)
         if is_learned:
             verdict = replace(verdict, can_be_repaired=False)
-        return asking, replace(answered, answer=answer), verdict
+        return asking, answered, verdict
 
     def _needs_token_probabilities(self, tier: str) -> bool:
         if lesson := self._lesson_for(tier):
@@ -225,8 +234,18 @@ class Route:
             return is_local or lesson.learner.kind == "confidence"
         return tier in self._decision.min_confidence
 
-    def _verdict(self, answer: ModelAnswer) -> Verdict:
-        return _CUT_SHORT.get(answer.finish_reason) or self._call.judge(answer)
+    def _verdict(self, asking: TierCall, answered: Answered) -> Verdict:
+        answer = answered.answer
+        try:
+            return _CUT_SHORT.get(answer.finish_reason) or self._call.judge(answer)
+        except Interrupt:
+            raise
+        except BaseException as error:
+            # Such as a check's sys.exit(). It ends the task, but the answer is paid for.
+            asking.settle(
+                answered, Verdict(f"its check raised {one_line(error)}"), "rejected", None
+            )
+            raise
 
     def _learn(
         self, tier: str, answer: ModelAnswer, passed: bool | None, *, is_served: bool
@@ -246,7 +265,7 @@ class Route:
         )
         with suppress(EngineError, NotAdmitted, OutOfMoney):
             answered = asking.ask("audit")
-            verdict = self._verdict(answered.answer)
+            verdict = self._verdict(asking, answered)
             asking.settle(answered, verdict, "rejected" if verdict.problem else "accepted", None)
             if not verdict.problem:
                 lesson.note_strong_answer(answered.answer)

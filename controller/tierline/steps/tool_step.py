@@ -15,6 +15,7 @@ from tierline.steps.execution import Execution
 from tierline.steps.journal import (
     Attempt,
     Charge,
+    Interrupt,
     OutOfMoney,
     Place,
     Settlement,
@@ -124,7 +125,7 @@ class ToolStep:
         context = ToolContext(self._idempotency_key)
         function = execution.stand_ins.get(tool.name, tool.function)
         charge = Charge("tool", "computed", options.cost_usd) if options.cost_usd else None
-        problem = error_code = None
+        problem = error_code = fatal = None
         started_s = time.perf_counter()
         try:
             with execution.journal.tracing(attempt):
@@ -138,6 +139,12 @@ class ToolStep:
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             log.warning("task %s: tool '%s' raised", execution.task.id, tool.name, exc_info=True)
             problem, error_code = f"raised {one_line(error)}", type(error).__name__
+        except Interrupt:
+            raise
+        except BaseException as error:
+            # Such as KeyboardInterrupt. It ends the task, once the call is settled.
+            problem, error_code = f"raised {one_line(error)}", type(error).__name__
+            fatal, is_last = error, False
         if problem:
             end = StepEnd.failure(ToolError(f"{tool.name} {problem}"))
         if context._fee_usd is not None:
@@ -150,6 +157,8 @@ class ToolStep:
             error_code=error_code,
         )
         execution.journal.settle(self._step, attempt, settlement, end if is_last else None)
+        if fatal:
+            raise fatal
         return end if is_last else None
 
     def _timing(self, waited_ms: float, server_ms: float | None) -> Timing:
