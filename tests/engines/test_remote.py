@@ -82,6 +82,12 @@ def test_a_refusal_is_typed_free_and_not_retried_behind_our_back(server, reply, 
     assert "sk-secret" not in str(error)
 
 
+@pytest.mark.parametrize("status", [504, 524])
+def test_a_gateways_timeout_is_not_taken_to_be_free(server, status):
+    error = failure(server, refusal(status))
+    assert (error.code, error.retryable, error.partial.usage) == ("timeout", True, None)
+
+
 def test_the_servers_own_wait_is_passed_on(server):
     assert failure(server, refusal(429, retry_after=7)).retry_after_s == 7
     assert failure(server, refusal(429, retry_after=7, retry_after_ms=250)).retry_after_s == 0.25

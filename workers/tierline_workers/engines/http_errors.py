@@ -7,7 +7,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from tierline.secrecy import hide, hide_one
-from tierline.steps.engine import EngineError, Timing
+from tierline.steps.engine import EngineError, ModelAnswer, Timing
 
 _NO_CREDIT = re.compile(
     "insufficient_quota|credit_balance_exhausted|billing_not_active"
@@ -19,12 +19,14 @@ _CONTEXT_OVERFLOW = re.compile(
     re.IGNORECASE,
 )
 _RATE_LIMITED = re.compile("rate_limit_exceeded|Model is overloaded")
+# The second is Cloudflare's.
+_GATEWAY_TIMEOUTS = (504, 524)
 
 
 def classify(
     status: int, body: Any, headers: Mapping[str, str], timing: Timing, secret: str | None
 ) -> EngineError:
-    """A refused request is free."""
+    """A refused request is free, but the model behind a gateway that gave up may well bill."""
     whole = str(body)
     retryable = False
     if status == 402 or _NO_CREDIT.search(whole):
@@ -35,6 +37,8 @@ def classify(
         code, fix = "unauthorised", "; check the key that `api_key_env` names"
     elif status == 404 or 300 <= status < 400:
         code, fix = "not_found", "; check the tier's `model` and `base_url`"
+    elif status in _GATEWAY_TIMEOUTS:
+        code, fix, retryable = "timeout", "; raise the gateway's time limit", True
     elif status in (408, 409) or status >= 500:
         code, fix, retryable = "server_error", "", True
     elif _CONTEXT_OVERFLOW.search(whole):
@@ -48,6 +52,7 @@ def classify(
         f"HTTP {status} ({message_in(body, secret)}){fix}",
         retryable=retryable,
         retry_after_s=_retry_after_s(headers),
+        partial=ModelAnswer(timing=timing) if code == "timeout" else None,
         timing=timing,
     )
 
