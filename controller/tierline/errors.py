@@ -7,6 +7,9 @@ from uuid import UUID
 
 from tierline.secrecy import hide
 
+# Characters. It is stored with the task, listed, sent to webhooks and shown to an agent's model.
+_LONGEST_MESSAGE = 4000
+
 
 class TierlineError(Exception):
     """The base of every error that Tierline raises on purpose."""
@@ -91,4 +94,6 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
 def one_line(error: BaseException) -> str:
     """An exception that is not ours, as `Type: message` on a single line."""
     message = " ".join(hide(str(error)).split())
+    if len(message) > _LONGEST_MESSAGE:
+        message = f"{message[:_LONGEST_MESSAGE]}..."
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -1,9 +1,11 @@
 """Run a workflow in a unit test, with scripted answers and no services."""
 
 import copy
+import difflib
 import json
+import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -87,6 +89,11 @@ def run_workflow(
     Raises what the workflow raises, and AssertionError if a step has no answer or the replay
     goes another way.
     """
+    if not isinstance(workflow, Workflow):
+        raise TypeError(
+            f"{workflow!r:.60} is not a workflow; put @workflow on it, or on its caller"
+        )
+    stand_ins = {_name_of(tool): stand_in for tool, stand_in in (tools or {}).items()}
     script = _Script(answers or {})
     # One tier for each scripted answer, so that a rejected one escalates to the next.
     tiers = [f"answer-{number + 1}" for number in range(script.longest)]
@@ -111,7 +118,7 @@ def run_workflow(
             dict.fromkeys(tiers, script),
             script,
             workflow.data_class,
-            stand_ins={_name_of(tool): stand_in for tool, stand_in in (tools or {}).items()},
+            stand_ins=stand_ins,
             replay_patience_s=1,
         )
         try:
@@ -119,12 +126,26 @@ def run_workflow(
         except WorkflowFault as fault:
             raise AssertionError(str(fault)) from None
 
-    completion = run_once()
+    try:
+        completion = run_once()
+    finally:
+        _warn_of_misspelt(set(stand_ins), script.steps.values())
     script.is_replay = True
     run_once()
     resolved = completion.resolution.resolved
     outcome = "pending" if resolved is None else "resolved" if resolved else "unresolved"
     return Result(completion.output, outcome, list(script.steps.values()), script.reworked)
+
+
+def _warn_of_misspelt(stand_ins: set[str], steps: Iterable[StepRecord]) -> None:
+    """Not an error: an unused stand-in may be for a tool on another path."""
+    called = {step.path.rpartition("/")[2] for step in steps if step.kind == "tool"}
+    for name in sorted(called - stand_ins):
+        if close := difflib.get_close_matches(name, stand_ins - called, n=1):
+            message = (
+                f"tool '{name}' really ran; was the unused stand-in '{close[0]}' meant for it?"
+            )
+            warnings.warn(message, stacklevel=3)
 
 
 class _Anywhere(Config):

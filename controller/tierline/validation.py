@@ -19,15 +19,6 @@ def rounded(amount: Decimal) -> Decimal:
     return amount if -12 <= int(amount.as_tuple().exponent) <= 0 else round(amount, 12)
 
 
-def from_percent(share: Any) -> Any:
-    if isinstance(share, str) and share.endswith("%"):
-        try:
-            return round(float(share[:-1]) / 100, 9)
-        except ValueError:
-            raise ValueError(f"{share!r:.40} is not a share; write it as 0.05 or 5%") from None
-    return share
-
-
 Minutes = Annotated[Decimal, Field(ge=0, le=10**6, allow_inf_nan=False), AfterValidator(rounded)]
 Usd = Annotated[Decimal, Field(ge=0, lt=10**12, allow_inf_nan=False), AfterValidator(rounded)]
 # Postgres text holds no NUL, and an index entry is at most about 2,700 bytes.
@@ -88,7 +79,8 @@ def _explain(detail: ErrorDetails, root: object) -> str:
         message = _shorten(expected, 160)
         # What stands in place of a variable's name may be its secret.
         if not (location and str(location[-1]).endswith("_env")):
-            message += f", not {_shorten(repr(detail['input']), 60)}"
+            written = str if isinstance(detail["input"], Decimal | date) else repr
+            message += f", not {_shorten(written(detail['input']), 60)}"
     return f"{dotted(location)}: {message}" if location else message
 
 

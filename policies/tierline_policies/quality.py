@@ -1,9 +1,9 @@
 """A rule's `floor` and `gate`."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tierline_policies.conditions import Strict
 
@@ -11,6 +11,15 @@ Measure = Literal["min_accuracy", "max_loss", "min_agreement"]
 MEASURES: tuple[Measure, ...] = ("min_accuracy", "max_loss", "min_agreement")
 LEARNED_MIN_CONFIDENCE = 0.6
 """For a learned tier whose rule has neither a floor nor a `min_confidence`."""
+
+
+def from_percent(share: Any) -> Any:
+    if isinstance(share, str) and share.endswith("%"):
+        try:
+            return round(float(share[:-1]) / 100, 9)
+        except ValueError:
+            raise ValueError(f"{share!r:.40} is not a share; write it as 0.05 or 5%") from None
+    return share
 
 
 def _is_fraction(value: float) -> float:
@@ -29,7 +38,11 @@ def _is_pattern(pattern: str) -> str:
     return pattern
 
 
-Fraction = Annotated[float, AfterValidator(_is_fraction)]
+Fraction = Annotated[
+    float,
+    BeforeValidator(from_percent, json_schema_input_type=float | str),
+    AfterValidator(_is_fraction),
+]
 Pattern = Annotated[str, AfterValidator(_is_pattern)]
 
 

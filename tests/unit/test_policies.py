@@ -59,3 +59,11 @@ def test_a_version_follows_the_rules_and_not_their_spelling():
 def test_a_blank_condition_is_refused():
     with pytest.raises(ValueError, match="would always hold"):
         Policy.model_validate({"name": "p", "rules": [{"when": {"step": None}, "route": "a"}]})
+
+
+def test_a_floor_in_percent_is_the_same_policy():
+    def version(share):
+        rule = {"route": ["cheap", "strong"], "floor": {"min_accuracy": share}}
+        return Policy.model_validate({"name": "p", "rules": [rule]}).version
+
+    assert version("85%") == version(0.85)

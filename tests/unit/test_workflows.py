@@ -5,6 +5,7 @@ import threading
 import time
 from contextlib import suppress
 from datetime import date
+from decimal import Decimal
 from uuid import UUID, uuid4
 
 import pytest
@@ -81,6 +82,33 @@ def test_a_stand_in_given_by_the_tool_itself_keeps_the_real_one_from_running():
     lost = Order(id="1", status="lost")
     result = run(lambda run: run.call(find_order, "1"), tools={find_order: lambda order_id: lost})
     assert result.output == lost
+
+
+def test_a_misspelt_stand_in_is_pointed_out():
+    with pytest.warns(UserWarning, match="'find_order' really ran; .* 'find_ordr'"):
+        run(lambda run: run.call(find_order, "1"), tools={"find_ordr": print})
+
+
+@pytest.mark.parametrize(
+    ("slip", "fix"),
+    [
+        (lambda run: run.resolve("unresolved"), "pass False"),
+        (lambda run: run.ask("a", "Hi", output={"type": "object"}), "use a Literal"),
+        (lambda run: run.agent("a", "Hi", tools=find_order), r"tools=\[find_order\]"),
+        (lambda run: run.call(find_order, "1", "2"), "tool 'find_order': too many"),
+        (lambda run: workflow("refund"), "write name='refund'"),
+        (lambda run: run_workflow(print, {}), "put @workflow on it"),
+    ],
+)
+def test_a_common_slip_is_told_its_fix(slip, fix):
+    with pytest.raises((TypeError, ConfigError), match=fix):
+        run(slip)
+
+
+def test_a_huge_exception_is_cut_short():
+    with pytest.raises(ToolError) as raised:
+        run(lambda run: run.call(lambda: {}["x" * 100_000]))
+    assert len(str(raised.value)) < 5000
 
 
 def test_a_tools_result_has_its_type_on_the_first_run_and_on_replay():
@@ -163,7 +191,7 @@ def test_a_sets_order_does_not_change_a_fingerprint():
         ({"budget": 1}, "did you mean 'budget_usd'"),
         ({"latency_budget": {"total": "soon"}}, "write it as 250ms"),
         ({"latency_budget": {"target": "most%"}}, "is not a share"),
-        ({"budget_usd": "-1"}, "budget_usd"),
+        ({"budget_usd": Decimal(-1)}, "budget_usd: .* not -1$"),
     ],
 )
 def test_a_wrong_option_is_named(options, message):

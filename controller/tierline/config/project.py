@@ -123,6 +123,7 @@ class Project:
         for location, tier in policy.tier_mentions():
             if tier not in self.config.tiers:
                 fix = suggest(tier, self.config.tiers)
+                fix += "" if fix.endswith("?") else "; or add it there, under `tiers`"
                 raise file.error(location, f"tier '{tier}' is not in {self.path.name}; {fix}")
         learned = {name for name, tier in self.config.tiers.items() if tier.engine == "learned"}
         for location, problem in policy.misuses_of(learned):

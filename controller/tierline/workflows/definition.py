@@ -19,8 +19,9 @@ from pydantic import (
 from tierline.durations import Duration, Seconds
 from tierline.errors import ConfigError, InvalidRequest, one_line
 from tierline.steps.payloads import with_defaults_fixed
-from tierline.validation import Name, Strict, Usd, describe, from_percent
+from tierline.validation import Name, Strict, Usd, describe
 from tierline.workflows.scope import current_scope
+from tierline_policies.quality import from_percent
 
 Function = Callable[[Any, Any], Any]
 
@@ -58,6 +59,8 @@ class _Options(Strict):
 
 class Workflow:
     def __init__(self, function: Function, **options: Any) -> None:
+        if not callable(function):
+            raise ConfigError(f"@workflow takes its options by name; write name={function!r:.60}")
         functools.update_wrapper(self, function)
         self.function = function
         code = inspect.unwrap(function).__code__

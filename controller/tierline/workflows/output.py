@@ -22,6 +22,10 @@ class OutputType:
         self._is_wrapped = False
         if annotation is str:
             return
+        if isinstance(annotation, dict | list | set):
+            raise ConfigError(
+                f"output={annotation!r:.60} is not a type; use a Literal or a pydantic model"
+            )
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
             self.schema = self._adapter.json_schema()

@@ -33,6 +33,7 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 DEFAULT_MAX_OUTPUT_TOKENS = 1024
+_WORDS_THAT_DO_NOT_RESOLVE = ("unresolved", "pending", "reopened", "false", "no")
 _USD: TypeAdapter[Decimal | None] = TypeAdapter(Usd | None)
 _MINUTES: TypeAdapter[Decimal | None] = TypeAdapter(Minutes | None)
 
@@ -144,7 +145,10 @@ class Run:
         """Call a tool as a step. It runs at least once. Raises ToolError or BudgetExceeded."""
         with self._scope.stepping():
             called = as_tool(tool)
-            arguments = called.signature.bind(*args, **kwargs)
+            try:
+                arguments = called.signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"tool '{called.name}': {error}") from None
             place = self._scope.next_place(called.name)
             result = ToolStep(self._scope.execution, place, called, arguments).run()
             return called.load_result(result)
@@ -167,6 +171,8 @@ class Run:
         The policy tiers each turn by itself. Raises AgentStopped, and whatever `ask` does.
         """
         with self._scope.stepping():
+            if callable(tools):
+                raise TypeError(f"`tools` is a list; write tools=[{as_tool(tools).name}]")
             usable = [as_tool(tool) for tool in tools]
             return Agent(self._scope, step, usable, output_type(output), check).run(
                 to_messages(prompt, system),
@@ -267,6 +273,12 @@ class Run:
                 self._scope.fault(
                     "a branch of `run.map` called `run.resolve`, but a task has one outcome; "
                     "return what the branch found, and resolve after the map"
+                )
+            word: object = resolved
+            if isinstance(word, str) and word.lower() in _WORDS_THAT_DO_NOT_RESOLVE:
+                raise TypeError(
+                    f"{word!r} would count as true; pass False, or leave `run.resolve` out to keep "
+                    "the outcome pending"
                 )
             self._resolution.resolved = bool(resolved)
             self._resolution.value_usd = _USD.validate_python(value_usd)
