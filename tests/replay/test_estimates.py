@@ -8,9 +8,12 @@ from pytest import approx
 
 from benchmarks.replay import CASES, Case, World, policy_at
 from tierline_policies.analysis import analyse
+from tierline_policies.facts import TierFacts
 from tierline_policies.policy import Policy
 from tierline_policies.quality import Floor
 from tierline_policies.replay.candidate import replay
+from tierline_policies.replay.guesses import Guesses
+from tierline_policies.replay.history import Tokens
 from tierline_policies.replay.search import Goal
 from tierline_policies.replay.tuning import tune
 from tierline_policies.surroundings import Surroundings
@@ -95,6 +98,25 @@ def test_audits_count_by_their_chance():
     )
 
 
+def test_a_step_that_only_a_learned_tier_saw_is_sized_as_the_strong_tier_billed_its_like():
+    history = world(BOTH_ASKED, 5).history()
+    *billed, unbilled = (task.steps[2] for task in history.tasks)
+    for step in billed:
+        step.tokens = Tokens(3 * step.facts.input_tokens, 0)
+    tiers = {"cheap": TierFacts(is_learned=True), "strong": TierFacts()}
+    unbilled.facts = unbilled.facts.model_copy(update={"tiers": tiers})
+    unbilled.calls, unbilled.tokens = unbilled.calls[:1], Tokens(unbilled.facts.input_tokens, 0)
+    guesses = Guesses(history)
+    assert guesses.call(unbilled, "strong") == guesses.call(billed[0], "strong")
+
+
+def test_rounding_of_charges_is_no_difference():
+    history = world(LABELLED, 20).history()
+    history.tasks[0].steps[0].charged_usd -= 1e-10
+    figures = replay(history, policy_at(LABELLED, LABELLED.recorded_at))["figures"]
+    assert figures["cost_per_task_usd"]["difference"]["interval"] == [0, 0]
+
+
 def test_a_floor_is_replayed_at_its_cheapest_threshold_with_audits(both_asked):
     free = replay(both_asked, with_floor(min_accuracy=0.9, audit={"share": 0}))
     audited = replay(both_asked, with_floor(min_accuracy=0.9, audit={"share": 0.5}))
@@ -137,7 +159,10 @@ def test_tune_raises_a_low_floor_and_removes_none():
     for task in history.tasks:
         task.steps[2].calls[0].answer = "right"
     low = with_floor(min_accuracy=0.5, confidence_level=0.99, audit={"share": 0})
+    for step in (task.steps[2] for task in history.tasks):
+        step.decision = step.decision.model_copy(update={"certificate": 1})
     tuning = tuned(history, low, rework_usd=0, min_accuracy=0.8)
+    assert any("has served under a certificate" in note for note in tuning.notes)
     assert tuning.policy.rules[0].floor == low.rules[0].floor.model_copy(
         update={"min_accuracy": 0.8}
     )

@@ -197,7 +197,8 @@ def _cautions(
     ):
         cautions.append(
             f"{uncertified:,} of today's steps had a floor that was not yet certified, and paid "
-            "both tiers. That flatters the candidate; leave them out with --since."
+            "both tiers. That flatters the candidate, which may cost more than the floor does once "
+            "it serves; give --since a day after the one on which it was certified."
         )
     may_add_rework = effects.reworked[1, 0] > 0
     if may_add_rework and rework_usd is None and not any(task.rework_usd for task in tasks):

@@ -24,7 +24,10 @@ class Guesses:
     def __init__(self, history: History) -> None:
         self._tiers = history.tiers
         times: dict[tuple[str, StepKey | None], list[float]] = defaultdict(list)
+        sizes: dict[tuple[str, StepKey], list[tuple[float, int]]] = defaultdict(list)
         for step in history.steps():
+            if counter := _counted_by(step):
+                sizes[counter, step.key].append((step.tokens.input, step.facts.input_tokens))
             for call in step.calls:
                 if call.state != "failed":
                     times[call.tier, step.key].append(call.ms)
@@ -32,10 +35,18 @@ class Guesses:
         self._times = {
             place: np.percentile(ms, [1, 50, 99]).tolist() for place, ms in times.items()
         }
+        self._billed_per_estimated = {
+            place: sum(billed for billed, _ in pairs) / (sum(guess for _, guess in pairs) or 1)
+            for place, pairs in sizes.items()
+        }
 
     def call(self, step: PastStep, tier: str, most_output_tokens: int | None = None) -> Guess:
         """The answer may be of any length up to its cap, and the prompt cached as it was or not."""
         card, tokens = self._tiers[tier], step.tokens
+        if not _counted_by(step):
+            # A gateway's own prompt, or a script that is dear in tokens, is not in the estimate.
+            scale = self._billed_per_estimated.get((tier, step.key), 1)
+            tokens = tokens._replace(input=tokens.input * scale)
         times = self._times.get((tier, step.key))
         if times is None:
             elsewhere = self._times.get((tier, None))
@@ -52,3 +63,12 @@ class Guesses:
             likely_ms,
             high_ms,
         )
+
+
+def _counted_by(step: PastStep) -> str | None:
+    """The tier whose count its tokens are. With none, they are the estimate in its facts."""
+    for call in reversed(step.calls):
+        tier = step.facts.tiers.get(call.tier)
+        if call.state != "failed" and not (call.is_repair or (tier and tier.is_learned)):
+            return call.tier
+    return None

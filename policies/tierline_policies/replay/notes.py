@@ -5,7 +5,7 @@ from typing import Any
 
 from tierline_policies.quality import Measure
 from tierline_policies.replay.consequences import FEWEST_OF_EACH
-from tierline_policies.replay.curve import FEWEST_RESULTS, NEVER
+from tierline_policies.replay.curve import FEWEST_AUDITS, FEWEST_RESULTS, NEVER
 from tierline_policies.replay.effects import Effects
 from tierline_policies.replay.floors import Cell, Setting
 from tierline_policies.replay.walk import Lack
@@ -15,7 +15,10 @@ _LABELS = (
     f"{FEWEST_OF_EACH} wrong answers and some of these changes; complaints are no sample"
 )
 _LACKS: dict[Lack, tuple[str, str]] = {
-    "call": ("{} was not asked", "run a canary, or a `floor`, which calls or audits both tiers"),
+    "call": (
+        "{} was not asked",
+        f"run a canary, or a `floor` whose `audit.share` draws at least {FEWEST_AUDITS} such steps",
+    ),
     "score": (
         "{}'s answer has no score of the kind that the threshold tests",
         "run the rule with a `floor`, or with any `min_confidence`",

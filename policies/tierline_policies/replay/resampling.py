@@ -17,6 +17,8 @@ Figure = dict[str, Any]
 DRAWS = 500
 # Bounds that are this close, as a share of their size, are shown as one value.
 _AS_GOOD_AS_EQUAL = 0.002
+# A difference below this share is what rounding leaves between a charge and its price.
+_AS_GOOD_AS_NONE = 1e-7
 
 
 class Resampling:
@@ -63,6 +65,8 @@ def ratio(part: Floats, whole: Floats) -> Floats:
 
 def figure(low: Floats, high: Floats, size: float | None = None) -> Figure:
     """`size` is that of the figures which a difference is between."""
+    if size and math.isfinite(size):
+        low, high = (np.where(abs(end) < _AS_GOOD_AS_NONE * size, 0, end) for end in (low, high))
     bounds = [_finite(low[0]), _finite(high[0])]
     ends = [np.sort(low[1:])[DRAWS // 40], np.sort(high[1:])[-1 - DRAWS // 40]]
     interval = [_finite(np.minimum(ends[0], low[0])), _finite(np.maximum(ends[1], high[0]))]

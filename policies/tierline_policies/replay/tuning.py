@@ -68,7 +68,8 @@ def tune(
         return ending(
             "too_slow",
             f"Nothing meets both {floor} and a p95 of {goal.p95_ms:,.0f} ms; "
-            f"the quickest found takes {p95_ms:,.0f} ms.",
+            f"the quickest found takes {p95_ms:,.0f} ms. That includes tools and the wait for a "
+            "runner, which no policy changes.",
         )
 
     pairs = list(zip(search.options, chosen, strict=True))
@@ -92,6 +93,11 @@ def tune(
             notes.append(
                 f"Step '{key.step}' gets a stricter floor than you gave, {own.measure} "
                 f"{abs(own.level):g}, since that costs less with rework or keeps to the budget."
+            )
+        if options.cell in changes and any(s.decision.certificate for s in options.menu.steps):
+            notes.append(
+                f"Step '{key.step}' has served under a certificate, which a changed rule does not "
+                "keep. A new floor pays both tiers until it earns its own."
             )
         if not (choice.is_todays or choice.rule.floor or choice.rule.route == [goal.strong]):
             notes.append(f"Step '{key.step}' gets no `floor`, so nothing will watch its quality.")
