@@ -49,6 +49,17 @@ def refusal(name: str, reason: str) -> ConfigError:
     )
 
 
+def check_settings(
+    config: dict[str, Any], name: str, *, plain: dict[str, Any], required: tuple[str, ...]
+) -> None:
+    for key, value in plain.items():
+        if config.get(key) not in (None, value):
+            raise refusal(name, f"its config.json sets {key}, which is not supported")
+    for key in required:
+        if key not in config:
+            raise refusal(name, f"its config.json has no {key}")
+
+
 def read_config(folder: Path, name: str) -> dict[str, Any]:
     config = read_json(folder / "config.json", name)
     architectures = config.get("architectures") or [config.get("model_type")]
@@ -56,16 +67,11 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
         raise refusal(
             name, f"its architecture is {architectures[0]}, not LlamaForCausalLM or BertModel"
         )
-    for key, plain in _PLAIN_LLAMA.items():
-        if config.get(key) not in (None, plain):
-            raise refusal(name, f"its config.json sets {key}, which is not supported")
+    check_settings(config, name, plain=_PLAIN_LLAMA, required=_REQUIRED_SETTINGS)
     # Transformers 5 moved the rotary settings under one key.
     rope = config.get("rope_parameters") or {}
     if rope.get("rope_type", "default") != "default" or rope.keys() - {"rope_type", "rope_theta"}:
         raise refusal(name, "its config.json sets rope scaling, which is not supported")
-    for key in _REQUIRED_SETTINGS:
-        if key not in config:
-            raise refusal(name, f"its config.json has no {key}")
     return {"rope_theta": 10_000.0} | config | rope
 
 

@@ -197,16 +197,7 @@ class Embedder:
         return marked[:start], marked[start + len(bare) :]
 
     def _tokenize(self, text: str, *, with_marks: bool) -> list[int]:
-        """The spelling of a control token stays text."""
-        data = text.encode(errors="replace")
-        tokens = (llama_cpp.llama_token * (len(data) + 4))()
-        while (
-            count := llama_cpp.llama_tokenize(
-                self._vocabulary, data, len(data), tokens, len(tokens), with_marks, False
-            )
-        ) < 0:
-            tokens = (llama_cpp.llama_token * -count)()
-        return list(tokens[:count])
+        return native.tokenize(self._vocabulary, text, adds_marks=with_marks, reads_controls=False)
 
     def _read(self, windows: list[list[int]]) -> NDArray[np.float32]:
         batch, slot = self._batch, 0

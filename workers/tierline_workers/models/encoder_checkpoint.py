@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tierline_workers.models.checkpoint import Checkpoint, read_json, refusal
+from tierline_workers.models.checkpoint import Checkpoint, check_settings, read_json, refusal
 
 DESCRIPTION_FILES = [
     "1_Pooling/config.json",
@@ -41,12 +41,7 @@ def open_checkpoint(folder: Path, name: str) -> "Checkpoint | EncoderCheckpoint"
 
 def read_config(folder: Path, name: str) -> dict[str, Any]:
     config = read_json(folder / "config.json", name)
-    for key, plain in _PLAIN_BERT.items():
-        if config.get(key) not in (None, plain):
-            raise refusal(name, f"its config.json sets {key}, which is not supported")
-    for key in _REQUIRED_SETTINGS:
-        if key not in config:
-            raise refusal(name, f"its config.json has no {key}")
+    check_settings(config, name, plain=_PLAIN_BERT, required=_REQUIRED_SETTINGS)
     return config
 
 

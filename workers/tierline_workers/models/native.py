@@ -68,6 +68,21 @@ def metadata(model: llama_cpp.llama_model_p, key: str) -> str | None:
     return None if size < 0 else value.value.decode(errors="replace")
 
 
+def tokenize(
+    vocabulary: llama_cpp.llama_vocab_p, text: str, *, adds_marks: bool, reads_controls: bool
+) -> list[int]:
+    """Marks are what the model expects around a text. A control token is read from its spelling."""
+    data = text.encode(errors="replace")
+    tokens = (llama_cpp.llama_token * (len(data) + 4))()
+    while (
+        count := llama_cpp.llama_tokenize(
+            vocabulary, data, len(data), tokens, len(tokens), adds_marks, reads_controls
+        )
+    ) < 0:
+        tokens = (llama_cpp.llama_token * -count)()
+    return list(tokens[:count])
+
+
 def holds_embedding_model(path: Path) -> bool:
     """Raises ConfigError."""
     model = load_model(path)

@@ -11,6 +11,7 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from tierline.errors import ConfigError, one_line
 from tierline.steps.engine import EngineError
+from tierline_workers.models import native
 from tierline_workers.models.prefixes import shared_length
 from tierline_workers.models.prompt import Turn, merge_neighbours
 from tierline_workers.models.token_tree import TokenTree
@@ -92,15 +93,7 @@ class Vocabulary:
 
     def encode(self, text: str, *, is_plain: bool = False) -> list[int]:
         """Reads the spelling of a control token as that token, unless the text `is_plain`."""
-        data = text.encode(errors="replace")
-        tokens = (llama_cpp.llama_token * len(data))()
-        while (
-            count := llama_cpp.llama_tokenize(
-                self.handle, data, len(data), tokens, len(tokens), False, not is_plain
-            )
-        ) < 0:
-            tokens = (llama_cpp.llama_token * -count)()
-        return list(tokens[:count])
+        return native.tokenize(self.handle, text, adds_marks=False, reads_controls=not is_plain)
 
     def piece(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character."""
