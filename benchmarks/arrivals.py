@@ -1,6 +1,6 @@
 """Replays real arrival times and token counts, to show what overflow does for p95, and its cost.
 
-    python -m benchmarks.arrivals [FOLDER]
+    python -m benchmarks.arrivals FOLDER
 
 The API, Redis, a runner and Postgres are real. Both tiers are stand-ins: scripted servers with a
 number of slots, whose calls last as long as their token counts imply, at example prices. Arrivals
@@ -28,7 +28,6 @@ from tests.support.cluster import Cluster, throwaway_servers
 from tests.support.model_server import Answer, ModelServer, last_text
 from tierline.cli.display import print_table
 
-FOLDER = Path(__file__).parents[2] / "shared/data/arrivals"
 TRACE = "AzureLLMInferenceTrace_conv.csv"
 PREFILL_TOKENS_PER_S = 5000
 DECODE_TOKENS_PER_S = 50
@@ -235,7 +234,7 @@ def print_results(results, budget_s):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("folder", type=Path, nargs="?", default=FOLDER, help=f"holds {TRACE}")
+    parser.add_argument("folder", type=Path, help=f"holds {TRACE}")
     parser.add_argument("--seconds", type=float, default=240, help="of the trace")
     parser.add_argument("--speed", type=float, default=5, help="times faster than it happened")
     parser.add_argument("--only", choices=list(ROUTES), help="one routing, not all three")

@@ -1,11 +1,11 @@
 """The steps that the CPU tier's benchmark runs, made from Banking77's tickets."""
 
-import csv
 import json
 import random
 from dataclasses import dataclass
 from typing import Literal
 
+from benchmarks.banking77 import read_rows
 from tierline.steps.engine import ModelRequest
 from tierline.workflows.output import output_type
 
@@ -32,11 +32,6 @@ class Step:
         return ModelRequest(
             messages=messages, max_output_tokens=self.max_output_tokens, output_schema=self.schema
         )
-
-
-def read_rows(path):
-    with path.open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
 
 
 def read_tickets(folder, split):
