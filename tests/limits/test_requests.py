@@ -209,11 +209,14 @@ def test_an_odd_broker_message_is_kept_with_its_reason_and_the_next_is_taken(clu
         envelope = json.loads(cluster.redis.rpop("unread"))
         envelope["body"] = base64.b64encode(f"[[], {nested(10**5)}, {{}}]".encode()).decode()
         cluster.redis.lpush("tierline.submit", json.dumps(envelope))
+        bare = json.dumps({"workflow": "echo", "key": "send_task"})
+        cluster.redis.lpush("tierline.submit", "hello", "[]", b"\xff", bare)
+        producer.send_task("echo", kwargs={"key": "no Celery task 'echo'"}, queue="tierline.submit")
         for key, value in (inputs | {"sound": "a\x00"}).items():
             message = {"workflow": "echo", "input": value, "key": key}
             producer.send_task("tierline.submit", kwargs=message, queue="tierline.submit")
-    query = "SELECT key, reason FROM tierline.refused_messages"
-    eventually(lambda: len(cluster.sql(query)) == len(inputs))
+    query = "SELECT coalesce(key, 'cannot be read') AS key, reason FROM tierline.refused_messages"
+    eventually(lambda: len(cluster.sql(query)) == len(inputs) + 6)
     assert [row for row in cluster.sql(query) if row["key"] not in row["reason"]] == []
     [task] = eventually(lambda: cluster.client.tasks(key="sound"))
     assert cluster.client.task(task["id"]).result(timeout=60) == "a\x00"

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -23,6 +24,8 @@ def run_worker(
     app: Celery, *, on_ready: Callable[[], None], on_stop: Callable[[], None], **options: Any
 ) -> None:
     """Returns once SIGTERM or Ctrl-C has stopped it and its tasks have ended."""
+    was_asked_to_stop = threading.Event()
+    signals.worker_shutting_down.connect(lambda **_: was_asked_to_stop.set(), weak=False)
     signals.worker_ready.connect(lambda **_: on_ready(), weak=False)
     signals.worker_shutting_down.connect(lambda **_: on_stop(), weak=False)
     # With a receiver here, Celery leaves logging and standard output as they are.
@@ -32,14 +35,17 @@ def run_worker(
     app.set_current()
     app.set_default()
     worker_class: Any = app.Worker
-    worker_class(
+    worker = worker_class(
         quiet=True,
         without_gossip=True,
         without_mingle=True,
         without_heartbeat=True,
         redirect_stdouts=False,
         **options,
-    ).start()
+    )
+    worker.start()
+    if not was_asked_to_stop.is_set():
+        sys.exit("Error: the Celery worker failed, for the reason above; start it again")
 
 
 def stop_worker() -> None:

@@ -24,6 +24,8 @@ from tierline_workers.reserve import Reserve
 from tierline_workers.seat import Seat
 from tierline_workers.served_model import ServedModel, has_several_workers
 from tierline_workers.serving import Server
+from tierline_workers.unreadable import set_aside_unreadable
+from tierline_workers.watchdog import exit_unless_done
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,8 @@ _PRESUMED_DEAD_AFTER_S = 5
 # An unloaded worker notices a request within this time.
 _TEND_EVERY_S = 0.1
 _MOST_EMBEDDED_TOGETHER = 16
+# The heartbeat has its own thread, so a worker that is stuck in llama.cpp would look alive.
+_STUCK_PAST_TIMEOUT_S = 120
 
 
 def run_model_worker(project: Project, broker: Broker, tier_name: str) -> None:
@@ -93,7 +97,8 @@ def _serve(
         if tier.engine == "learned":
             with suppress(*BROKER_ERRORS):
                 messages += broker.take_waiting(queue, _MOST_EMBEDDED_TOGETHER - 1)
-        server.serve(messages)
+        with exit_unless_done(tier.timeout + _STUCK_PAST_TIMEOUT_S):
+            server.serve(messages)
         seat.note_use()
 
     def wants_requests() -> bool:
@@ -117,6 +122,7 @@ def _serve(
         log.info("tier '%s' is served by %s", tier_name, model.path.name)
 
     outlast_lost_acks()
+    set_aside_unreadable(broker.app, lambda *_: log.warning("dropped a message that is no request"))
     between_tasks(broker.app, queue, wants_requests, _TEND_EVERY_S)
     try:
         run_worker(

@@ -14,13 +14,15 @@ from tierline.errors import Unavailable
 from tierline.steps.tool_call import count_abandoned_calls
 from tierline.store.database import Database, outlast_outage
 from tierline.store.leases import Leases, sweep, unpark_due_tasks
-from tierline.store.submissions import submit_message
+from tierline.store.submissions import refuse_message, submit_message
 from tierline_workers.acks import outlast_lost_acks
 from tierline_workers.bookkeeper import keep_books, keep_counters, keep_learning, keep_schedule
 from tierline_workers.celery_worker import repeat, run_worker, worker_name
 from tierline_workers.crew import Crew
 from tierline_workers.span_exporter import SpanExporter
 from tierline_workers.task_runner import TaskRunner
+from tierline_workers.unreadable import set_aside_unreadable
+from tierline_workers.watchdog import exit_unless_called_again
 from tierline_workers.webhooks import WebhookSender
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ _INTAKE_THREADS = 4
 _MOST_PASSES = 8
 _RENEWALS_PER_LEASE = 4
 _EXIT_TO_BE_RESTARTED = 75
+_REFUSED = "refused a broker message; `tierline list --refused` says why"
 
 
 class Runner:
@@ -64,6 +67,7 @@ class Runner:
         self._broker.note_start()
         outlast_lost_acks()
         app = self._broker.app
+        set_aside_unreadable(app, self._refuse)
 
         @app.task(name=WAKE, shared=False)
         def wake(passes: str = "0", **newer: str) -> None:
@@ -81,6 +85,7 @@ class Runner:
 
         self._renew_leases()
         repeat(self._renew_leases, self._settings.lease / _RENEWALS_PER_LEASE, until=self._exited)
+        repeat(self._show_signs_of_life, _SWEEP_S, until=self._exited)
         try:
             run_worker(
                 app,
@@ -117,7 +122,17 @@ class Runner:
         if outlast_outage(lambda: submit_message(self._database, self._project, message), math.inf):
             self._wake()
         else:
-            log.warning("refused a broker message; `tierline list --refused` says why")
+            log.warning(_REFUSED)
+
+    def _refuse(self, message: Any, reason: str) -> None:
+        try:
+            refuse_message(self._database, message, reason)
+            log.warning(_REFUSED)
+        except Unavailable as error:
+            log.warning("dropped a broker message (%s), and %s", reason, error)
+
+    def _show_signs_of_life(self) -> None:
+        exit_unless_called_again(self._settings.step_timeout + self._settings.lease)
 
     def _wake(self, passes: int = 0) -> None:
         """A busy runner passes the wake-up on. If all are busy, the first to finish claims."""

@@ -158,11 +158,7 @@ def submit_message(database: Database, project: Project, message: Any) -> bool:
     A full backlog does not refuse it: nobody would hear, and Postgres keeps it safer than Redis.
     """
     try:
-        written = json.dumps(message, default=str)
-    except RecursionError:
-        return _refuse(database, message, "", "the message is too deep to keep; flatten it")
-    try:
-        _require_within_limits(message, written)
+        _require_within_limits(message)
         submission = Submission.model_validate(message)
         if submission.key is None:
             raise InvalidRequest("a broker message may come twice, so it needs a `key`; add one")
@@ -176,10 +172,13 @@ def submit_message(database: Database, project: Project, message: Any) -> bool:
         raise
     except Exception as error:
         reason = one_line(error)
-    return _refuse(database, message, written, reason)
+    refuse_message(database, message, reason)
+    return False
 
 
-def _require_within_limits(message: Any, written: str) -> None:
+def _require_within_limits(message: Any) -> None:
+    if not (written := _as_json(message)):
+        raise InvalidRequest("the message is too deep to keep; flatten it")
     if problem := shape_problem(written):
         raise InvalidRequest(f"the message {problem}")
     # Escapes make `written` longer than the body that HTTP would take.
@@ -191,16 +190,22 @@ def _require_within_limits(message: Any, written: str) -> None:
             )
 
 
-def _refuse(database: Database, message: Any, written: str, reason: str) -> bool:
+def _as_json(message: Any) -> str:
+    try:
+        return json.dumps(message, default=str)
+    except RecursionError:
+        return ""
+
+
+def refuse_message(database: Database, message: Any, reason: str) -> None:
     key = message.get("key") if isinstance(message, dict) else None
     database.rows(
         "INSERT INTO tierline.refused_messages (key, reason, message) "
         "VALUES (:key, :reason, :message)",
         key=storable(str(key)) if isinstance(key, str | int | float) else None,
         reason=storable(reason),
-        message=written,
+        message=_as_json(message),
     )
-    return False
 
 
 def list_refused_messages(
