@@ -5,6 +5,7 @@ import time
 from datetime import timedelta
 from types import SimpleNamespace
 from unittest.mock import Mock
+from uuid import uuid4, uuid5
 
 import pytest
 
@@ -53,6 +54,49 @@ def test_a_task_is_failed_only_for_runners_that_it_had_to_itself(books):
         lapse(books)
         assert standing(books, task_id) == then
     assert not books.leases.note_alone(lease)
+
+
+def begin(books, lease, scope, position):
+    """Opens a tool's attempt, and gives what ends its step."""
+    place = {"scope": scope, "position": position, "name": "tool", "path": "tool"}
+    step = {"id": uuid5(lease.task.id, f"{scope}{position}"), "kind": "tool", "fingerprint": ""}
+    attempt = {"id": uuid4(), "role": "answer", "reason": "", "hold_usd": 0, "span_name": ""}
+    attempt |= {"span_id": uuid4().hex[:16], "is_overflow": False, "on_critical_path": True}
+    books.database.call(
+        "open_attempt",
+        task_id=lease.task.id,
+        fence=lease.fence,
+        step=record(step | place),
+        request=None,
+        attempt=record(attempt),
+        lifetime=timedelta(minutes=10),
+    )
+    return lambda: books.sql(
+        "SELECT tierline.finish_step(%s, %s, 'null', NULL)", lease.task.id, step["id"]
+    )
+
+
+def test_a_crash_is_forgotten_only_once_each_step_that_was_in_flight_has_ended(books):
+    task_id = books.submit()
+    begin(books, books.leases.claim(), "", 0)
+    lapse(books)
+    lease = books.leases.claim()
+    begin(books, lease, "", 1)()
+    assert standing(books, task_id) == ("running", 1)
+    begin(books, lease, "", 0)()
+    assert standing(books, task_id) == ("running", 0)
+
+
+def test_a_branchs_step_makes_up_for_a_crash_only_once_the_run_has_lasted(books):
+    task_id = books.submit()
+    books.leases.claim()
+    lapse(books)
+    lease = books.leases.claim()
+    begin(books, lease, "0[1]/", 0)()
+    assert standing(books, task_id) == ("running", 1)
+    books.sql("UPDATE tierline.events SET at = at - interval '61 s' WHERE task_id = %s", task_id)
+    begin(books, lease, "0[2]/", 0)()
+    assert standing(books, task_id) == ("running", 0)
 
 
 def test_a_claim_whose_reply_was_lost_is_handed_back_unblamed_but_not_for_ever(books):

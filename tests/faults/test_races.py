@@ -1,6 +1,7 @@
 """Transactions that are held open at the worst moment, while others go on."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import psycopg
 import pytest
@@ -8,8 +9,11 @@ import pytest
 from tests.support.books import Books, ask
 from tests.support.cluster import eventually
 from tierline.errors import Unavailable
+from tierline.steps.journal import LeaseLost
 from tierline.store import transactions
 from tierline.store.budgets import list_caps
+from tierline.store.leases import unpark_due_tasks
+from tierline.store.tasks import cancel_task, read_task, retry_task
 
 _PAUSE_KEY = 7
 _PAUSE_AFTER_THE_CHARGE = f"""
@@ -68,6 +72,24 @@ def test_a_charge_that_is_about_to_commit_when_a_cap_is_added_is_counted(books):
         running.result()
         adding.result()
     assert_the_cap_counts_the_ledger(books)
+
+
+def test_a_retry_waits_for_the_cancelled_runs_call_and_keeps_its_result(books):
+    def cancel_and_retry():
+        books.during_calls = made_again
+        cancel_task(books.database, task_id)
+        retry_task(books.database, books.project.catalog, task_id, fresh=False, budget_usd=None)
+        unpark_due_tasks(books.database)
+        seen.extend([books.leases.claim(), read_task(books.database, task_id)["waiting_for"]])
+
+    task_id, seen, made_again = books.submit(ask("reply")), [], Mock()
+    books.during_calls = cancel_and_retry
+    with pytest.raises(LeaseLost):
+        books.run_queued()
+    unpark_due_tasks(books.database)
+    books.run_queued()
+    assert seen == [None, "a call in flight"]
+    assert books.task(task_id)["state"] == "completed" and not made_again.called
 
 
 def test_a_process_that_freezes_in_a_transaction_loses_its_locks(books, monkeypatch):

@@ -318,3 +318,15 @@ def test_a_misnamed_label_and_a_barred_strong_tier_are_pointed_out(open_school, 
     school.outcome(school.ask(tickets.make())[0], step="clasify", label="login", source="census")
     assert "labels for 'clasify' are not used" in school.cli("policy", "status").stdout
     assert "pii" in school.cli("policy", "check").stdout
+
+
+def test_a_complaint_neither_changes_a_sampled_label_nor_its_turn(open_school, tickets):
+    school = open_school(ACCURACY)
+    task_id, _ = school.ask(tickets.make("login"))
+    query = "SELECT label, label_source, change FROM tierline.examples"
+    school.label(task_id, "login", "sample")
+    sampled = school.sql(query)
+    school.label(task_id, "billing", "complaint")
+    assert school.sql(query) == sampled
+    school.label(task_id, "delivery", "sample")
+    assert school.value(query) == "delivery"

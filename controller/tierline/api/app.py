@@ -151,7 +151,7 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
         own_id = require_own_task(database, caller, task_id)
         options = options or RetryOptions()
         require_allowed_budget(database, project.catalog, caller, own_id, options.budget_usd)
-        tasks.retry_task(database, project.catalog, own_id, **dict(options))
+        tasks.retry_task(database, project.catalog, own_id, by=caller, **dict(options))
         after.add_task(broker.wake_runners)
         return reply({"id": task_id, "state": "queued"}, 202)
 

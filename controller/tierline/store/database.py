@@ -21,7 +21,7 @@ from sqlalchemy import Executable, RowMapping, TextClause, create_engine, event,
 from sqlalchemy.exc import ArgumentError, InterfaceError, OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
-from tierline.errors import Unavailable
+from tierline.errors import InvalidRequest, Unavailable
 from tierline.store.group_commit import GroupCommit
 from tierline.store.snapshot import (
     Reader,
@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _OUTAGES = (OperationalError, InterfaceError, PoolTimeout)
+# psycopg counts this class among operational errors, but no wait would mend one.
+_PAST_A_LIMIT = "54"
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 # Set once connected, since a pooler refuses them as startup options.
 _SERVER_PATIENCE = (
@@ -78,7 +80,7 @@ class Database:
         self._groups = GroupCommit(self._send_group)
 
     def rows(self, statement: Executable | str, /, **parameters: Any) -> list[RowMapping]:
-        """Raises Unavailable."""
+        """Raises Unavailable, or InvalidRequest for a value that is too large."""
         if isinstance(statement, str):
             statement = _text(statement)
         try:
@@ -92,7 +94,11 @@ class Database:
                     result = connection.execute(statement, parameters)
                 return list(result.mappings()) if result.returns_rows else []
         except _OUTAGES as error:
-            raise unreachable(self.address, getattr(error, "orig", None) or error) from None
+            cause = getattr(error, "orig", None) or error
+            if (getattr(cause, "sqlstate", None) or "").startswith(_PAST_A_LIMIT):
+                said = str(cause).partition("\n")[0]
+                raise InvalidRequest(f"Postgres cannot take a value ({said}); shorten it") from None
+            raise unreachable(self.address, cause) from None
 
     def value(self, statement: Executable | str, /, **parameters: Any) -> Any:
         """The first column of the first row, or None."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from tierline.config.model import Config
 from tierline.config.tier import Tier
-from tierline.errors import InvalidRequest, NotFound
+from tierline.errors import NotFound
 from tierline.reports.selection import GROUP, Selection
 from tierline.steps.model_facts import misfit
 from tierline.store.snapshot import Reader
@@ -85,10 +85,6 @@ def load_history(
     seed: int = 0,
 ) -> History:
     """Raises NotFound if no task is selected."""
-    if selection.since and selection.until and selection.since > selection.until:
-        raise InvalidRequest(
-            f"{selection.since} is after {selection.until}; swap --since and --until"
-        )
     only = {name: value for name, value in selection.only.items() if name in GROUP}
     given = {"since": selection.since, "until": selection.until, **only}
     chosen = " AND ".join(["true", *(f"{name} = :{name}" for name in only)])

@@ -13,6 +13,9 @@ from tierline.store.database import Database, payload, record, storable
 from tierline.store.tasks import no_such_task
 from tierline.validation import Minutes, Name, Strict, schema_problem
 
+_MOST_UNTAKEN = 10_000
+_MOST_UNTAKEN_BYTES = 64 * 2**20
+
 
 class Approval(Strict):
     human_minutes: Minutes | None = None
@@ -64,7 +67,7 @@ def answer_question(database: Database, question_id: str, answer: Approval) -> S
         query = "SELECT * FROM tierline.steps WHERE id = :id AND kind = 'human'"
         [step] = database.rows(query, id=UUID(question_id))
     except ValueError:
-        raise _no_such_question(question_id) from None
+        raise no_such_question(question_id) from None
     if not isinstance(answer, Answer):
         draft = step["request"]["draft"]
         if draft is None or _misfit(draft, step["request"]):
@@ -92,6 +95,8 @@ def _send(
     if problems and all(problems):
         raise InvalidRequest(f"the value does not fit '{signal['name']}': {problems[0]}")
     once_key = signal.get("once_key") or fingerprint([value, signal.get("for_step_id")])
+    if not requests:
+        _require_room(database, task_id, signal["name"], once_key, len(json.dumps(value)))
     sent = database.call(
         "send_signal",
         task_id=task_id,
@@ -110,6 +115,32 @@ def _send(
             f"see `tierline show {task_id}`"
         )
     return SignalReceipt(task_id, sent["state"], recorded=sent["status"] == "recorded")
+
+
+def _require_room(
+    database: Database, task_id: UUID, name: str, once_key: str, size_bytes: int
+) -> None:
+    """Each read of a task gives all of its signals, so those that nothing asked for are limited."""
+    query = """
+        SELECT (count(*) >= :most OR sum(octet_length(value::text)) + :size > :most_bytes)
+               AND NOT bool_or(name = :name AND once_key = :once_key AND rejection IS NULL)
+        FROM tierline.signals
+        WHERE task_id = :task_id AND (taken_by IS NULL OR name = :name AND once_key = :once_key)
+    """
+    if database.value(
+        query,
+        task_id=task_id,
+        name=name,
+        once_key=storable(once_key),
+        size=size_bytes,
+        most=_MOST_UNTAKEN,
+        most_bytes=_MOST_UNTAKEN_BYTES,
+    ):
+        raise Conflict(
+            f"task {task_id} has no room for a signal that it does not wait for, since it keeps "
+            f"{_MOST_UNTAKEN:,} or {_MOST_UNTAKEN_BYTES >> 20} MiB at most; check the signal's "
+            "name, or send it once the task waits for it"
+        )
 
 
 def _misfit(value: Any, request: dict[str, Any]) -> str | None:
@@ -155,13 +186,13 @@ def read_question(database: Database, question_id: str) -> dict[str, Any]:
             id=UUID(question_id),
         )
     except ValueError:
-        raise _no_such_question(question_id) from None
+        raise no_such_question(question_id) from None
     request = row["request"]
     can_be_approved = request["draft"] is not None and not _misfit(request["draft"], request)
     return {"question": None, **row, **request, "can_be_approved": can_be_approved}
 
 
-def _no_such_question(question_id: str) -> NotFound:
+def no_such_question(question_id: object) -> NotFound:
     return NotFound(
-        f"there is no question {question_id!r:.80}; `tierline questions` shows their ids"
+        f"there is no question {str(question_id)!r:.80}; `tierline questions` shows their ids"
     )

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
@@ -11,7 +12,9 @@ from uuid import UUID
 from pydantic import Field
 from sqlalchemy import RowMapping
 
+from tierline.access import Caller
 from tierline.errors import Conflict, NotFound
+from tierline.store.change_log import acting_as
 from tierline.store.database import Database
 from tierline.store.snapshot import Reader
 from tierline.validation import Name, Strict, Usd
@@ -115,6 +118,7 @@ def read_task(database: Database, task_id: UUID, *, with_steps: bool = True) -> 
                    SELECT string_agg(path, ', ' ORDER BY started_at) FROM tierline.open_waits
                    WHERE task_id = t.id),
                    CASE WHEN t.awaited_caps_version IS NOT NULL THEN 'room under a cap' END,
+                   CASE WHEN tierline.has_call_in_flight(t.id) THEN 'a call in flight' END,
                    CASE WHEN t.purpose = 'eval' AND t.fence = 0 THEN 'its turn in the eval' END)
                END AS waiting_for,
                (SELECT coalesce(json_agg(json_build_object(
@@ -238,8 +242,15 @@ class RetryOptions(Strict):
 
 
 def retry_task(
-    database: Database, catalog: Catalog, task_id: UUID, *, fresh: bool, budget_usd: Decimal | None
+    database: Database,
+    catalog: Catalog,
+    task_id: UUID,
+    *,
+    fresh: bool,
+    budget_usd: Decimal | None,
+    by: Caller | None = None,
 ) -> None:
+    """`by` is whom the log of changes names for a new budget."""
     _refuse_if_outside(database, task_id, "retry")
     fresh_version = None
     if fresh:
@@ -248,9 +259,12 @@ def retry_task(
         if not task["content_gone"]:
             workflow.parse_input(task["input"])
         fresh_version = workflow.version
-    was = database.call(
-        "retry_task", task_id=task_id, fresh_version=fresh_version, budget_usd=budget_usd
-    )
+    with (
+        acting_as(database, by) if by and budget_usd is not None else nullcontext(database) as named
+    ):
+        was = named.call(
+            "retry_task", task_id=task_id, fresh_version=fresh_version, budget_usd=budget_usd
+        )
     if was is None:
         raise no_such_task(task_id)
     if was == "gone":

@@ -4,8 +4,8 @@ from decimal import Decimal
 from uuid import UUID
 
 from tierline.access import Caller, Right
-from tierline.errors import NotFound
 from tierline.store.database import Database
+from tierline.store.signals import no_such_question
 from tierline.store.tasks import no_such_task, parse_task_id
 from tierline.workflows.catalog import Catalog
 
@@ -20,9 +20,7 @@ def require_own_task(database: Database, caller: Caller, task_id: UUID | str) ->
 
 
 def require_own_question(database: Database, caller: Caller, question_id: UUID | str) -> None:
-    missing = NotFound(
-        f"there is no question {str(question_id)!r:.80}; `tierline questions` shows their ids"
-    )
+    missing = no_such_question(question_id)
     try:
         parsed = UUID(str(question_id))
     except ValueError:

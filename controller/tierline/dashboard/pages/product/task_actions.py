@@ -31,7 +31,7 @@ def _retry(visit: Visit) -> str:
     options = checked(tasks.RetryOptions, **posted)
     catalog, task_id = visit.project.catalog, own_task_id(visit)
     require_allowed_budget(visit.database, catalog, visit.caller, task_id, options.budget_usd)
-    tasks.retry_task(visit.database, catalog, task_id, **dict(options))
+    tasks.retry_task(visit.database, catalog, task_id, by=visit.caller, **dict(options))
     visit.broker.wake_runners()
     return "Queued to run again."
 
