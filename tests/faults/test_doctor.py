@@ -20,10 +20,20 @@ ANOTHER_CHARGE = """
     SELECT task_id, attempt_id, kind, basis, cost_usd, incurred_at FROM tierline.charges
 """
 NO_CHARGE = "SET session_replication_role = replica; DELETE FROM tierline.charges"
+A_HAIR_OVER_ITS_HOLD = """
+    SET session_replication_role = replica; UPDATE tierline.charges SET over_hold = true;
+    UPDATE tierline.attempts SET hold_usd = (SELECT capped_usd - 1e-9 FROM tierline.charges)
+"""
+RETRIED_BEFORE = """
+    INSERT INTO tierline.events (task_id, type, details, at)
+    SELECT id, 'retried', '{}', submitted_at FROM tierline.tasks
+"""
 DAMAGE = [
     ("endings", "SELECT tierline.add_event(id, 'completed') FROM tierline.tasks"),
     ("endings", "UPDATE tierline.tasks SET state = 'queued'"),
     ("leases", "UPDATE tierline.tasks SET state = 'running', lease_expires_at = '2000-01-01'"),
+    ("waits", "UPDATE tierline.tasks SET state = 'waiting', due_at = '2000-01-01'"),
+    ("waits", "UPDATE tierline.tasks SET state = 'waiting'"),
     ("steps", "UPDATE tierline.attempts SET started_at = now()"),
     ("calls", "UPDATE tierline.attempts SET state = 'open', deadline_at = '2000-01-01'"),
     ("holds", "UPDATE tierline.tasks SET held_usd = 0.01"),
@@ -34,6 +44,9 @@ DAMAGE = [
     ("caps' spending", "UPDATE tierline.account_parts SET spent_usd = 0"),
     ("caps", "UPDATE tierline.tasks SET budget_usd = 0.00001"),
     ("caps", "UPDATE tierline.caps SET usd = 0.00001"),
+    ("caps", f"{A_HAIR_OVER_ITS_HOLD}; UPDATE tierline.caps SET usd = 0.00001"),
+    ("caps", f"{A_HAIR_OVER_ITS_HOLD}; UPDATE tierline.tasks SET budget_usd = 0.00001"),
+    ("caps", f"{RETRIED_BEFORE}; UPDATE tierline.tasks SET budget_usd = 0.00001"),
 ]
 
 
@@ -84,6 +97,7 @@ def test_what_only_looks_wrong_raises_no_alarm(books):
     retried_id = books.run(ask("first"), ask("hard", rejected_by=["frontier"]))
     books.sql("SELECT tierline.retry_task(%s, NULL, 0.00001)", retried_id)
     books.run_queued()
+    books.run(ask("draft"), {"approve": "draft"})
     books.configure(budgets=[CAP | {"usd": "0.00001"}])
     assert alarms(books) == {}
     books.configure(budgets=[CAP])

@@ -41,7 +41,13 @@ _CHARGES_OF_ACCOUNT = """
     AND a.tenant IN ('', c.tenant) AND a.feature IN ('', c.feature)
     AND a.workflow IN ('', c.workflow) AND (c.is_overflow OR NOT a.is_overflow)
 """
+# A correction is what a bill came to beyond the estimate, which caps counted as the whole hold.
+_ABOVE_HOLDS = """
+    coalesce(sum(c.capped_usd - CASE WHEN c.corrects_id IS NOT NULL THEN 0 ELSE (
+        SELECT hold_usd FROM tierline.attempts WHERE id = c.attempt_id) END), 0)
+"""
 _RESTORE = "if rows were changed by hand, restore them from a backup; if not, report this as a bug"
+_SKIPPED = "not checked"
 _RESTART = "see why the runners' logs say `_sweep failed`, and restart them"
 
 
@@ -76,6 +82,22 @@ _INVARIANTS = (
         """
         SELECT format('the lease on task %s lapsed at %s', id, lease_expires_at::timestamptz(0))
         FROM tierline.tasks WHERE state = 'running' AND lease_expires_at < (SELECT until FROM swept)
+        """,
+    ),
+    _Invariant(
+        "waits",
+        "each waiting task has something that will wake it",
+        "`tierline cancel` and then `tierline retry` it; if it was due, " + _RESTART,
+        """
+        SELECT format('task %s was due at %s', id, due_at::timestamptz(0))
+        FROM tierline.tasks WHERE state = 'waiting' AND due_at < (SELECT until FROM swept)
+          AND NOT EXISTS (SELECT FROM tierline.attempts WHERE task_id = tasks.id AND (
+              state = 'open' OR finished_at > (SELECT until FROM swept)))
+        UNION ALL
+        SELECT format('task %s waits for nothing', id)
+        FROM tierline.tasks t WHERE state = 'waiting' AND due_at IS NULL AND fence > 0 AND (
+            NOT EXISTS (SELECT FROM tierline.open_waits WHERE task_id = t.id)
+            OR EXISTS (SELECT FROM tierline.offered_signals WHERE task_id = t.id))
         """,
     ),
     _Invariant(
@@ -160,7 +182,7 @@ _INVARIANTS = (
         """,
     ),
     # A cap may be set below what is already spent, and a provider may bill above a hold. So a cap
-    # was passed only if it let a call through as it now stands, and no such bill explains it.
+    # was passed only if it let a call through as it stands, and by more than such bills explain.
     _Invariant(
         "caps",
         "no cap was passed",
@@ -169,8 +191,12 @@ _INVARIANTS = (
         SELECT format('task %s has used $%s of $%s', id, spent_usd + held_usd, budget_usd)
         FROM newest t
         WHERE CASE WHEN spent_usd + held_usd > budget_usd THEN
-            NOT EXISTS (SELECT FROM tierline.events WHERE task_id = t.id AND type = 'retried')
-            AND NOT EXISTS (SELECT FROM tierline.charges WHERE task_id = t.id AND over_hold) END
+            EXISTS (SELECT FROM tierline.attempts WHERE task_id = t.id AND hold_usd > 0
+                    AND started_at > ALL (
+                        SELECT at FROM tierline.events WHERE task_id = t.id AND type = 'retried'))
+            AND spent_usd + held_usd - budget_usd > (
+                SELECT {_ABOVE_HOLDS} FROM tierline.charges c WHERE task_id = t.id AND over_hold)
+        END
         UNION ALL
         SELECT format('%s has used $%s of $%s', name, spent_usd + held_usd, cap.usd)
         FROM accounts a, tierline.caps_of(account) cap, tierline.settings
@@ -179,7 +205,9 @@ _INVARIANTS = (
             EXISTS (SELECT FROM newest t JOIN tierline.attempts ON task_id = t.id
                     WHERE a.id = ANY (held_account_ids)
                       AND started_at > caps_changed_at + interval '1 second')
-            AND NOT EXISTS (SELECT FROM {_CHARGES_OF_ACCOUNT} AND over_hold) END
+            AND spent_usd + held_usd - cap.usd > (
+                SELECT {_ABOVE_HOLDS} FROM {_CHARGES_OF_ACCOUNT} AND over_hold)
+        END
         """,
     ),
 )
@@ -190,6 +218,10 @@ class Verdict(NamedTuple):
     ok: bool
     detail: str
 
+    @property
+    def was_skipped(self) -> bool:
+        return self.detail.startswith(_SKIPPED)
+
 
 def check_invariants(
     database: Database, lease_s: float, *, is_thorough: bool = False
@@ -198,7 +230,7 @@ def check_invariants(
     for invariant in _INVARIANTS:
         broken = _find_broken(database, invariant, lease_s, is_thorough)
         if broken is None:
-            detail = f"not checked, as it takes over {_PATIENCE_S} s; run `tierline doctor --all`"
+            detail = f"{_SKIPPED}, as it takes over {_PATIENCE_S} s; run `tierline doctor --all`"
         elif broken:
             more = "; and more" if len(broken) > _MOST_NAMED else ""
             detail = f"{'; '.join(broken[:_MOST_NAMED])}{more}. To mend it: {invariant.fix}"
