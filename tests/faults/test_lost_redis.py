@@ -1,5 +1,6 @@
 """A worker whose link to Redis fails for a moment, just as it finishes a message."""
 
+from threading import Event
 from unittest.mock import Mock, patch
 from uuid import uuid4
 
@@ -8,7 +9,10 @@ import pytest
 from kombu.transport import redis as transport
 from redis import ConnectionError, Redis
 
+from tierline.broker import Broker
+from tierline.steps.engine import EngineError, ModelRequest
 from tierline_workers.acks import outlast_lost_acks
+from tierline_workers.engines.local import LocalEngine
 from tierline_workers.mailbox import Mailbox, Reply
 
 
@@ -27,6 +31,16 @@ def test_it_takes_the_next_message_after_a_lost_acknowledgement(shared_servers, 
         with failing, pytest.raises(ConnectionError):
             first.ack()
         assert queue.get(timeout=10).payload == "second"
+
+
+def test_a_request_that_is_lost_sight_of_is_charged_as_if_a_worker_had_it(shared_servers):
+    broker, attempt_id, tier = Broker(shared_servers.broker_url), uuid4().hex, uuid4().hex
+    broker.join_pool(tier, "a worker", 60)
+    broker.send = lambda *_, **message: broker.redis.delete(f"tierline:ticket:{attempt_id}")
+    request = ModelRequest(messages=[{"role": "user", "content": "Hi"}], max_output_tokens=5)
+    with pytest.raises(EngineError, match="was lost") as failure:
+        LocalEngine(tier, broker, Event()).call(request, attempt_id=attempt_id, timeout_s=60)
+    assert failure.value.partial.timing.inference_ms > 0
 
 
 def test_its_reply_is_sent_again(shared_servers):

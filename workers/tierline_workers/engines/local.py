@@ -38,6 +38,7 @@ class LocalEngine:
         try:
             reply = self._exchange(written, attempt_id, timeout_s, wait)
         except BROKER_ERRORS as error:
+            wait.presume_taken()
             raise wait.failure("broker_lost", f"Redis was lost ({error})") from None
         answer = reply.answer
         if answer is not None:
@@ -73,12 +74,14 @@ class LocalEngine:
                         request=request,
                         **current_headers(),
                     )
+                    wait.note_queued()
                 sent_to = pool
                 if reply := mailbox.wait_for_reply(_POLL_S):
                     return reply
                 holder = mailbox.holder()
                 pool = self._live_pool(wait)
                 if holder == QUEUED:
+                    wait.note_queued()
                     # If a worker has just taken it, its answer is paid for and worth the wait.
                     if self._stopping.is_set() and mailbox.take_ticket(_WITHDRAWN) is not None:
                         raise wait.failure("stopping", "the runner is stopping")
@@ -93,8 +96,7 @@ class LocalEngine:
                             f"no answer in {timeout_s:g} s; add `instances` or raise `timeout`"
                         )
                         raise wait.failure("timeout", message, retryable=False)
-                    if holder is not None:
-                        wait.taken_at_s = wait.taken_at_s or wait.elapsed_s - _POLL_S
+                    wait.presume_taken()
                     raise wait.failure("worker_lost", "its model worker, or its message, was lost")
         except EngineError:
             mailbox.take_ticket(_WITHDRAWN)
@@ -118,7 +120,15 @@ class LocalEngine:
 class _Wait:
     def __init__(self) -> None:
         self._started_s = time.perf_counter()
+        self._last_queued_at_s: float | None = None
         self.taken_at_s: float | None = None
+
+    def note_queued(self) -> None:
+        self._last_queued_at_s = self.elapsed_s
+
+    def presume_taken(self) -> None:
+        """For a request that was lost sight of: a worker may have had it since it was last seen."""
+        self.taken_at_s = self.taken_at_s or self._last_queued_at_s
 
     @property
     def elapsed_s(self) -> float:
