@@ -18,7 +18,7 @@ from tierline.store.transactions import transaction
 
 _PAYER = ("tenant", "feature", "workflow", "policy_version", "tier", "model")
 _USES = """
-    SELECT provider, tier, model FROM tierline.ledger_sums_now
+    SELECT provider, tier, model, min(day) AS first_day FROM tierline.ledger_sums_now
     WHERE kind = 'model' AND provider IS NOT NULL AND model IS NOT NULL
     GROUP BY 1, 2, 3 ORDER BY max(day), 1, 2, 3
 """
@@ -59,6 +59,8 @@ class Side:
     """Each model that was ever called, with the last tier to do so."""
     other_tiers: Sequence[str]
     """Those left out that call one of these models at the same provider."""
+    first_day: date
+    """Of the charges. What was billed before it was for something else."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,8 @@ def pick_side(database: Database, provider: str | None, tier: str | None) -> Sid
     tiers_by_model = {use["model"]: use["tier"] for use in chosen}
     sharing = (u for u in uses if u["provider"] == provider and u["model"] in tiers_by_model)
     other_tiers = sorted({use["tier"] for use in sharing if use not in chosen})
-    return Side(provider, tier, tiers_by_model, other_tiers)
+    first_day = min(use["first_day"] for use in chosen)
+    return Side(provider, tier, tiers_by_model, other_tiers, first_day)
 
 
 def reconcile(
@@ -132,7 +135,7 @@ def reconcile(
             since, until = _start(day, zone), _start(day + timedelta(days=1), zone)
             doubts = {
                 "open-day": now < until,
-                "unused": model not in names.used,
+                "unused": model not in names.used or (day < side.first_day and not groups),
                 "missing": line.bill_usd is None,
             }
             held = [d for d, holds in doubts.items() if holds and d not in include]
