@@ -107,7 +107,8 @@ class CoreClaim:
         elif not self._locks:
             log.warning(
                 "%s must share cores with other model workers, which slows them all; keep "
-                "`threads` x `instances`, summed over this machine's tiers, within its %s",
+                "`threads` x `instances`, summed over the tiers of every project that runs on "
+                "this machine, within its %s",
                 running,
                 usable,
             )
