@@ -48,7 +48,11 @@ def print_tasks(evidence):
     print_recoveries("model worker", list(checks.model_worker_recoveries(evidence)))
     print(f"calls made on waking, for a step that had finished: {len(checks.late_calls(evidence))}")
     slowest_s = max((each["took_s"] for each in evidence.examinations), default=0)
-    print(f"doctor's checks under load: {len(evidence.examinations)}, slowest {slowest_s:.1f} s")
+    skipped = sum(each["skipped"] for each in evidence.examinations)
+    print(
+        f"doctor under load: {len(evidence.examinations)} times, slowest {slowest_s:.1f} s, "
+        f"{skipped} checks skipped"
+    )
 
 
 def print_money(evidence):
@@ -73,7 +77,7 @@ def print_memory(evidence):
     print("\nresident MiB: the median of each quarter of the run, and the peak")
     for name, samples in evidence.memory_mib.items():
         figures = [*checks.memory_by_quarter_mib(evidence, name), max(mib for _, mib in samples)]
-        print(f"{name:20}", *(f"{mib:7.1f}" for mib in figures))
+        print(f"{name:28}", *(f"{mib:7.1f}" for mib in figures))
 
 
 def print_checks(evidence):

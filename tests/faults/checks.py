@@ -9,14 +9,19 @@ from tests.faults.evidence import grouped
 from tests.faults.load import CAPPED_TENANT
 
 GOES_ON_WITHIN_S = 30
+# So the 30 s are for the default lease, and a shorter one must do better.
+_LEASE_OF_THE_PROMISE_S = 20
 MOST_GROWTH = 0.05
-_DEADLY = ("killer", "hanger")
+_DEADLY = ("killer", "hanger", "wedger")
+_UNHEARD = ("timeout", "connection_lost", "cut_stream")
 _ENDINGS = ("completed", "failed", "cancelled")
 
 
 def every_task_ended_once(evidence):
     tasks = grouped(evidence.tasks, "key")
     endings = Counter(event["key"] for event in evidence.events if event["type"] in _ENDINGS)
+    for key in evidence.lost_messages:
+        yield f"the message {key} never became a task"
     for key in tasks.keys() - evidence.accepted.keys():
         yield f"{key} was never accepted"
     for key, accepted in evidence.accepted.items():
@@ -33,6 +38,10 @@ def only_deadly_tasks_were_set_aside(evidence):
         allowed = ["RunnerCrashed" if accepted.get("workflow") in _DEADLY else "completed"]
         if accepted.get("tenant") == CAPPED_TENANT:
             allowed.append("BudgetExceeded")
+            if cause == "BranchesFailed" and "with BudgetExceeded" in task["error"]:
+                continue
+        if accepted.get("may_be_cancelled"):
+            allowed.append("cancelled")
         if cause not in allowed:
             yield f"{task['key']} should be {allowed[0]}, and is {task['error'] or task['state']}"
 
@@ -40,7 +49,7 @@ def only_deadly_tasks_were_set_aside(evidence):
 def no_finished_step_ran_again(evidence):
     results = grouped(evidence.results, "key", "step")
     for (key, step), seen in results.items():
-        if len({result["result"] for result in seen}) > 1:
+        if any(result["result"] != seen[0]["result"] for result in seen):
             yield f"{step} of {key} gave its workflow two results"
     for task in (task for task in evidence.tasks if task["state"] == "completed"):
         steps = evidence.accepted.get(task["key"], {"input": {"steps": []}})["input"]["steps"]
@@ -73,7 +82,13 @@ def _was_under_way_at_a_freeze(call, evidence):
     One that a trap froze after the hold had that check still to make.
     """
     has_trap = "trap" in evidence.accepted[call["key"]]["input"]
-    return not has_trap and any(0 < call["at_s"] - at_s < 5 for at_s in evidence.thaws_s)
+    return not has_trap and any(
+        attempt["began_s"] < freeze["since_s"] and 0 < call["at_s"] - freeze["until_s"] < 5
+        for attempt in evidence.attempts
+        if attempt["span_id"] == call.get("span_id")
+        for freeze in evidence.freezes
+        if freeze["pid"] == call.get("pid", freeze["pid"])
+    )
 
 
 def no_hold_is_left(evidence):
@@ -99,11 +114,16 @@ def no_cap_was_passed(evidence):
 
 def each_billed_call_has_one_charge(evidence):
     calls, charges = grouped(evidence.calls, "span_id"), grouped(evidence.charges, "span_id")
-    for span_id in calls.keys() | charges.keys():
+    attempts = {attempt["span_id"]: attempt for attempt in evidence.attempts}
+    generated = {generation["attempt_id"] for generation in evidence.generations}
+    on_hardware = {i for i, attempt in attempts.items() if attempt["id"] in generated}
+    for span_id in calls.keys() | charges.keys() | on_hardware:
         billed, posted = calls[span_id], charges[span_id]
-        if posted and posted[0]["tier"] == "local":
-            continue
         firsts = sum(charge["kind"] != "correction" for charge in posted)
+        if span_id in on_hardware or (posted and posted[0]["tier"] == "local"):
+            if firsts != 1:
+                yield f"local call {span_id} has {firsts} charges"
+            continue
         billed_usd = sum(call["usd"] for call in billed)
         posted_usd = sum(charge["cost_usd"] for charge in posted)
         if len(billed) > 1 or firsts != 1:
@@ -112,6 +132,12 @@ def each_billed_call_has_one_charge(evidence):
             yield f"call {span_id} was billed ${billed_usd}, and charged ${posted_usd} as exact"
         elif posted_usd < billed_usd:
             yield f"call {span_id} was billed ${billed_usd}, and estimated at only ${posted_usd}"
+        elif posted[-1]["basis"] == "estimated":
+            attempt = attempts[span_id]
+            if attempt["state"] != "lost" and attempt["error_code"] not in _UNHEARD:
+                yield f"call {span_id} is an estimate, though its end was heard"
+            if posted_usd > attempt["hold_usd"]:
+                yield f"call {span_id} was estimated at ${posted_usd}, above its worst case"
 
 
 class Recovery(NamedTuple):
@@ -163,18 +189,22 @@ def model_worker_recoveries(evidence):
 
 
 def lost_workers_tasks_went_on(evidence):
-    recoveries = [*runner_recoveries(evidence), *model_worker_recoveries(evidence)]
+    sooner_s = max(_LEASE_OF_THE_PROMISE_S - evidence.lease_s, 0) / 2
+    recoveries = [
+        *((each, GOES_ON_WITHIN_S - sooner_s) for each in runner_recoveries(evidence)),
+        *((each, GOES_ON_WITHIN_S) for each in model_worker_recoveries(evidence)),
+    ]
     if not recoveries:
         yield "no task lost its worker, so this was not tested"
-    for name, took_s, since_outage_s in recoveries:
+    for (name, took_s, since_outage_s), most_s in recoveries:
         seconds = took_s if since_outage_s is None else since_outage_s
-        if seconds > GOES_ON_WITHIN_S:
+        if seconds > most_s:
             yield f"{name} went on only after {seconds:.1f} s"
 
 
 def doctor_found_nothing(evidence):
-    if not evidence.examinations:
-        yield "the invariants were never checked under load"
+    if all(examination["skipped"] for examination in evidence.examinations):
+        yield "the invariants were never all checked under load"
     for examination in evidence.examinations:
         yield from examination["alarms"]
     if evidence.doctor["status"]:
@@ -196,7 +226,7 @@ def steady_workers_worked_throughout(evidence):
         note["pid"] for note in evidence.runs + evidence.generations if note["at_s"] > late_s
     }
     for name, pid in evidence.steady_pids.items():
-        if pid not in at_work:
+        if pid not in at_work and "API" not in name:
             yield f"the {name} had stopped taking work"
 
 
@@ -210,13 +240,9 @@ def memory_by_quarter_mib(evidence, name):
 
 
 def memory_stayed_flat(evidence):
-    """Of the processes that lived throughout. The first quarter is for warming up.
-
-    A model worker gets the second too: it has few calls with which to fill its cache of prompts.
-    """
-    for name in evidence.steady_pids:
-        quarters_mib = memory_by_quarter_mib(evidence, name)
-        early_mib, late_mib = quarters_mib[2 if "model" in name else 1], quarters_mib[3]
+    """Of the processes that lived throughout. The first quarter is for warming up."""
+    for name in evidence.never_restarted:
+        _, early_mib, _, late_mib = memory_by_quarter_mib(evidence, name)
         if late_mib > early_mib * (1 + MOST_GROWTH):
             yield f"the {name} grew from {early_mib:.0f} to {late_mib:.0f} MiB"
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from decimal import Decimal
 
-from tests.faults.faults import OPENING, ROUND
+from tests.faults.rig import LARGEST_CONNECTION
 
 _TOOL_FEE_USD = Decimal("0.0001")
 _TABLES = {
@@ -19,7 +19,9 @@ _TABLES = {
         FROM tierline.steps s JOIN tierline.tasks t ON t.id = task_id
         WHERE s.finished_at IS NOT NULL""",
     "attempts": """
-        SELECT id::text, state, error_code, extract(epoch FROM finished_at)::float AS ended_s
+        SELECT id::text, span_id, state, error_code, hold_usd,
+               extract(epoch FROM started_at)::float AS began_s,
+               extract(epoch FROM finished_at)::float AS ended_s
         FROM tierline.attempts""",
     "charges": """
         SELECT span_id, kind, basis, cost_usd, tier FROM finance.charges
@@ -32,6 +34,8 @@ _TABLES = {
 class Evidence:
     accepted: dict
     """The submitter's list, by key."""
+    lost_messages: list
+    """The keys of broker submissions that never became tasks."""
     calls: list
     """The model server's bill and the tool's log: each call, and what it cost."""
     runs: list
@@ -41,11 +45,14 @@ class Evidence:
     """The model workers' own notes."""
     losses: list
     """Each worker that was killed or frozen, and when."""
-    thaws_s: list
+    freezes: list
     outages_s: list
     """Of Postgres."""
     exits: list
     steady_pids: dict
+    never_restarted: list
+    """Names in `memory_mib`."""
+    lease_s: float
     faults: list
     """Those that landed."""
     planned_faults: list
@@ -73,19 +80,23 @@ def grouped(rows, *names):
 def gather(storm):
     lines = (storm.cluster.folder / "notes.jsonl").read_text().splitlines()
     notes = grouped(map(json.loads, lines), "what")
+    steady = {n: p.pid for n, p in storm.rig.processes.items() if n.startswith("steady")}
     return Evidence(
         accepted=storm.load.accepted,
+        lost_messages=storm.lost_messages,
         calls=storm.provider.calls + [run | {"usd": _TOOL_FEE_USD} for run in notes["tool"]],
         runs=notes["run"],
         results=notes["result"],
         generations=notes["generation"],
         losses=storm.losses + notes["loss"],
-        thaws_s=storm.rig.thaws_s,
+        freezes=storm.rig.freezes,
         outages_s=storm.outages_s,
         exits=storm.rig.exits,
-        steady_pids={n: p.pid for n, p in storm.rig.processes.items() if n.startswith("steady")},
+        steady_pids=steady,
+        never_restarted=[*steady, *([] if storm.size.rounds else ["Redis", LARGEST_CONNECTION])],
+        lease_s=storm.size.lease_s,
         faults=[name for name, has_landed in storm.faults if has_landed()],
-        planned_faults=[*OPENING, *ROUND],
+        planned_faults=[name for name, _ in storm.plan],
         cap_usd=storm.cap_usd,
         memory_mib=dict(storm.rig.memory_mib),
         load_s=(storm.started_s, storm.load_ended_s),

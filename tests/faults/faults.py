@@ -3,11 +3,10 @@
 import os
 import signal
 import time
-from contextlib import suppress
 from functools import partial
 
 from tests.faults.provider import MISDEEDS
-from tierline.broker import BROKER_ERRORS, SUBMIT
+from tierline.broker import SUBMIT
 
 _CRASH_POINTS = (
     "after the claim",
@@ -33,6 +32,7 @@ _TRAPS = (
     ("lose the reply", "after the task's end"),
     ("send twice", "a request to a model worker"),
 )
+_INTAKE = "before a message is stored"
 _BUSY_RUNNERS = """
     SELECT name FROM tierline.runners r
     WHERE EXISTS (SELECT FROM tierline.tasks WHERE state = 'running' AND runner_id = r.id)
@@ -142,14 +142,34 @@ def _empty_redis(storm):
 
 
 def _submit_twice(storm):
-    for _ in range(5):
-        submission = storm.load.extra("ordinary", ["ask", "effect"])
-        for _ in range(2):
-            with suppress(*BROKER_ERRORS):
-                storm.broker.send(SUBMIT, SUBMIT, **submission)
-        # The broker gives no answer, so this third copy is how the submitter learns the task's id.
-        storm.load.submit(submission)
+    submissions = [storm.load.extra("ordinary", ["ask", "effect"]) for _ in range(5)]
+    with storm.restarting:
+        for submission in submissions * 2:
+            storm.broker.send(SUBMIT, SUBMIT, **submission)
+        _await_messages(storm, submissions)
     return _done
+
+
+def _crash_in_intake(storm):
+    with storm.restarting:
+        # The steady runner may take some, and it ignores the trap.
+        for _ in range(20):
+            sent = storm.load.extra("ordinary", ["ask"], trap=["crash", _INTAKE])
+            storm.broker.send(SUBMIT, SUBMIT, **sent)
+            _await_messages(storm, [sent])
+            if (storm.cluster.folder / f"{sent['key']}.sprung").exists():
+                return _done
+    return lambda: False
+
+
+def _await_messages(storm, submissions):
+    """Redis must stay up meanwhile: losing it loses the messages that are not yet tasks."""
+    for submission in submissions:
+        query = f"SELECT FROM tierline.tasks WHERE key = '{submission['key']}'"
+        if not storm.wait_for(partial(storm.sql, query), 90):
+            storm.lost_messages.append(submission["key"])
+        # The broker gives no answer, so this copy is how the submitter learns the task's id.
+        storm.load.submit(submission)
 
 
 def _wake_twice(storm):
@@ -166,6 +186,11 @@ def _submit_deadly(workflow, storm):
 OPENING = {
     "a task hangs its runner": partial(_submit_deadly, "hanger"),
     "a task kills its runner": partial(_submit_deadly, "killer"),
+}
+# And these take half a minute each, whatever the lease.
+LONG_OPENING = {
+    f"crash {_INTAKE}": _crash_in_intake,
+    "a task hangs its runner, holding the GIL": partial(_submit_deadly, "wedger"),
 }
 ROUND = {
     "kill -9 a runner": partial(_strike_runner, signal.SIGKILL),

@@ -14,7 +14,8 @@ import psutil
 from tests.support.cluster import TIERLINE
 from tierline.local.workers import WORKER_ENV
 
-STEADY_RUNNER, STEADY_MODEL_WORKER = "steady runner", "steady model worker"
+STEADY_RUNNER = "steady runner"
+LARGEST_CONNECTION = "Postgres's largest process"
 _SAMPLE_EVERY_S = 2
 _MODEL_WORKER_FREEZE_S = 7
 
@@ -22,24 +23,28 @@ _MODEL_WORKER_FREEZE_S = 7
 class Rig:
     """Restarts whatever exits, and wakes whatever is frozen once the others have given it up."""
 
-    def __init__(self, cluster, servers, runners, has_steady_model_worker):
+    def __init__(self, cluster, servers, runners, steady_api_port):
         self._cluster = cluster
         self._servers = servers
         self._lease_s = cluster.config["runner"]["lease"]
         worker = [sys.executable, str(cluster.folder / "site_code.py")]
         model_worker = [*worker, "model", "--config=tierline.yaml", "--tier=local"]
         self.runners = [f"runner {number + 1}" for number in range(runners)]
+        steady = {
+            "steady API": [*TIERLINE, "serve", "--port", str(steady_api_port)],
+            "steady model worker": model_worker,
+        }
         self._commands = {
             "API": [*TIERLINE, "serve", "--port", str(cluster.port)],
             "model worker": model_worker,
-            **({STEADY_MODEL_WORKER: model_worker} if has_steady_model_worker else {}),
+            **(steady if steady_api_port else {}),
             STEADY_RUNNER: [*worker, "runner", "--config=steady.yaml"],
             **{name: [*worker, "runner", "--config=tierline.yaml"] for name in self.runners},
         }
         self.processes = {}
         self.frozen_since_s = {}
         self.exits = []
-        self.thaws_s = []
+        self.freezes = []
         self.memory_mib = defaultdict(list)
         self._stopping = threading.Event()
         self._supervisor = threading.Thread(target=self._supervise, daemon=True)
@@ -91,20 +96,23 @@ class Rig:
         since_s = self.frozen_since_s.setdefault(name, time.time())
         freeze_s = self._lease_s + 2 if name in self.runners else _MODEL_WORKER_FREEZE_S
         if time.time() > since_s + freeze_s:
-            self.thaws_s.append(time.time())
+            self.freezes.append({"pid": process.pid, "since_s": since_s, "until_s": time.time()})
             process.send_signal(signal.SIGCONT)
             del self.frozen_since_s[name]
 
     def _sample_memory(self):
         pids = {name: process.pid for name, process in self.processes.items()}
-        pids |= {"Redis": self._servers.redis.pid, "Postgres": self._servers.postgres.pid}
-        for name, pid in pids.items():
+        for name, pid in (pids | {"Redis": self._servers.redis.pid}).items():
             with suppress(psutil.Error):
-                if pid and (size := _size_bytes(psutil.Process(pid))):
-                    self.memory_mib[name].append((time.time(), size / 2**20))
+                self._note_memory(name, pid and psutil.Process(pid).memory_info().rss)
+        with suppress(psutil.Error):
+            pid = self._servers.postgres.pid
+            # Without the shared buffers, whose size is fixed.
+            sizes = [child.memory_info() for child in psutil.Process(pid).children()] if pid else []
+            own_bytes = [size.rss - size.shared for size in sizes]
+            self._note_memory("Postgres's processes", sum(own_bytes))
+            self._note_memory(LARGEST_CONNECTION, max(own_bytes, default=0))
 
-
-def _size_bytes(process):
-    """Resident. Children share most of theirs with it, so only what is their own is added."""
-    sizes = (child.memory_info() for child in process.children())
-    return process.memory_info().rss + sum(size.rss - size.shared for size in sizes)
+    def _note_memory(self, name, size_bytes):
+        if size_bytes:
+            self.memory_mib[name].append((time.time(), size_bytes / 2**20))

@@ -14,11 +14,12 @@ import httpx2
 import psycopg
 
 from tests.faults.evidence import gather
-from tests.faults.faults import OPENING, ROUND
+from tests.faults.faults import LONG_OPENING, OPENING, ROUND
 from tests.faults.load import CAPPED_SHARE, CAPPED_TENANT, Load
 from tests.faults.provider import Provider
 from tests.faults.rig import Rig
-from tests.support.cluster import Cluster, local_tier, throwaway_servers
+from tests.support.cluster import KEY, Cluster, free_port, local_tier, throwaway_servers
+from tierline import Client
 from tierline.broker import BROKER_ERRORS, Broker
 from tierline.config.model import RunnerSettings
 from tierline.errors import Unavailable
@@ -46,7 +47,8 @@ class Size:
     give_up_s: float
     runners: int = 3
     """Besides the one that is never killed."""
-    has_steady_model_worker: bool = True
+    is_long: bool = True
+    """Adds the slowest faults, and an API and a model worker that are never killed."""
     lease_s: float = RunnerSettings().lease
     step_timeout_s: float = 30
     tier_timeout_s: float = 5
@@ -62,7 +64,11 @@ class Storm:
         self.losses = []
         self.outages_s = []
         self.faults = []
+        self.lost_messages = []
         self.examinations = []
+        self.plan = [*(LONG_OPENING if size.is_long else {}).items(), *OPENING.items()]
+        for _ in range(size.rounds):
+            self.plan += self.random.sample(list(ROUND.items()), len(ROUND))
         self.cap_usd = Decimal(f"{size.tasks * CAPPED_SHARE * _CAP_FOR_EACH_TASK_USD + 0.001:.4f}")
         self._folder, self._seed, self._say = folder, seed, say
         self._stopping = threading.Event()
@@ -73,7 +79,12 @@ class Storm:
             self.provider = running.enter_context(Provider(self.size.tier_timeout_s))
             self.cluster = running.push(self._set_up_project())
             self.broker = Broker(self.cluster.broker_url)
-            self.load = Load(self.cluster.client, self._seed, self._stopping)
+            clients = [self.cluster.client]
+            self._steady_port = free_port() if self.size.is_long else None
+            if self._steady_port:
+                steady = Client(f"http://127.0.0.1:{self._steady_port}", KEY)
+                clients.append(running.enter_context(closing(steady)))
+            self.load = Load(clients, self._seed, self._stopping)
             self._running = running.pop_all()
         return self
 
@@ -105,7 +116,7 @@ class Storm:
     def run(self):
         """Gives the evidence. Past `give_up_s` it stops, and the checks say what was left."""
         size = self.size
-        self.rig = Rig(self.cluster, self.servers, size.runners, size.has_steady_model_worker)
+        self.rig = Rig(self.cluster, self.servers, size.runners, self._steady_port)
         limit = threading.Timer(size.give_up_s, self._stopping.set)
         with self.rig, ThreadPoolExecutor() as pool:
             try:
@@ -145,14 +156,11 @@ class Storm:
         return self.cluster.http.get("/healthz", timeout=5).is_success
 
     def _strike(self):
-        plan = list(OPENING.items())
-        for _ in range(self.size.rounds):
-            plan += self.random.sample(list(ROUND.items()), len(ROUND))
         # One that waits for the model worker to come back must not hold up the rest.
         with ThreadPoolExecutor(1) as side_lane:
             aside = []
-            for number, (name, strike) in enumerate(plan):
-                due_s = self.started_s + self.size.duration_s * number / len(plan)
+            for number, (name, strike) in enumerate(self.plan):
+                due_s = self.started_s + self.size.duration_s * number / len(self.plan)
                 if self._stopping.wait(max(due_s - time.time(), 0)):
                     break
                 if "model worker" in name:
@@ -174,4 +182,7 @@ class Storm:
                     verdicts = list(check_invariants(database, self.size.lease_s))
                     alarms = [verdict.detail for verdict in verdicts if not verdict.ok]
                     took_s = time.monotonic() - started_s
-                    self.examinations.append({"alarms": alarms, "took_s": took_s})
+                    skipped = sum(verdict.was_skipped for verdict in verdicts)
+                    self.examinations.append(
+                        {"alarms": alarms, "skipped": skipped, "took_s": took_s}
+                    )

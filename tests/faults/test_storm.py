@@ -8,6 +8,7 @@ import pytest
 
 from tests.faults import checks
 from tests.faults.storm import Size, Storm
+from tierline.config.model import RunnerSettings
 from tierline.local import postgres
 
 SHORT = Size(
@@ -15,7 +16,7 @@ SHORT = Size(
     rounds=1,
     duration_s=15,
     give_up_s=300,
-    has_steady_model_worker=False,
+    is_long=False,
     lease_s=2,
     step_timeout_s=2,
     tier_timeout_s=2,
@@ -40,6 +41,10 @@ def evidence(tmp_path_factory):
 @pytest.mark.parametrize("check", checks.CHECKS)
 def test_the_invariant_holds(evidence, check):
     assert list(check(evidence)) == []
+
+
+def test_the_default_lease_leaves_time_to_go_on():
+    assert RunnerSettings().lease + 10 <= checks.GOES_ON_WITHIN_S
 
 
 def first(rows, **wanted):
@@ -95,6 +100,7 @@ FORGERIES = {
         "stored 2 times": lambda e: repeat(e.tasks, e.tasks[0], id="another"),
         "ended 2 times": lambda e: repeat(e.events, first(e.events, type="completed")),
         "is running": lambda e: e.tasks[0].update(state="running"),
+        "never became a task": lambda e: e.lost_messages.append("key"),
         "never accepted": lambda e: e.accepted.popitem(),
     },
     checks.only_deadly_tasks_were_set_aside: {
@@ -128,6 +134,9 @@ FORGERIES = {
             e.charges, exact_charge(e), kind="correction", cost_usd=Decimal("1e-12")
         ),
         "estimated at only": shrink_estimates,
+        "above its worst case": lambda e: [attempt.update(hold_usd=0) for attempt in e.attempts],
+        "its end was heard": lambda e: exact_charge(e).update(basis="estimated"),
+        "local call": lambda e: repeat(e.charges, first(e.charges, tier="local", kind="hardware")),
     },
     checks.lost_workers_tasks_went_on: {
         "slow went on only after 31": recover_late,
@@ -136,6 +145,7 @@ FORGERIES = {
     },
     checks.doctor_found_nothing: {
         "an alarm": lambda e: e.examinations[0]["alarms"].append("an alarm"),
+        "never all checked": lambda e: [each.update(skipped=1) for each in e.examinations],
         "FAIL": lambda e: e.doctor.update(status=1, output="FAIL"),
     },
     checks.every_kind_of_fault_landed: {"empty Redis": lambda e: e.faults.remove("empty Redis")},

@@ -30,19 +30,25 @@ def _take_step(run, job, step):
         return run.call(effect, job["key"], job["work_s"])
     if step == "sleep":
         return run.sleep("100ms")
+    if step == "signal":
+        return run.wait("go")
+    if step == "pair":
+        return run.map(step, lambda run, side: _note_step(run, job, side), ["left", "right"])
     if step == "local":
         return run.ask(step, prompt, output=Literal["yes", "no"], max_output_tokens=20)
     check = (lambda text: text.startswith("strong")) if step == "hard" else None
     return run.ask(step, prompt, check=check, max_output_tokens=50)
 
 
+def _note_step(run, job, step):
+    result = _take_step(run, job, step)
+    note("result", key=job["key"], step=step, result=result)
+    return result
+
+
 def follow(run: Run, job: dict) -> dict:
     note("run", key=job["key"])
-    results = {}
-    for step in job["steps"]:
-        results[step] = _take_step(run, job, step)
-        note("result", key=job["key"], step=step, result=results[step])
-    return results
+    return {step: _note_step(run, job, step) for step in job["steps"]}
 
 
 ordinary = workflow(name="ordinary", budget_usd="0.05")(follow)

@@ -58,6 +58,10 @@ def set_traps():
             _thread.job = row["input"] if row else {}
             springs_at("after the claim")
             return row
+        if function == "submit_task":
+            _thread.job = {} if "--config=steady.yaml" in sys.argv else arguments["input"].obj
+            springs_at("before a message is stored")
+            return real(database, function, **arguments)
         if function == "open_attempt":
             _thread.kind = arguments["step"].obj["kind"]
         whose = "the task" if function == "finish_task" else f"a {getattr(_thread, 'kind', '')}"
