@@ -57,8 +57,6 @@ class Door:
         return site.send(key, self.method, path, json=body, params=query)
 
     def admits(self, role, tenant):
-        if tenant and self.page and self.page.over_all_tenants:
-            return False
         return all(manual_allows(right, role, tenant) for right in self.needs)
 
 

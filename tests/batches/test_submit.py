@@ -1,11 +1,15 @@
 """`tierline submit`, against real processes."""
 
 import json
+import signal
+import subprocess
 
 import pytest
+from click.testing import CliRunner
 
-from tests.support.cluster import Cluster, free_port, run_cli
+from tests.support.cluster import KEY, TIERLINE, Cluster, free_port, run_cli
 from tests.support.model_server import ModelServer, last_text
+from tierline.cli.main import cli
 
 WORKFLOWS = """
 from pydantic import BaseModel
@@ -19,6 +23,8 @@ class Ticket(BaseModel):
 def shout(run, ticket: Ticket):
     if ticket.text == "explode":
         raise RuntimeError("it blew up")
+    if ticket.text == "hold":
+        return run.human("approve", "Yes.", question="May I?")
     answer = run.ask("shout", ticket.text)
     run.resolve()
     return {"answer": answer, "quantity": ticket.quantity}
@@ -117,6 +123,52 @@ def test_json_lines_on_stdin_report_bad_rows_and_failed_tasks(submit):
     named = dict(line.split(": ", 1) for line in result.stderr.splitlines() if line[:2] == "-:")
     assert list(named) == ["-:2", "-:3", "-:4", "-:5"]
     assert "it blew up" in named["-:5"]
+
+
+def test_a_task_that_waits_is_named_and_hides_no_failure(cluster):
+    cluster.write("held.csv", "id,text\nheld,hold\nbroken,explode\n")
+    flags = ("--key-column", "id", "--tenant", "patient", "--wait")
+    with subprocess.Popen(
+        [*TIERLINE, "submit", "shout", "held.csv", *flags],
+        cwd=cluster.folder,
+        env=cluster.env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell's background job would pass on that it ignores Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as batch:
+        try:
+            named = (line for line in batch.stderr if line.startswith("held.csv"))
+            assert "waits for approve; see `tierline show" in next(named)
+            assert "it blew up" in next(named)
+            batch.send_signal(signal.SIGINT)
+            said, complained = batch.communicate(timeout=60)
+        finally:
+            batch.kill()
+    assert said.startswith("2 submitted") and "What was submitted goes on" in complained
+
+    def command(*arguments):
+        env = {"TIERLINE_URL": cluster.url, "TIERLINE_KEY": KEY}
+        return CliRunner().invoke(cli, arguments, env=env).output
+
+    [question] = cluster.client.questions(tenant="patient")
+    assert f"May I?\n          tierline answer {question['id']}" in command("show", "held")
+    [broken] = cluster.client.tasks(key="broken")
+    assert f"tierline retry {broken['id']}" in command("show", "broken")
+    assert " held " in command("list", "--tenant", "patient")
+    assert command("retry", "--all-failed", "--tenant", "patient") == f"Queued {broken['id']}\n"
+    cluster.client.submit("shout", {"text": "hi"}, key="held", tenant="another")
+    assert "several tenants have a task with key 'held'" in command("cancel", "held")
+
+
+def test_a_wrong_route_or_body_is_told_its_fix(cluster):
+    for path, status in {"/v1/workflows": 404, "/v1/outcomes": 405}.items():
+        answer = cluster.http.get(path)
+        assert answer.status_code == status
+        assert answer.json()["error"] == f"there is no route GET '{path}'; /openapi.json lists them"
+    for path, key in {"signals/go": "value", "retry": "fresh"}.items():
+        assert key in cluster.http.post(f"/v1/tasks/any/{path}", json="hi").json()["error"]
 
 
 def test_a_failed_task_alone_fails_the_command(submit):

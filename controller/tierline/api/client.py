@@ -5,7 +5,7 @@ import logging
 import os
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from decimal import Decimal
 from typing import Any, Self
 from urllib.parse import quote
@@ -38,7 +38,7 @@ _ERROR_OF = {status: error for error, status in STATUS_OF.items()} | {
     504: Unavailable,
 }
 # How long a wait outlasts a restart of the API or the database.
-_OUTAGE_PATIENCE_S = 30
+_OUTAGE_PATIENCE_S = 120
 _WARN_EVERY_S = 60
 
 
@@ -161,11 +161,14 @@ class Client:
     def _wait_out(self, refusal: Overloaded, give_up_s: float) -> None:
         if time.monotonic() + refusal.retry_after_s > give_up_s:
             raise refusal
-        if time.monotonic() >= self._warn_at_s:
-            self._warn_at_s = time.monotonic() + _WARN_EVERY_S
-            log.warning("waiting, since %s", refusal)
+        self._warn_of_wait(refusal)
         # So that those who were refused together do not come back together.
         time.sleep(refusal.retry_after_s * random.uniform(1, 1.2))
+
+    def _warn_of_wait(self, cause: Unavailable) -> None:
+        if time.monotonic() >= self._warn_at_s:
+            self._warn_at_s = time.monotonic() + _WARN_EVERY_S
+            log.warning("waiting, since %s", cause)
 
     def _stream_lines(self, path: str, headers: dict[str, str]) -> Iterator[str]:
         give_up_s = time.monotonic() + self._patience_s
@@ -205,17 +208,24 @@ class TaskHandle:
 
     def wait(self, timeout: float | None = None, *, steps: bool = True) -> dict[str, Any]:
         """The task once it has ended, however it did. Raises TimeoutError after `timeout` s."""
+        return self.wait_for_state(FINAL_STATES, timeout, steps=steps)
+
+    def wait_for_state(
+        self, states: Collection[str], timeout: float | None = None, *, steps: bool = False
+    ) -> dict[str, Any]:
+        """For the command line; not part of the public surface."""
         started_s = reached_s = time.monotonic()
         poll_s = 0.02
         while True:
             try:
                 task = self.get(steps=False)
-                if task["state"] in FINAL_STATES:
+                if task["state"] in states:
                     return self.get() if steps else task
                 reached_s = time.monotonic()
-            except Unavailable:
+            except Unavailable as outage:
                 if time.monotonic() - reached_s > _OUTAGE_PATIENCE_S:
                     raise
+                self._client._warn_of_wait(outage)
             if timeout is not None and time.monotonic() - started_s >= timeout:
                 raise TimeoutError(f"task {self.id} has not ended after {timeout:g} s; it goes on")
             time.sleep(poll_s)
@@ -254,9 +264,10 @@ class TaskHandle:
                         last_id = event["id"]
                         yield event
                 return
-            except Unavailable:
+            except Unavailable as outage:
                 if reached_s is None or time.monotonic() - reached_s > _OUTAGE_PATIENCE_S:
                     raise
+                self._client._warn_of_wait(outage)
                 time.sleep(0.5)
 
     def signal(

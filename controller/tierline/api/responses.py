@@ -1,6 +1,6 @@
 """JSON answers, and errors as `{"error": "cause; fix"}`."""
 
-from typing import Any
+from typing import Any, get_args
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -42,6 +42,11 @@ def refusal_for(scope: Scope, error: TierlineError | HTTPException) -> Response:
     return response
 
 
+def _keys_of(body_type: Any) -> list[str]:
+    """An optional body's model comes first in its union."""
+    return list((get_args(body_type) or [body_type])[0].model_fields)
+
+
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(TierlineError)
     def ours(request: Request, error: TierlineError) -> Response:
@@ -53,6 +58,9 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     def http(request: Request, error: HTTPException) -> Response:
+        if error.status_code in (404, 405):
+            asked = f"{request.method} {request.scope['path']!a:.80}"
+            error.detail = f"there is no route {asked}; /openapi.json lists them"
         return refusal_for(request.scope, error)
 
     @app.exception_handler(RequestValidationError)
@@ -62,6 +70,9 @@ def handle_errors(app: FastAPI) -> None:
             message = f"the body is not JSON ({first['ctx']['error']}, at byte {first['loc'][1]})"
         elif first["type"] == "missing" and len(first["loc"]) == 1:
             message = "the body is empty; send a JSON object"
+        elif first["type"] == "model_attributes_type" and len(first["loc"]) == 1:
+            keys = ", ".join(_keys_of(request.scope["route"].body_field.field_info.annotation))
+            message = f"the body is not a JSON object; send one, with keys among: {keys}"
         else:
             # The first part of each place is "body" or "query".
             details = [detail | {"loc": detail["loc"][1:]} for detail in error.errors()]

@@ -15,8 +15,9 @@ def backup(file: Path) -> None:
     """Copy the private database of `tierline up` to a file."""
     from tierline.local.backups import back_up
 
+    done = "Replaced" if file.exists() else "Wrote"
     back_up(environment.state_dir(environment.find_config()), file, click.echo)
-    click.echo(f"Wrote {file}. It holds prompts and answers, so keep it private.")
+    click.echo(f"{done} {file}. It holds prompts and answers, so keep it private.")
 
 
 @click.command()

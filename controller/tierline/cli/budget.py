@@ -48,6 +48,7 @@ def apply() -> None:
     from tierline.store.budgets import note_configs_caps, publish_caps
     from tierline.store.migrate import open_database
     from tierline.store.policies import is_deployed
+    from tierline.store.tasks import TaskFilter, list_tasks
 
     project = Project()
     project.check_budgets()
@@ -57,3 +58,9 @@ def apply() -> None:
         note_configs_caps(database, budgets)
     click.echo("Now in force:" if has_changed else "Already in force:")
     click.echo("\n".join(f"  {cap}" for cap in budgets) or "  no cap")
+    for field in ("tenant", "feature"):
+        for name in dict.fromkeys(filter(None, (getattr(cap, field) for cap in budgets))):
+            if not list_tasks(database, TaskFilter.model_validate({field: name, "limit": 1})):
+                click.echo(
+                    f"No task has had the {field} '{name}' yet; check its spelling.", err=True
+                )

@@ -37,4 +37,7 @@ def close(month: datetime, early: bool, as_json: bool) -> None:
     if (figures := build_report(database, CLOSED, selection))["rows"]:
         click.echo("\nUnit costs of the tasks submitted in it, as they stood:")
         print_report(figures, CLOSED, selection)
+        click.echo(
+            "\nIts ledger also has evals, providers' differences and earlier tasks' late charges."
+        )
     return None

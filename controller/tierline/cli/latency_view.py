@@ -46,6 +46,8 @@ def print_latency(figures: Row) -> None:
         ],
     )
     _print_calls(figures["calls"])
+    if any(str(call.get("hop")).startswith("? ") for call in figures["calls"]):
+        click.echo("? stands for the runners' region; set `runner.region` in the config.")
     if breaches := figures["breaches"][:_BREACHES_SHOWN]:
         click.echo("\nBreaches, by what was at fault:")
         columns = _dimensions(breaches, "tasks")

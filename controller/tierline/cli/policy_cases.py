@@ -28,6 +28,10 @@ def given_case(sources: Sources, pairs: Sequence[str], name: str | None) -> Case
             raise
         found = Found(sources.project.policy, sources.project.policy.version)
         notes.append("no version in force could be read, so this is the config's policy.")
+    given = {pair.partition("=")[0] for pair in pairs}
+    for size in ("input_tokens", "max_output_tokens"):
+        if size in found.policy.facts_tested - given:
+            notes.append(f"{size} was not given, so it is taken as {getattr(facts, size)}.")
     return _case(found, facts, decide(found.policy, facts), notes)
 
 

@@ -153,7 +153,7 @@ def _verdict(lines: "list[Line]", total: dict[str, Any]) -> str:
 
     statuses = {line.status for line in lines}
     if "posted" in statuses:
-        return f"Posted {usd(total['posted_usd'])}."
+        return f"The table shows the ledger as it was. Posted {usd(total['posted_usd'])}."
     if "differs" in statuses:
         return f"--post would post {usd(_difference_usd(lines, 'differs'))}."
     return "There is nothing to post."

@@ -37,7 +37,7 @@ def report(
     from tierline.reports.distributions import CALL_DIMENSIONS
     from tierline.reports.latency import latency_report
     from tierline.reports.report import build_report
-    from tierline.reports.summary import columns_of, kind_for
+    from tierline.reports.summary import columns_of, dimensions_of, kind_for
     from tierline.wire import to_json
 
     form = "json" if as_json else form
@@ -45,8 +45,8 @@ def report(
     if sum(map(bool, (kind_name, review, latency))) > 1:
         raise InvalidRequest("--of, --review and --latency each pick a report; give one")
     kind = KINDS[kind_name] if kind_name else kind_for(selection)
-    if not kind.has_total and selection.by and {*selection.by} <= {*kind.periods}:
-        selection = replace(selection, by=(*selection.by, *kind.dimensions))
+    if selection.by and not (review or latency):
+        selection = replace(selection, by=dimensions_of(kind, selection))
     if form == "table" and not (selection.by or latency):
         selection = replace(selection, by=("month",) if review else kind.usual_by)
     with read_only_database() as database:
@@ -63,7 +63,8 @@ def report(
     elif form == "csv":
         is_of_calls = latency and {*selection.by} & {*CALL_DIMENSIONS}
         rows = figures["calls" if is_of_calls else "rows"]
-        blank = [*selection.by, *figures["total"]] if latency else columns_of(kind, selection)
+        by = selection.by or (["month"] if review else [])
+        blank = [*by, *figures["total"]] if latency or review else columns_of(kind, selection)
         write_csv(sys.stdout, list(rows[0] if rows else blank), rows)
         for warning in figures["warnings"]:
             click.echo(warning, err=True)

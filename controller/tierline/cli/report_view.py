@@ -33,11 +33,12 @@ _WHEN_EMPTY = {
     "closed": "No closed month matches. `tierline close MONTH` closes one.",
 }
 NO_TASK = "No task matches. Submit one with `tierline submit`."
+_NO_MATCH = "No task matches. Check the dates, and the names' spelling and case."
 
 
 def print_report(figures: Row, kind: Kind, selection: Selection) -> None:
     if not figures["rows"]:
-        return click.echo(_WHEN_EMPTY.get(kind.name, NO_TASK))
+        return click.echo(_WHEN_EMPTY.get(kind.name, _no_task(selection)))
     by, total = list(selection.by), figures["total"]
     columns = [
         name
@@ -48,9 +49,8 @@ def print_report(figures: Row, kind: Kind, selection: Selection) -> None:
         0 < row["resolved"] < _SMALL_SAMPLE and row["cost_usd"] for row in figures["rows"]
     )
     _print_figures(figures, by, columns, "all" if kind is BUDGETS else "-", has_interval)
-    if selection.currency not in (None, "USD"):
+    if suffix := selection.local_suffix:
         click.echo(f"\nIn {selection.currency}, at each month's rate:")
-        suffix = f"_{selection.currency}".lower()
         local = [name.replace("_usd", suffix) for name in columns if name.endswith("_usd")]
         _print_figures(figures, by, local, "all" if kind is BUDGETS else "-", suffix=suffix)
     if kind is COST:
@@ -63,7 +63,7 @@ def print_report(figures: Row, kind: Kind, selection: Selection) -> None:
 def print_review(figures: Row, selection: Selection) -> None:
     rows, [period] = figures["rows"], selection.by
     if not rows:
-        return click.echo(NO_TASK)
+        return click.echo(_no_task(selection))
     currency = (selection.currency or "USD").lower()
     cost = f"loaded_cost_per_resolved_{currency}"
     dearest = max(row[cost] or 0 for row in rows) or 1
@@ -88,12 +88,21 @@ def print_review(figures: Row, selection: Selection) -> None:
     return print_notes(figures)
 
 
+def _no_task(selection: Selection) -> str:
+    return _NO_MATCH if selection.only or selection.since or selection.until else NO_TASK
+
+
 def _bar(fraction: float | None) -> str:
     return "\u2588" * round((fraction or 0) * _BAR_CELLS)
 
 
 def labelled(section: Row, by: Sequence[str], blank: str = "-") -> list[tuple[list[Any], Row]]:
-    rows = [([blank if row[n] is None else row[n] for n in by], row) for row in section["rows"]]
+    def shown(value: Any) -> Any:
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        return blank if value is None else value
+
+    rows = [([shown(row[name]) for name in by], row) for row in section["rows"]]
     total = (["total", *[""] * (len(by) - 1)], section["total"])
     return [*rows, total] if len(rows) > 1 and section["total"] else rows
 
@@ -175,7 +184,7 @@ def _print_tiers(rows: list[Row]) -> None:
                 row["tier"],
                 (row["tier_fingerprint"] or "-")[:12],
                 row["model"],
-                row["first_seen_at"] and f"{row['first_seen_at'].astimezone():%Y-%m-%d %H:%M}",
+                row["first_seen_at"] and f"{row['first_seen_at'].astimezone():%Y-%m-%d %H:%M %Z}",
                 row["calls"],
                 usd(row["cost_usd"]),
             )

@@ -31,7 +31,8 @@ selection_options = together(
         "--by",
         metavar="NAMES",
         help="Group by these, with commas between: day, week, month, quarter, tenant, feature, "
-        "workflow, policy_version, step, tier, model, provider, kind, machine, hop.",
+        "workflow, policy_version, step, tier, tier_fingerprint, model, provider, kind, purpose, "
+        "machine, hop.",
     ),
     period_options,
     *(click.option(f"--{name.replace('_', '-')}", metavar="NAME") for name in _FILTERS),

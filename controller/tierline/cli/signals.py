@@ -32,13 +32,16 @@ def signal(
 ) -> None:
     """Send a JSON VALUE to a task's `run.wait`."""
     from tierline.api.client import Client
+    from tierline.cli.display import harmless
+    from tierline.cli.task_names import task_named
 
     with Client() as client:
-        handle = client.task(task_id)
+        handle = task_named(client, task_id)
         is_new = handle.signal(name, _read(value, text), id=signal_id, human_minutes=minutes)
-        state = handle.get(steps=False)["state"]
+        task = handle.get(steps=False)
+    state = f"waiting for {task['waiting_for']}" if task["state"] == "waiting" else task["state"]
     repeat = "Already sent; to send the same value again, give a new --id."
-    click.echo(f"Sent. The task is {state}." if is_new else repeat)
+    click.echo(harmless(f"Sent. The task is {state}.") if is_new else repeat)
 
 
 @click.command()
@@ -67,7 +70,7 @@ def questions(as_json: bool, **filters: Any) -> None:
             "expires": row["expires_at"],
         }
         click.echo("".join(f"{k:<10}{harmless(v)}\n" for k, v in lines.items() if v))
-    advice = "Answer with `tierline answer ID --approve`, or with --text or a JSON value."
+    advice = "Answer with `tierline answer QUESTION_ID --approve`, or with --text or a JSON value."
     return click.echo(advice if rows else "No question is waiting.")
 
 
@@ -81,7 +84,10 @@ def questions(as_json: bool, **filters: Any) -> None:
 def answer(
     question_id: str, value: str | None, text: str | None, approve: bool, minutes: float | None
 ) -> None:
-    """Answer a question with a JSON VALUE, or approve its draft."""
+    """Answer a question with a JSON VALUE, or approve its draft.
+
+    `tierline questions` and `tierline show` give the QUESTION_ID, which is not the task's.
+    """
     from tierline.api.client import Client
 
     if approve and (value, text) != (None, None):

@@ -55,7 +55,9 @@ def submit(workflow: str, task_input: str | None, file: Path | None, **flags: An
     INPUT is JSON. Submitting a file again adds only the rows that are new or mended.
     """
     from tierline.api.client import Client
+    from tierline.cli.display import harmless
     from tierline.cli.submit_file import submit_file
+    from tierline.cli.submit_wait import as_they_end, noting_ctrl_c
 
     if (task_input is None) == (file is None):
         raise InvalidRequest("""give either an INPUT, such as '{"text": "Hi"}', or --file FILE""")
@@ -80,6 +82,8 @@ def submit(workflow: str, task_input: str | None, file: Path | None, **flags: An
             task = handle.get(steps=False) if flags["as_json"] else None
             return click.echo(json.dumps(task) if task else handle.id)
         click.echo(f"Task {handle.id}", err=True)
+        with noting_ctrl_c():
+            [_] = as_they_end([handle], lambda _, why: click.echo(harmless(f"It {why}"), err=True))
         if flags["as_json"]:
             click.echo(json.dumps(handle.wait()))
             handle.result()
@@ -98,7 +102,8 @@ def _parse(written: str) -> Any:
         return parse_json(written)
     except json.JSONDecodeError as error:
         raise InvalidRequest(
-            f"""INPUT is not JSON ({error}); write it as '{{"text": "Hi"}}', or give --file"""
+            f"""INPUT is not JSON ({error}); write an object as '{{"text": "Hi"}}' """
+            """and a string as '"Hi"', or give --file"""
         ) from None
     except ValueError as error:
         raise InvalidRequest(f"INPUT: {error}") from None

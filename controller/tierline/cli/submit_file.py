@@ -13,6 +13,7 @@ from tierline.api.client import Client, TaskHandle
 from tierline.batches.batch import BatchFile, Entry
 from tierline.batches.file_limits import MAX_BATCH_ROWS
 from tierline.cli.display import harmless, progress_bars
+from tierline.cli.submit_wait import as_they_end, noting_ctrl_c
 from tierline.errors import Conflict, Forbidden, InvalidRequest, Unavailable
 from tierline.reports.figures import usd
 from tierline.steps.payloads import fingerprint
@@ -45,25 +46,32 @@ def submit_file(
     with progress_bars() as progress:
         submitter = _Submitter(client, workflow, path, options, progress, flags["again"])
         handles = submitter.submit_all(entries)
-        tasks = _wait_for_all(path, handles, progress) if flags["wait"] else {}
+    refused = len(entries) - len(handles)
+    click.echo(_describe_submission(handles, refused, flags), err=flags["as_json"])
+    tasks = _wait_for_all(path, handles) if flags["wait"] and handles else {}
     if flags["as_json"]:
         for line, handle in handles:
             click.echo(json.dumps({"line": line, "id": handle.id} | tasks.get(handle.id, {})))
+    if tasks:
+        click.echo(_describe_ends(list(tasks.values())), err=flags["as_json"])
+        if not flags["as_json"]:
+            click.echo("For each task's result, see `tierline list` and `tierline show ID`.")
+    if refused or any(task["state"] != "completed" for task in tasks.values()):
+        raise SystemExit(1)
 
+
+def _describe_submission(
+    handles: list[tuple[int, TaskHandle]], refused: int, flags: dict[str, Any]
+) -> str:
     new = sum(handle.is_new for _, handle in handles)
-    refused = len(entries) - len(handles)
     summary = f"{new} submitted, {len(handles) - new} already there, {refused} refused."
     if refused and flags["again"]:
         summary += " Mend those rows and submit them alone: --again would repeat the others."
     elif refused:
         summary += " Mend those rows and submit the file again: the others are not repeated."
-    elif new < len(handles) and not columns["key"]:
+    elif new < len(handles) and not flags["key_column"]:
         summary += " To run those as new tasks, give --again."
-    click.echo(summary, err=flags["as_json"])
-    if tasks:
-        click.echo(_describe_ends(list(tasks.values())), err=flags["as_json"])
-    if refused or any(task["state"] != "completed" for task in tasks.values()):
-        raise SystemExit(1)
+    return summary
 
 
 def _describe_ends(tasks: list[dict[str, Any]]) -> str:
@@ -129,14 +137,19 @@ class _Submitter:
         return self._client.submit(self._workflow, entry.input, **options)
 
 
-def _wait_for_all(
-    path: Path, handles: list[tuple[int, TaskHandle]], progress: Progress
-) -> dict[str, dict[str, Any]]:
+def _wait_for_all(path: Path, handles: list[tuple[int, TaskHandle]]) -> dict[str, dict[str, Any]]:
+    line_of = {handle.id: line for line, handle in handles}
     tasks = {}
-    for line, handle in progress.track(handles, description="Running"):
-        task = tasks[handle.id] = handle.wait(steps=False)
-        if task["state"] == "failed":
-            _complain(progress, f"{path}:{line}: task {handle.id} failed: {task['error']}")
+    with noting_ctrl_c(), progress_bars() as progress:
+
+        def say(task_id: str, news: str) -> None:
+            _complain(progress, f"{path}:{line_of[task_id]}: task {task_id} {news}")
+
+        ends = as_they_end([handle for _, handle in handles], say)
+        for task in progress.track(ends, total=len(handles), description="Running"):
+            tasks[task["id"]] = task
+            if task["state"] == "failed":
+                say(task["id"], f"failed: {task['error']}")
     return tasks
 
 

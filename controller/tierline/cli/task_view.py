@@ -1,6 +1,7 @@
 """One task, as `tierline show` prints it."""
 
 import json
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
@@ -16,7 +17,7 @@ from tierline.wire import LATENCY_PARTS
 _PREVIEW_CHARACTERS = 300
 
 
-def print_task(task: dict[str, Any]) -> None:
+def print_task(task: dict[str, Any], questions: Sequence[dict[str, Any]] = ()) -> None:
     latency = task["latency"]
     parts = [f"{p} {duration(latency[f'{p}_ms'])}" for p in LATENCY_PARTS if latency[f"{p}_ms"]]
     budget = (
@@ -38,15 +39,21 @@ def print_task(task: dict[str, Any]) -> None:
         "input": None if content_gone else _preview(task["input"]),
         "output": output if task["state"] == "completed" else None,
         "error": task["error"],
+        "next": f"tierline retry {task['id']}" if _may_be_retried(task) else None,
     }
     for label, text in lines.items():
         if text:
             click.echo(f"{label:<10}{harmless(text)}")
+    for question in questions:
+        asked = question["question"] or _preview(question["draft"])
+        click.echo(harmless(f"{'question':<10}{question['step']}: {asked}"))
+        click.echo(f"{'':<10}tierline answer {question['id']} --approve | --text TEXT | JSON")
     for breach in task["breaches"]:
         click.echo(harmless(f"{'breach':<10}{describe_breach(breach)}"))
     for signal in task["signals"]:
         if not signal["taken"]:
-            fate = f"was rejected: {signal['rejection']}" if signal["rejection"] else "is not taken"
+            why = signal["rejection"]
+            fate = f"was rejected: {why}" if why else "is not taken: no step has asked for it"
             click.echo(harmless(f"{'signal':<10}{signal['name']} {fate}"))
     if task["steps"]:
         click.echo()
@@ -57,9 +64,14 @@ def print_task(task: dict[str, Any]) -> None:
         rows, key = waterfall(task)
         click.echo()
         print_table(["call", "when", ">time", ""], rows, unbroken="when")
-        click.echo(key)
+        click.echo(f"{key}  (without the runner's own work)")
     if task["traceback"]:
         click.echo(f"\n{harmless(task['traceback'])}")
+
+
+def _may_be_retried(task: dict[str, Any]) -> bool:
+    ran_here = task["policy_version"] != "outside"
+    return bool(task["state"] == "failed" and ran_here and not task["content_gone"])
 
 
 def _cells(line: StepLine) -> tuple[object, ...]:

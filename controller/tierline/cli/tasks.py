@@ -51,11 +51,14 @@ def list_tasks(limit: int, refused: bool, as_json: bool, **filters: str | None) 
             [(_to_second(row["refused_at"]), row["key"], row["reason"]) for row in rows],
         )
     else:
+        # The keys that `submit --file` makes up are long, and say nothing.
+        has_keys = any(row["key"] and not row["key"].startswith("row-") for row in rows)
+        names = ["id", *(["key"] if has_keys else []), "workflow", "tenant", "state", "outcome"]
         print_table(
-            ["id", "workflow", "tenant", "state", "outcome", ">cost", "submitted"],
+            [*names, ">cost", "submitted"],
             [
                 (
-                    *(row[name] for name in ("id", "workflow", "tenant", "state", "outcome")),
+                    *(row[name] for name in names),
                     usd(row["cost_usd"]),
                     _to_second(row["submitted_at"]),
                 )
@@ -71,20 +74,23 @@ def list_tasks(limit: int, refused: bool, as_json: bool, **filters: str | None) 
 @click.option("--follow", "-f", is_flag=True, help="Print its events and text until it ends.")
 @json_option
 def show(task_id: str, follow: bool, as_json: bool) -> None:
-    """Show each step's tier, reason, tokens, time and cost."""
+    """Show each step's tier, reason, tokens, time and cost. TASK_ID may be a key."""
     from tierline.api.client import Client
     from tierline.cli.feed_view import print_feed
+    from tierline.cli.task_names import task_named
     from tierline.cli.task_view import print_task
 
     with Client() as client:
-        handle = client.task(task_id)
+        handle = task_named(client, task_id)
         if follow:
             print_feed(handle.events(), to_stderr=as_json)
         task = handle.get()
+        has_questions = task["state"] == "waiting" and not as_json
+        questions = client.questions(task_id=task["id"]) if has_questions else []
     if as_json:
         click.echo(json.dumps(task, indent=2))
     else:
-        print_task(task)
+        print_task(task, questions)
 
 
 @click.command()
@@ -93,29 +99,43 @@ def show(task_id: str, follow: bool, as_json: bool) -> None:
 def cancel(task_ids: tuple[str, ...]) -> None:
     """Cancel tasks. A call in flight finishes, and is charged."""
     from tierline.api.client import Client
+    from tierline.cli.task_names import task_named
 
     with Client() as client:
-        _for_each(task_ids, lambda task_id: client.task(task_id).cancel(), "Cancelled")
+        _for_each(task_ids, lambda task_id: task_named(client, task_id).cancel(), "Cancelled")
 
 
 @click.command()
 @config_option
 @click.argument("task_ids", metavar="[TASK_ID]...", nargs=-1)
 @click.option("--all-failed", is_flag=True, help="Retry every failed task.")
+@click.option("--workflow", help="With --all-failed, only this workflow's.")
+@click.option("--tenant", help="With --all-failed, only this tenant's.")
 @click.option("--fresh", is_flag=True, help="Start again on the newest code, paying for each step.")
 @click.option("--budget-usd", metavar="USD", help="A new cap on the task's whole spend.")
-def retry(task_ids: tuple[str, ...], all_failed: bool, fresh: bool, budget_usd: str | None) -> None:
+def retry(
+    task_ids: tuple[str, ...],
+    all_failed: bool,
+    fresh: bool,
+    budget_usd: str | None,
+    **only: str | None,
+) -> None:
     """Run failed or cancelled tasks on from where they stopped."""
     from tierline.api.client import Client
+    from tierline.cli.task_names import task_named
 
     if bool(task_ids) == all_failed:
         raise InvalidRequest("give either the ids of tasks, or --all-failed")
+    if task_ids and any(only.values()):
+        raise InvalidRequest("--workflow and --tenant narrow --all-failed; leave them out")
     with Client() as client:
         if all_failed:
-            task_ids = tuple(task["id"] for task in _newest(client, 2**62, {"state": "failed"}))
+            task_ids = tuple(
+                task["id"] for task in _newest(client, 2**62, {"state": "failed"} | only)
+            )
         _for_each(
             task_ids,
-            lambda task_id: client.task(task_id).retry(fresh=fresh, budget_usd=budget_usd),
+            lambda task_id: task_named(client, task_id).retry(fresh=fresh, budget_usd=budget_usd),
             "Queued",
         )
 

@@ -4,7 +4,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 
 import httpx2
@@ -123,7 +123,12 @@ def running_stack(
 
         stack = Stack(project, settings, database, servers, supervisor)
         _start_processes(stack, broker, port, before_runner)
-        yield stack
+        try:
+            yield stack
+        finally:
+            # After a hang-up there is no terminal to write to.
+            with suppress(OSError):
+                say("Stopping the workers and the servers")
 
 
 def _start_processes(

@@ -19,6 +19,13 @@ tiers:
   #   region: us
   #   price: {input_usd_per_mtok: 2, cached_input_usd_per_mtok: 0.5, output_usd_per_mtok: 8}
 
+  # Learns a step with fixed choices from the frontier's answers and your labels.
+  # learned:
+  #   engine: learned
+  #   model: sentence-transformers/all-MiniLM-L6-v2
+  #   region: onprem
+  #   price: {usd_per_hour: 0.04}
+
 budgets:
   - {per: month, usd: 20}
 
