@@ -26,6 +26,10 @@ class Desk:
             task = Submission(workflow="triage", input="Hi", key=key, tenant=self.tenant)
             self.ids[key] = str(submit(database, project, task).id)
 
+    def backdate(self):
+        sql = "UPDATE tierline.tasks SET submitted_at = '2026-01-01' WHERE tenant = :tenant"
+        self._database.rows(sql, tenant=self.tenant)
+
     def load(self, file, *flags, name="in.csv"):
         flags = ("--tenant", self.tenant, *flags)
         return self._tierline("outcomes", "import", *flags, file=file, name=name)
@@ -62,6 +66,13 @@ CLEAN = """key,event,at,human_minutes,value_usd
 T-1,resolved,2026-03-02T16:05:00Z,,1200.5
 T-2,corrected,2026-03-13,7.5,
 """
+
+
+def test_a_row_dated_before_its_task_is_pointed_out(desk):
+    now = datetime.now(UTC).isoformat()
+    done = desk.load(f"key,event,at\nT-1,resolved,{now}\nT-2,reopened,2020-03-13\n")
+    assert done.stdout == "2 recorded.\n"
+    assert "dated before their task was submitted (line 3)" in done.stderr
 
 
 def test_the_same_data_saved_another_way_changes_nothing(desk):
@@ -112,6 +123,7 @@ def test_bad_rows_and_unknown_tasks_are_named_and_lose_no_other(desk):
 
 
 def test_the_example_in_the_docs(desk, tierline):
+    desk.backdate()
     file, command, printed = re.findall(r"```\w+\n(.*?)```", DOCS.split("## Outcomes")[1], re.S)[:3]
     Path("desk.csv").write_text(file)
     result = tierline(*shlex.split(command.replace("\\\n", ""))[1:], "--tenant", desk.tenant)

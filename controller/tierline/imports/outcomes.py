@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import date, timedelta
 from pathlib import Path
 from typing import Any, get_args
 from uuid import UUID
@@ -36,6 +36,8 @@ COLUMNS = (
     Column("redo_of"),
 )
 _STATEMENTS = ("event", "human_minutes", "value_usd", "label", "redo_of")
+# Exports often leave out the seconds.
+_CLOCK_SLACK = timedelta(minutes=1)
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class OutcomeFile:
                 matched.append(found)
         clashes = _clashes(matched)
         self._note_equal_minutes(matched)
+        self._note_early_times(database, matched)
         for entry in matched:
             if entry.line in clashes:
                 results.append(entry.result("refused", clashes[entry.line]))
@@ -137,6 +140,21 @@ class OutcomeFile:
             self.notes.append(
                 f"Equal rows count once, and so do their minutes ({lines_named(equal)}). "
                 "If they are separate work, give each an id."
+            )
+
+    def _note_early_times(self, database: Database, matched: list[_Matched]) -> None:
+        query = "SELECT id, submitted_at FROM tierline.tasks WHERE id = ANY (CAST(:ids AS uuid[]))"
+        rows = database.rows(query, ids=list({entry.task_id for entry in matched}))
+        earliest = {row["id"]: row["submitted_at"] - _CLOCK_SLACK for row in rows}
+        early = [
+            entry.line
+            for entry in matched
+            if (at := entry.outcome.at) and at < earliest.get(entry.task_id, at)
+        ]
+        if early:
+            self.notes.append(
+                f"Some rows are dated before their task was submitted ({lines_named(early)}). "
+                "Check --dates, the config's `timezone` and the keys."
             )
 
     def _record(self, database: Database, config: Config, entry: _Matched) -> RowResult:

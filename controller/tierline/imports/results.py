@@ -16,4 +16,4 @@ class RowResult:
 
 def lines_named(lines: list[int]) -> str:
     more = f" and {len(lines) - 5} more" if len(lines) > 5 else ""
-    return f"lines {', '.join(map(str, lines[:5]))}{more}"
+    return f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:5]))}{more}"
