@@ -1,4 +1,4 @@
-"""Mends new caps, the count of crashes, labels and retries; logs tasks' budgets."""
+"""Mends new caps, the count of crashes, labels, retries and savings; logs tasks' budgets."""
 
 from tierline_migrations.sql_files import run_sql
 
@@ -8,5 +8,12 @@ down_revision = "0001"
 
 def upgrade() -> None:
     run_sql(
-        revision, "new_caps", "crashes", "labels", "retries", "task_budgets", "finance_comments"
+        revision,
+        "new_caps",
+        "crashes",
+        "labels",
+        "retries",
+        "task_budgets",
+        "savings",
+        "finance_comments",
     )
