@@ -65,6 +65,9 @@ _FUNCTIONS = f"""
 """
 _BODIES = f"""
     SELECT oid::regprocedure::text, prosrc FROM pg_proc WHERE pronamespace IN {_OURS}
+    UNION ALL
+    SELECT oid::regclass::text, pg_get_viewdef(oid) FROM pg_class
+    WHERE relnamespace IN {_OURS} AND relkind = 'v'
 """
 
 
@@ -84,6 +87,7 @@ def declaration_of(url):
     return text.replace("timestamp with time zone", "timestamptz")
 
 
-def function_bodies(url):
+def bodies_of(url):
+    """Of functions and views."""
     with psycopg.connect(url) as connection:
         return dict(connection.execute(_BODIES).fetchall())

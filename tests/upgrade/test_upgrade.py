@@ -1,14 +1,22 @@
 """Each released revision's dump, upgraded to the newest."""
 
+import subprocess
 from contextlib import closing
 
 import pytest
 
 from tests.support.cluster import eventually, migrated_database
 from tests.support.model_server import ModelServer
-from tests.upgrade.declaration import DECLARED, declaration_of, function_bodies
+from tests.upgrade.declaration import DECLARED, bodies_of, declaration_of
 from tests.upgrade.desk_project import desk_cluster, respond
-from tests.upgrade.dumps import REVISIONS, assert_same_figures, dump_of, load, recorded_figures
+from tests.upgrade.dumps import (
+    REVISIONS,
+    assert_same_figures,
+    dump_of,
+    load,
+    postgres_tool,
+    recorded_figures,
+)
 from tierline.store.database import Database
 from tierline.store.migrate import migrate
 
@@ -22,6 +30,17 @@ def upgraded(servers, dump):
     return url
 
 
+def reloaded(servers, url):
+    """A dump rewords a view, so only dumped ones can be compared."""
+    pg_dump = [postgres_tool("pg_dump"), "--schema-only", "-O", "-x", url]
+    return load(servers, subprocess.check_output(pg_dump, text=True))
+
+
+@pytest.fixture(scope="module")
+def fresh_bodies(shared_servers):
+    return bodies_of(reloaded(shared_servers, migrated_database(shared_servers)))
+
+
 @pytest.mark.parametrize("revision", REVISIONS)
 def test_no_figure_changes_with_the_date(shared_servers, revision):
     clock = "CREATE FUNCTION public.later() RETURNS timestamptz STABLE RETURN now() + '3 years';"
@@ -30,12 +49,14 @@ def test_no_figure_changes_with_the_date(shared_servers, revision):
 
 
 @pytest.mark.parametrize("revision", REVISIONS)
-def test_an_upgrade_keeps_every_figure_and_unfinished_task(shared_servers, tmp_path, revision):
+def test_an_upgrade_keeps_every_figure_and_unfinished_task(
+    shared_servers, fresh_bodies, tmp_path, revision
+):
     url = upgraded(shared_servers, dump_of(revision))
     assert_same_figures(url, recorded_figures(revision))
     fix = f"{revision} was edited; add a revision, or before its release `record-schema --dump`"
     assert declaration_of(url).splitlines() == DECLARED.read_text().splitlines(), fix
-    assert function_bodies(url) == function_bodies(migrated_database(shared_servers)), fix
+    assert bodies_of(reloaded(shared_servers, url)) == fresh_bodies, fix
 
     with ModelServer(respond) as models:
         cluster = desk_cluster(shared_servers, tmp_path, models, runner={"lease": 2})
