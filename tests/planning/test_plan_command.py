@@ -146,6 +146,7 @@ def test_stored_traffic_gives_the_five_numbers_and_the_speeds(books):
     assert (easy["peak_concurrency"], easy["latency_target_ms"]) == (6, 6000)
     assert origin(plan, "gpu-tokens-per-s", "box for hurried/easy") == (50, "measured")
     assert origin(plan, "gpu-prefill-tokens-per-s", "box for hurried/easy") == (2600, "measured")
+    assert origin(plan, "rejected-share", "box for hurried/easy") == (0.2, "measured")
     box, api = (option(plan, name, "hurried/easy") for name in ("box", "frontier"))
     assert (box["quality"], api["quality"]) == (0.8, None)
     assert (box["hardware_usd"], box["people_usd"]) == ("146.00", "480.00")
@@ -179,6 +180,8 @@ def test_labels_give_accuracy_but_complaints_do_not(books):
         label = ("The answer to hard.", True)[n % 2] if n >= 3 else ("Another.", False)[n % 2]
         books.outcome(task["task_id"], step="hard", label=label, source="sample")
         books.outcome(task["task_id"], step="easy", label="Another.", source="complaint")
+    with_nul = {"messages": [{"role": "user", "content": "a\x00b"}]}
+    books.sql("UPDATE tierline.steps SET request = %s WHERE name = 'hard'", json.dumps(with_nul))
     plan = figures(books.cli("plan", "--json"))
     assert option(plan, "frontier", "hurried/hard")["quality"] == 22 / 25
     assert option(plan, "box", "hurried/easy")["quality"] == 0.8

@@ -82,6 +82,7 @@ def _answers(step: StoredStep, tier: str) -> list[Call]:
 
 def _is_right(call: Call, compare: str | None) -> bool:
     label = json.loads(call["label"])
-    if call["is_verdict"]:
-        return bool(label)
+    # On free text, true and false are verdicts on the answer.
+    if isinstance(label, bool) and not (call["judged_request"] or {}).get("output_schema"):
+        return label
     return comparable(call["answer"].get("text", ""), compare) == comparable(label, compare)

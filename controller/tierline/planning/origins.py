@@ -35,10 +35,11 @@ class Origins:
         alike: dict[tuple[str, str], list[dict[str, Any]]] = {}
         for (about, name), row in self._rows.items():
             alike.setdefault((about.partition(" for ")[0], name), []).append(row)
+        steps = [about for about, name in self._rows if name == "latency-target"]
         rows: list[dict[str, Any]] = []
         for (about, _), own in alike.items():
             merged = [row | {"about": about} for row in own]
-            rows += merged[:1] if all(row == merged[0] for row in merged) else own
-        steps = [row["about"] for row in rows if row["input"] == "latency-target"]
+            is_of_all = len(own) == len(steps) and all(row == merged[0] for row in merged)
+            rows += merged[:1] if is_of_all else own
         order = list(dict.fromkeys([*steps, *(row["about"] for row in rows)]))
         return sorted(rows, key=lambda row: order.index(row["about"]))

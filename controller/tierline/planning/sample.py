@@ -26,7 +26,7 @@ _RANGES = """
     unnest(CAST(:starts AS timestamptz[]), CAST(:ends AS timestamptz[])) ranges (since, until)
 """
 _IN_RANGE = "tier = wanted.name AND started_at >= since AND started_at < until"
-# OFFSET 0 keeps each join an index lookup.
+# OFFSET 0 keeps each join an index lookup. Postgres cannot look into a request that has a NUL.
 _CALLS = f"""
     SELECT a.id::text, t.workflow, s.name AS step, a.tier, a.state,
            a.role <> 'judge' AND a.purpose = 'serve' AS is_served,
@@ -40,8 +40,7 @@ _CALLS = f"""
                SELECT FROM tierline.attempts WHERE task_id = a.task_id AND step_id = a.step_id
                  AND state = 'rejected' AND started_at < a.started_at) ELSE true END AS is_first,
            CASE WHEN known.label IN ('true', 'false') THEN (
-               SELECT request ->> 'output_schema' IS NULL FROM tierline.steps WHERE id = a.step_id)
-           END AS is_verdict,
+               SELECT request FROM tierline.steps WHERE id = a.step_id) END AS judged_request,
            known.label, CASE WHEN known.label IS NOT NULL THEN a.answer END AS answer
     FROM {_RANGES},
          LATERAL (SELECT * FROM tierline.attempts WHERE {_IN_RANGE}

@@ -38,6 +38,7 @@ def sections(plan: Row) -> list[Section]:
     """Those that have rows."""
     grown = plan["fivefold"]
     assumptions = [row | {"value": value_text(row["value"])} for row in plan["assumptions"]]
+    machines = plan["traffic"]["machines"] if plan["traffic"] else []
     every = [
         Section(
             "steps",
@@ -100,9 +101,9 @@ def sections(plan: Row) -> list[Section]:
             "machines",
             "Hardware as it has run",
             "Over the same days, and not scaled to a month.",
-            plan["traffic"]["machines"] if plan["traffic"] else [],
+            [row | {"instance_hours": value_text(row["instance_hours"])} for row in machines],
             [
-                *(Field("machine", "Machine"), Field("instance_hours", "Instance hours", "count")),
+                *(Field("machine", "Machine"), Field("instance_hours", "Instance hours")),
                 *(_UTILISATION, Field("bill_usd", "Bill", "usd"), Field("idle_usd", "Idle", "usd")),
             ],
         ),
