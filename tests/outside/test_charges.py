@@ -1,15 +1,16 @@
 """Which spans are charged, at what price, and where their time went."""
 
-import re
+import random
 from decimal import Decimal
 
 import pytest
 
-from tests.outside.spans import Trace, calls_of, send, task_of, usage
+from tests.outside.spans import Trace, as_request, calls_of, send, task_of, usage
 from tests.support.books import api_tier
 from tests.support.model_server import PRICE
-from tierline.errors import InvalidRequest
-from tierline.outside import booking
+from tierline.outside.booking import Bookings
+from tierline.outside.delivery import Delivery
+from tierline.outside.otlp_json import read_request
 
 # 1,000 tokens in and 100 out on the frontier tier.
 CALL_USD = Decimal("0.0028")
@@ -157,12 +158,19 @@ def test_siblings_are_one_call_or_two(books, first, second, count):
     assert sizes(booked(books, trace)) == [(1000, 100)] * count
 
 
-def test_what_postgres_cannot_store_is_refused_and_not_put_off(books, monkeypatch):
-    monkeypatch.setattr(booking, "_ESCAPED_NUL", re.compile(b"(nothing)"))
-    trace = Trace()
-    trace.chat(name="\x00")
-    with pytest.raises(InvalidRequest, match="cannot store one of these spans"):
-        send(books, trace.spans)
+def test_a_trace_that_postgres_cannot_store_is_rejected_alone(books):
+    rng = random.Random(0)
+    # Too long together for an index, however it is compressed.
+    names = {
+        f"tierline.{name}": "".join(chr(rng.randrange(0x20000, 0x2A000)) for _ in range(256))
+        for name in ("tenant", "feature", "workflow")
+    }
+    before, bad, after = Trace(), Trace(**names), Trace()
+    delivery = Delivery()
+    read_request(as_request([trace.chat() for trace in (before, bad, after)]), delivery)
+    assert Bookings(books.database, books.config).book(delivery.spans, reject=delivery.reject) == 2
+    assert (delivery.rejected, "cannot store its trace" in delivery.problem) == (1, True)
+    assert [len(calls_of(books, trace.id)) for trace in (before, after)] == [1, 1]
 
 
 def test_a_refused_call_is_free_and_one_with_no_usage_is_unpriced(books):

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -21,7 +21,7 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from tierline.config.model import Config
-from tierline.errors import InvalidRequest, Unavailable
+from tierline.errors import Unavailable
 from tierline.outside.confinement import crosses_tenants, is_confined
 from tierline.outside.delivery import Span
 from tierline.outside.outline import Outline, Tree, outlines_of
@@ -56,6 +56,10 @@ _CROSSES_TENANTS = (
 )
 
 
+class _Unstorable(Exception):
+    pass
+
+
 def _warn(name: str, why: str) -> None:
     log.warning("span %.80a was rejected: %s", name, why)
 
@@ -75,20 +79,33 @@ class Bookings:
         tenant: str | None = None,
         reject: Callable[[str, str], None] = _warn,
     ) -> int:
-        """Returns how many were new, once committed. Raises Unavailable or InvalidRequest.
+        """Returns how many were new, once all are committed. Raises Unavailable.
 
         It is safe to repeat, also after a failure part of the way through.
-        `tenant` is that of the sender's key. `reject` gets the name of each span that is left out
-        to keep tenants apart, and why.
+        `tenant` is that of the sender's key. `reject` gets the name of each span that is left out,
+        to keep tenants apart or because its trace cannot be stored, and why.
         """
         by_trace = defaultdict(list)
         for span in spans:
             by_trace[span.trace_id].append(span)
         traces = list(by_trace.values())
+        batches = deque(
+            traces[first : first + _TRACES_PER_TRANSACTION]
+            for first in range(0, len(traces), _TRACES_PER_TRANSACTION)
+        )
         new_spans = 0
-        for first in range(0, len(traces), _TRACES_PER_TRANSACTION):
-            batch = [s for trace in traces[first : first + _TRACES_PER_TRANSACTION] for s in trace]
-            new, refused = self._book(batch, outlines_of(batch, defaults, tenant))
+        while batches:
+            batch = batches.popleft()
+            together = [span for trace in batch for span in trace]
+            try:
+                new, refused = self._book(together, outlines_of(together, defaults, tenant))
+            except _Unstorable as error:
+                if middle := len(batch) // 2:
+                    batches.extendleft([batch[middle:], batch[:middle]])
+                else:
+                    for span in together:
+                        reject(span.name, str(error))
+                continue
             new_spans += new
             for span in (span for trace_id in refused for span in by_trace[trace_id]):
                 reject(span.name, _CROSSES_TENANTS)
@@ -105,8 +122,8 @@ class Bookings:
                 why = str(cause).partition("\n")[0].rpartition("failed: ")[2]
                 # An exporter would go on sending what is refused as an outage.
                 if isinstance(cause, DataError | ProgramLimitExceeded):
-                    raise InvalidRequest(
-                        f"Postgres cannot store one of these spans ({why}); leave its trace out"
+                    raise _Unstorable(
+                        f"Postgres cannot store its trace ({why}); shorten its names"
                     ) from None
                 if not isinstance(cause, _RACES + _OUTAGES):
                     raise
