@@ -31,6 +31,8 @@ def test_a_closed_month_never_changes_and_late_news_points_back(books):
     assert snapshot["total"]["cost_per_resolved_usd"] == "0.0028"
 
     books.outcome(task, event="reopened", human_minutes=4)
+    [warning] = books.report("--of", "chargeback", "--month", f"{MONTH:%Y-%m}")["warnings"]
+    assert warning.startswith("These months are closed")
     assert "was already closed" in close(books, MONTH).stdout
     assert (chargeback(books, MONTH), books.report("--of", "closed")) == (frozen, snapshot)
     [late] = chargeback(books, NEXT_MONTH)

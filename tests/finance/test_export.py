@@ -119,6 +119,7 @@ def test_the_workbook(books):
     assert sheet.freeze_panes == "D2" and sheet.auto_filter.ref.endswith(str(len(rows) + 2))
     assert (first["Month"].value, first["Month"].number_format) == (datetime(2020, 3, 1), "yyyy-mm")
     assert (last["Rework rate"].value, last["Rework rate"].number_format) == (0.5, "0.0%")
+    assert (first["Tenant"].value, first["Feature"].value) == ("acme", "scripted")
     assert first["Rework rate, 95% high"].number_format == "0.0%"
     assert last["Cost per resolved task (USD)"].value == float(total["cost_per_resolved_usd"])
 
@@ -127,6 +128,7 @@ def test_the_workbook(books):
     assert None in costs and costs[0.00014].startswith('"$"#,##0.00000')
     ledger_usd = books.value("SELECT sum(cost_usd) FROM finance.chargeback")
     assert last["Cost (USD)"].value == pytest.approx(float(ledger_usd))
+    assert summary["Chargeback: all that was posted (USD)"] == pytest.approx(float(ledger_usd))
     assert charges[0]["Incurred at"].value == datetime(2020, 3, 10, 13)
     assert HOSTILE in [row["Feature"].value for row in charges]
     assert not any(cell.data_type == "f" for sheet in book for row in sheet.rows for cell in row)

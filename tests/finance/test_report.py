@@ -104,6 +104,7 @@ def test_margin_says_how_many_tasks_have_no_value(books):
     ("flags", "message"),
     [
         ("--by teir", "did you mean 'tier'?"),
+        ("--by customer", "a report cannot go by 'customer'"),
         ("--of cost --by tier", "the cost report cannot go by 'tier'"),
         ("--of chargeback --by day", "use one of: feature, kind, month"),
         ("--of utilisation --tenant a", "has no tenant"),
@@ -165,6 +166,18 @@ def test_the_forecast_goes_on_at_the_recent_pace(open_books):
     assert (row["budget_usd"], row["actual_usd"]) == (2 * (end - timedelta(days=1)).day, actual_usd)
     forecast_usd = actual_usd + pace * (end - now).total_seconds()
     assert float(row["forecast_usd"]) == pytest.approx(forecast_usd, rel=1e-3)
+
+
+def test_a_cap_that_refuses_calls_is_reached_though_money_is_left(open_books):
+    caps = [("acme", "month", "0.05"), ("acme", "day", 5), ("bolt", "month", "0.05")]
+    books = open_books(budgets=[{"tenant": t, "per": per, "usd": cap} for t, per, cap in caps])
+    for _ in range(2):
+        books.run(ask("hard", (22_000, 100)), tenant="acme")
+    report = books.report("--of", "budgets")
+    assert [row["reached"] for row in report["rows"]] == [False, True, False]
+    assert report["rows"][1]["remaining_usd"] == "0.0052"
+    [finding] = report["findings"]
+    assert finding.startswith("The cap on tenant acme was reached in 20")
 
 
 def test_a_review_names_cost_that_fell_with_quality_or_rose_for_nothing(open_books):

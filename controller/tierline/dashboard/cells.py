@@ -12,6 +12,7 @@ from markupsafe import Markup, escape
 from tierline.dashboard.blocks import Column, Form, Table
 from tierline.reports.figures import duration, usd
 
+NO_NAME = "(none)"
 NUMERIC: tuple[Form, ...] = ("count", "number", "usd", "percent", "ms")
 _FORM_BY_ENDING: dict[str, Form] = {
     "_usd": "usd",

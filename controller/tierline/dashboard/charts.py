@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from tierline.dashboard.blocks import Chart, Row
-from tierline.dashboard.cells import NUMERIC, columns_of
+from tierline.dashboard.cells import NO_NAME, NUMERIC, columns_of
 
 # As many as the style sheet has colours.
 _MOST_SERIES = 8
@@ -47,7 +47,7 @@ def _split(rows: list[Row], chart: Chart) -> dict[str, list[tuple[Any, Any]]]:
     [key] = chart.y
     by_name: dict[str, dict[Any, Any]] = defaultdict(dict)
     for row in rows:
-        by_name[str(row[chart.split] or "None")][row[chart.x]] = row[key]
+        by_name[str(row[chart.split] or NO_NAME)][row[chart.x]] = row[key]
     names = sorted(by_name, key=lambda name: -sum(y or 0 for y in by_name[name].values()))
     if len(names) > _MOST_SERIES and chart.style != "line":
         others: dict[Any, Any] = defaultdict(int)

@@ -23,6 +23,8 @@ _COLUMNS = {
     "rejected_cost": "Spent on rejected answers",
     "failed_cost": "Spent on failed tasks",
     "late_cost": "From earlier months",
+    "posted_cost": "Chargeback: all that was posted",
+    "reached": "Cap reached",
     "adjustment": "Differences from bills",
     "eval_cost": "Evals",
     "over_hold_charges": "Charges above their hold",

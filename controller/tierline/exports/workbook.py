@@ -61,8 +61,11 @@ def _write_summary(
         "time_zone": str(now.tzinfo),
         "exported_at": now.replace(microsecond=0),
     }
-    cost = next((table.total for table in tables if table.name == "cost" and table.row_count), {})
-    headline = _with_local(_HEADLINE, selection.currency)
+    totals = {table.name: table.total for table in tables if table.row_count}
+    cost, posted = (totals.get(name, {}) for name in ("cost", "chargeback"))
+    headline = {name: cost.get(name) for name in _with_local(_HEADLINE, selection.currency)}
+    for name in _with_local(["cost_usd"], selection.currency):
+        headline[f"posted_{name}"] = posted.get(name)
     # Reports word one gap differently, and the first has the most to say.
     warnings: dict[str, str] = {}
     for warning in chain.from_iterable(table.warnings for table in tables):
@@ -82,7 +85,7 @@ def _write_summary(
 
     sections: dict[str, Sequence[Any]] = {
         "Selection": figures(chosen),
-        "Totals": figures({name: cost.get(name) for name in headline}),
+        "Totals": figures(headline),
         "Findings": list(findings),
         "Warnings": [*warnings.values(), *notes, *([] if sheets else ["Nothing matches."])],
         "Sheets": [[make_cell(sheet, words) for words in line] for line in sheets],

@@ -160,16 +160,26 @@ UTILISATION = Kind(
         *("bill_usd", "busy_cost_usd", "idle_cost_usd"),
     ),
 )
+# Spending stops short of a cap, so only its last alert tells. For a daily cap, today's.
+_CAP_IS_REACHED = """EXISTS (
+    SELECT FROM tierline.accounts a
+    WHERE (a.tenant, a.feature, a.workflow, a.is_overflow) = (
+              coalesce(b.tenant, ''), coalesce(b.feature, ''), coalesce(b.workflow, ''), b.overflow)
+      AND date_trunc('month', starts_at AT TIME ZONE tierline.timezone()) = period
+      AND CASE WHEN ends_at - starts_at < interval '2 days' THEN per = 'day' AND ends_at > now()
+               ELSE per = 'month' END
+      AND cap_usd = ANY (alerted_usd))"""
 BUDGETS = Kind(
     "budgets",
-    """(SELECT DISTINCT ON (period, tenant, feature, workflow, per, overflow)
-               1 AS lines, period AS day, * FROM finance.budgets
+    f"""(SELECT DISTINCT ON (period, tenant, feature, workflow, per, overflow)
+               1 AS lines, period AS day, {_CAP_IS_REACHED}::integer AS reached, *
+        FROM finance.budgets b
         ORDER BY period, tenant, feature, workflow, per, overflow, cap_usd)""",
     ("tenant", "feature", "workflow", "per", "overflow"),
     ("month", "tenant", "feature", "workflow", "per", "overflow"),
-    counts=(),
+    counts=("reached",),
     amounts=("budget_usd", "actual_usd", "remaining_usd", "forecast_usd", "whole_cost_usd"),
-    derived={"used_share": _rate("actual_usd", "budget_usd")},
+    derived={"used_share": _rate("actual_usd", "budget_usd"), "reached": "reached > 0"},
     shown=("budget_usd", "actual_usd", "used_share", "forecast_usd", "whole_cost_usd"),
     is_monthly=True,
     # Caps overlap, so their sum means nothing.

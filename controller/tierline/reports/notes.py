@@ -57,7 +57,10 @@ def warnings_on(total: Mapping[str, Any]) -> list[str]:
             "They are in chargeback and margin, and not in cost per resolved task."
         )
     if count := total.get("tasks", 0) - total.get("valued_tasks", total.get("tasks", 0)):
-        warnings.append(f"Tasks with no `value_usd`: {count:,}. Their cost counts, and no value.")
+        warnings.append(
+            f"Tasks with no `value_usd`: {count:,}. Their cost counts, and no value. "
+            "A row with no value shows no margin, but its cost is taken off the total."
+        )
     if amount := total.get("unearned_value_usd"):
         warnings.append(f"Left out, since its tasks are not resolved: {usd(amount)} of value.")
     return warnings
@@ -69,10 +72,29 @@ def on_whole_months(selection: Selection) -> list[str]:
     return ["Charges go by the month of posting, so these dates take in their whole months."]
 
 
+def scope_of(cap: Mapping[str, Any]) -> str:
+    names = (f"{name} {cap[name]}" for name in ("tenant", "feature", "workflow") if cap[name])
+    limits = ["overflow only"] * cap["overflow"] + ["a daily cap"] * (cap["per"] == "day")
+    return (", ".join(names) or "everything") + (f" ({', '.join(limits)})" if limits else "")
+
+
+def reached_caps(caps: list[dict[str, Any]]) -> list[str]:
+    def when(cap: Mapping[str, Any]) -> str:
+        period = cap.get("month") or cap.get("quarter") or "some month"
+        return "today" if cap["per"] == "day" else f"in {period}"
+
+    return [
+        f"The cap on {scope_of(cap)} was reached {when(cap)}: it is spent, or refused a call."
+        for cap in caps
+        if cap["reached"]
+    ]
+
+
 def savings_caveat(baseline: str) -> str:
     return (
         f"Savings are an estimate: each step's last answer, token for token, at {baseline}'s "
-        "prices, as if right the first time and with no rework."
+        "prices, as if right the first time and with no rework. "
+        f"What {baseline} did itself stands at its real cost, with its rework."
     )
 
 

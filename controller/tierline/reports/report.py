@@ -6,6 +6,7 @@ from typing import Any
 
 from tierline.reports.intervals import share_interval, unit_cost_factors
 from tierline.reports.kinds import (
+    BUDGETS,
     CHARGEBACK,
     CLOSED,
     COST,
@@ -17,7 +18,13 @@ from tierline.reports.kinds import (
     UTILISATION,
     Kind,
 )
-from tierline.reports.notes import losing_steps, on_whole_months, savings_caveat, warnings_on
+from tierline.reports.notes import (
+    losing_steps,
+    on_whole_months,
+    reached_caps,
+    savings_caveat,
+    warnings_on,
+)
 from tierline.reports.selection import GROUP, Selection
 from tierline.reports.summary import Summary, baseline_of, configured_baseline, summarise
 from tierline.store.snapshot import Reader
@@ -40,12 +47,18 @@ def build_report(database: Reader, kind: Kind, selection: Selection) -> dict[str
         report["tiers"] = _by_fingerprint(database, selection)
     else:
         report = summarise(database, kind, selection)
-    report["warnings"] = warnings_on(_completeness(database, kind, selection, report["total"]))
+    if kind is CHARGEBACK and _is_closed(database, selection):
+        closed = "These months are closed: what comes late for them is posted in an open one."
+        report["warnings"] = [*warnings_on(report["total"]), closed]
+    else:
+        report["warnings"] = warnings_on(_completeness(database, kind, selection, report["total"]))
     if kind is CHARGEBACK:
         report["warnings"] += on_whole_months(selection)
     has_baseline = selection.baseline or configured_baseline(database)
     is_about_steps = has_baseline and kind in (COST, REWORK, SAVINGS)
     report["findings"] = losing_steps(database, selection) if is_about_steps else []
+    if kind is BUDGETS:
+        report["findings"] = reached_caps(report["rows"])
     if kind is SAVINGS:
         report["baseline_tier"] = baseline = baseline_of(database, selection)
         report["warnings"].append(savings_caveat(baseline))
@@ -66,6 +79,11 @@ def unit_costs(database: Reader, selection: Selection) -> Summary:
         for name in FOR_INTERVALS:
             del row[name]
     return report
+
+
+def _is_closed(database: Reader, selection: Selection) -> bool:
+    last_month = database.value("SELECT closed_through FROM tierline.settings")
+    return bool(last_month and selection.until and selection.until.replace(day=1) <= last_month)
 
 
 def _completeness(

@@ -108,9 +108,9 @@ def dimensions_of(kind: Kind, selection: Selection) -> tuple[str, ...]:
     known = (*kind.periods, *kind.dimensions)
     for name in selection.by:
         if name not in known:
-            raise InvalidRequest(
-                f"the {kind.name} report cannot go by '{name}'; {suggest(name, known)}"
-            )
+            is_anothers = any(name in (*k.periods, *k.dimensions) for k in KINDS.values())
+            report = f"the {kind.name} report" if is_anothers else "a report"
+            raise InvalidRequest(f"{report} cannot go by '{name}'; {suggest(name, known)}")
     for name in selection.only:
         if name not in kind.dimensions:
             raise InvalidRequest(f"the {kind.name} report has no {name}; leave out that filter")

@@ -14,7 +14,7 @@ const colour = (name) => getComputedStyle(document.documentElement).getPropertyV
 
 // Plotly reads links and other tags in a label, and users' names must stay text.
 const asText = (text) =>
-  String(text ?? "None").replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+  String(text ?? "(none)").replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
 // The parts of a task's time have the waterfall's colours on every page, and what is pending is grey.
 const FIXED = { Inference: 1, Network: 2, Tool: 3, Controller: 6, Queue: 8, Pending: 8 };
@@ -67,6 +67,8 @@ function dateTicks(spec) {
   const days = [...new Set(spec.series.flatMap(({ points }) => points.map(([x]) => x)))].sort();
   if (spec.x.form !== "date" || days.length > 7) return {};
   const times = days.map((day) => Date.parse(day));
+  // A label on each of some days that are close together and some far apart would overlap.
+  if (times.slice(1).some((time, at) => 10 * (time - times[at]) < times.at(-1) - times[0])) return {};
   const margin = Math.max(DAY_MS, (times.at(-1) - times[0]) / days.length) * (days.length > 2 ? 0.7 : 2);
   const range = [times[0] - margin, times.at(-1) + margin].map((ms) => new Date(ms).toISOString());
   return { tickvals: days, range };

@@ -19,6 +19,7 @@ from tierline.dashboard.blocks import (
 from tierline.dashboard.page import DAYS, GROUPS, Page, Visit
 from tierline.dashboard.pages.finance.common import newest_first, recent
 from tierline.reports.kinds import BUDGETS
+from tierline.reports.notes import scope_of
 from tierline.reports.report import build_report
 
 _SCOPE = ("tenant", "feature", "workflow")
@@ -62,13 +63,12 @@ def show(visit: Visit) -> list[Block]:
 
 
 def _scope(cap: Row) -> str:
-    names = ", ".join(f"{name} {cap[name]}" for name in _SCOPE if cap[name]) or "everything"
-    limits = ["overflow only"] * cap["overflow"] + ["a daily cap"] * (cap["per"] == "day")
-    return names[0].upper() + names[1:] + (f" ({', '.join(limits)})" if limits else "")
+    words = scope_of(cap)
+    return words[0].upper() + words[1:]
 
 
 def _status(cap: Row) -> str:
-    if cap["remaining_usd"] <= 0:
+    if cap["reached"] or cap["remaining_usd"] <= 0:
         return "Used up"
     return "Will run out" if cap["forecast_usd"] > cap["budget_usd"] else "Within budget"
 
@@ -83,7 +83,7 @@ def _tiles(caps: list[Row]) -> Tiles:
         [
             Tile(Column("within_budget"), statuses.count("Within budget"), "Caps, this month"),
             Tile(Column("will_run_out"), statuses.count("Will run out"), "At the last week's pace"),
-            Tile(Column("used_up"), statuses.count("Used up"), "With nothing left"),
+            Tile(Column("used_up"), statuses.count("Used up"), "Spent, or refusing calls"),
         ]
     )
 

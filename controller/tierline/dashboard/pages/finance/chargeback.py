@@ -65,7 +65,8 @@ def show(visit: Visit) -> list[Block]:
             newest_first(largest_first(lines["rows"]), "month"),
             ("month", dimension(visit, "tenant"), dimension(visit, "feature"), _COST, _LATE),
             total=total,
-            about="With no filter, it adds up to the ledger.",
+            about="With no filter, it adds up to the ledger. "
+            "Idle time or a bill's difference that no task caused has no tenant.",
             most_rows=20,
         ),
         Table(

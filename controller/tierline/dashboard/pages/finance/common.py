@@ -6,6 +6,7 @@ from datetime import timedelta
 from decimal import Decimal
 
 from tierline.dashboard.blocks import Column, Empty, Notes, Row, Tone
+from tierline.dashboard.cells import NO_NAME
 from tierline.dashboard.page import Visit
 from tierline.reports.names import days_in_use
 from tierline.reports.selection import GROUP
@@ -42,8 +43,8 @@ def dimension(visit: Visit, name: str) -> Column:
     is_filter = name in GROUP and any(each.name == name for each in visit.page.filters)
     link = narrowed if is_filter else None
     if name == "policy_version":
-        return Column(name, "Policy", "code", link=link, blank="None")
-    return Column(name, form="text", link=link, blank="None")
+        return Column(name, "Policy", "code", link=link, blank=NO_NAME)
+    return Column(name, form="text", link=link, blank=NO_NAME)
 
 
 def groups_of(visit: Visit) -> tuple[str, ...]:

@@ -30,7 +30,7 @@ def show(visit: Visit) -> list[Block]:
         over_time = unit_costs(database, visit.selection(per))
         by_workflow = unit_costs(database, visit.selection(*COST.usual_by))
         by_group = {name: unit_costs(database, visit.selection(name)) for name in groups_of(visit)}
-    rows, total = over_time["rows"], over_time["total"]
+    rows, total = _with_cost(over_time), over_time["total"]
     if not rows:
         return [NO_TASK]
     about = "Whiskers are the direct figure's 95% interval. Loaded adds idle hardware."
@@ -55,7 +55,7 @@ def show(visit: Visit) -> list[Block]:
         Chart(
             Table(
                 "whole-cost",
-                "Whole cost",
+                "Direct and idle cost",
                 rows,
                 (per, Column("cost_usd", "Direct"), Column("idle_cost_usd", "Idle hardware")),
                 half=True,
@@ -67,7 +67,7 @@ def show(visit: Visit) -> list[Block]:
         Table(
             "cost-by-workflow",
             "By workflow and policy",
-            largest_first(by_workflow["rows"]),
+            largest_first(_with_cost(by_workflow)),
             (*(dimension(visit, name) for name in COST.usual_by), *_FIGURES, "rework_rate"),
             total=total,
         ),
@@ -75,7 +75,7 @@ def show(visit: Visit) -> list[Block]:
             Table(
                 f"cost-by-{name}",
                 f"By {name}",
-                largest_first(report["rows"]),
+                largest_first(_with_cost(report)),
                 (dimension(visit, name), "resolved", "cost_usd", DIRECT, LOADED),
                 total=total,
                 most_rows=10,
@@ -84,6 +84,11 @@ def show(visit: Visit) -> list[Block]:
             for name, report in by_group.items()
         ),
     ]
+
+
+def _with_cost(report: Row) -> list[Row]:
+    """A row that has only evals, or a bill's difference, would show nothing but zeros here."""
+    return [row for row in report["rows"] if row["tasks"] or row["idle_cost_usd"]]
 
 
 def _tiles(total: Row) -> Tiles:

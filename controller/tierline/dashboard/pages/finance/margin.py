@@ -49,10 +49,11 @@ def show(visit: Visit) -> list[Block]:
         )
         for name, groups in by_group.items()
     )
-    losing = [row["feature"] for row in by_group["feature"] if (row["margin_usd"] or 0) < 0]
+    features = [row for row in by_group["feature"] if row["feature"]]
+    losing = [row for row in features if (row["margin_usd"] or 0) < 0]
     return [
         days,
-        _tiles(total, len(losing), len(by_group["feature"])),
+        _tiles(total, len(losing), len(features)),
         Notes([] if total["valued_tasks"] else [_HOW_TO_VALUE]),
         Notes(over_time["warnings"], "warning"),
         by_feature,
@@ -71,7 +72,11 @@ def _tiles(total: Row, losing_features: int, features: int) -> Tiles:
             Tile(Column("margin_usd"), total["margin_usd"], "Value less cost"),
             Tile(Column("margin_rate"), total["margin_rate"], "Margin over value"),
             Tile(Column("value_usd"), total["value_usd"], "Of resolved tasks"),
-            Tile(Column("cost_usd"), total["cost_usd"], "With idle hardware"),
+            Tile(
+                Column("cost_usd"),
+                total["cost_usd"],
+                "With idle time, evals and bills' differences",
+            ),
             Tile(
                 Column("losing_features", "Features at a loss"),
                 losing_features if total["valued_tasks"] else None,

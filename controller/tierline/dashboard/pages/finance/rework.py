@@ -64,7 +64,8 @@ def show(visit: Visit) -> list[Block]:
             ),
             total=causes["total"],
             about="A cheap tier is cheap only if it stays so with its rework. "
-            "A row with no step is idle hardware, or rework whose cause is not known.",
+            "A row with no step is idle hardware, or rework whose cause is not known. "
+            "The reworked share is of accepted answers, not of tasks.",
             when_empty="No model was called.",
         ),
     ]

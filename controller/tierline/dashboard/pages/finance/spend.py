@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tierline.access import Right
 from tierline.dashboard.blocks import Block, Chart, Column, Notes, Row, Table, Tile, Tiles
+from tierline.dashboard.cells import NO_NAME
 from tierline.dashboard.page import DAYS, GROUPS, PER, Filter, Page, Visit
 from tierline.dashboard.pages.finance.common import (
     NO_CHARGE,
@@ -75,7 +76,7 @@ def show(visit: Visit) -> list[Block]:
                 *("calls", "input_tokens", "output_tokens", _WASTED),
             ),
             total=total,
-            about=f"None is what has no {name}, such as people's time: split by kind to see it."
+            about=f"{NO_NAME} is what has no {name}, such as people's time; split by kind."
             if any(row[split] is None for row in spend["rows"])
             else "",
             most_rows=20,
