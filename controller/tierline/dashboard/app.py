@@ -130,7 +130,7 @@ class Dashboard:
             return self._ask_for_key("/")
         if request.path_params["other"]:
             raise NotFound("there is no such page; choose one from the menu")
-        first = next(page for page in _PAGES if page.is_open_to(session.caller) and not page.under)
+        first = next(page for page in _PAGES if session.caller.may(page.needs) and not page.under)
         return self._open(first, request, session, form)
 
     def _open(
@@ -141,8 +141,6 @@ class Dashboard:
             query = request.scope["query_string"].decode("latin-1")
             return self._ask_for_key(f"{path}?{query}".rstrip("?"))
         session.caller.require(page.needs)
-        if not page.is_open_to(session.caller):
-            raise Forbidden("this page is about all tenants; use a key that has no tenant")
         asked = {name: storable(value).strip() for name, value in request.query_params.items()}
         visit = self._visit(
             caller=session.caller,

@@ -127,8 +127,3 @@ class Page:
     """The browser reads it again every few seconds."""
     under: str | None = None
     """For a page that is not in the menu: the path of the one that it belongs to."""
-    over_all_tenants: bool = False
-    """Closed to a key that has a tenant."""
-
-    def is_open_to(self, caller: Caller) -> bool:
-        return caller.may(self.needs) and not (self.over_all_tenants and caller.tenant)

@@ -115,5 +115,4 @@ PAGE = Page(
     Right.PLAN,
     show,
     about="CPU, GPU or API? Estimates for each step, the same as `tierline plan` gives.",
-    over_all_tenants=True,
 )
