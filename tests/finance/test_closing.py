@@ -26,7 +26,7 @@ def chargeback(books, month):
 def test_a_closed_month_never_changes_and_late_news_points_back(books):
     task = books.run(ask("hard"))
     assert "give --early" in close(books, MONTH).stderr
-    assert "is now closed, at $0.0028 in 1 charges" in close(books, MONTH, "--early").stdout
+    assert "is now closed, at $0.0028 in 1 charge" in close(books, MONTH, "--early").stdout
     frozen, snapshot = chargeback(books, MONTH), books.report("--of", "closed")
     assert snapshot["total"]["cost_per_resolved_usd"] == "0.0028"
 

@@ -137,3 +137,14 @@ def test_a_change_of_zone_does_not_make_an_old_record_new(books):
     assert books.outcome(task, **record | {"at": "2026-12-01T02:00+01:00"}).status == "repeat"
     books.configure(timezone="Europe/Berlin")
     assert books.outcome(task, **record).status == "repeat"
+
+
+def test_an_answer_with_no_tokens_written_saves_what_the_steps_other_answers_cost(books):
+    for _ in range(3):
+        books.run(ask("classify", (8, 0)), ask("unseen", (500, 0)))
+    books.run(ask("classify", (1000, 100), rejected_by=["cheap"]))
+    rows = books.report("--of", "savings", "--by", "step,tier", "--tier", "cheap")["rows"]
+    assert {row["step"]: row["estimated_baseline_usd"] for row in rows} == {
+        "classify": "0.0084",
+        "unseen": "0.003",
+    }
