@@ -74,6 +74,8 @@ def shell(home):
             DEMO_KEY="demo-secret", OPENAI_API_KEY="secret", OPENAI_BASE_URL=paid_api.base_url
         )
         env.pop("PYTHONPATH", None)
+        # Other tests have the other core, and a model's threads would wait for each other.
+        env |= {"OMP_NUM_THREADS": "1", "TIERLINE_PIN_CORES": "off"}
         yield {"cwd": home, "env": env}
         assert not paid_api.connections
 

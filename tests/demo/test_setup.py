@@ -1,10 +1,12 @@
+import sys
+
 import pytest
 
 from tierline import ConfigError
 from tierline.config.project import Project
 from tierline.demo import messages
 from tierline.demo.models import fetch_models
-from tierline.demo.setup import PaidApi, write_project
+from tierline.demo.setup import PaidApi, threads_for_each_model, write_project
 from tierline.local.state import project_lock
 
 
@@ -41,3 +43,12 @@ def test_it_says_what_is_make_believe():
 def test_a_model_that_cannot_be_fetched_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"^model '.*missing.gguf' not found"):
         fetch_models([str(tmp_path / "missing.gguf")])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux confines a process to cores")
+@pytest.mark.parametrize(("cores", "asked", "threads"), [(2, "", 2), (64, "", 4), (8, "1", 1)])
+def test_models_get_the_cores_that_may_be_used(monkeypatch, cores, asked, threads):
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(cores)))
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    assert threads_for_each_model() == threads

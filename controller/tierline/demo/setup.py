@@ -1,6 +1,7 @@
 """Writes the demo's project, with a stand-in or a paid API as its frontier tier."""
 
 import os
+import sys
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -15,6 +16,7 @@ from tierline.local.state import project_lock
 LOCAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 STAND_IN_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_MOST_THREADS = 4
 _HEADER = "# Written anew by each `tierline demo`. Its other files are left as you edit them.\n"
 
 
@@ -49,7 +51,10 @@ def write_project(folder: Path, paid: PaidApi | None, stand_in_port: int) -> Pat
 
 
 def threads_for_each_model() -> int:
-    return min(os.cpu_count() or 1, 4)
+    """Like `nproc`, it goes by the cores that this process may use, and by OMP_NUM_THREADS."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return min(int(asked) if asked.isdecimal() and int(asked) else cores, _MOST_THREADS)
 
 
 def _config(paid: PaidApi | None, stand_in_port: int) -> dict[str, Any]:

@@ -1,19 +1,17 @@
 """The last act: tickets stream in, their labels follow, and the learned tier earns the traffic."""
 
-import os
-import subprocess
 import time
 from collections.abc import Sequence
 
 import click
 
 from tierline.api.client import Client
-from tierline.config import environment
+from tierline.cli.policy_sources import Found
+from tierline.cli.policy_status_view import print_status
 from tierline.demo.stream import Labelled, made_up_tickets
 from tierline.demo.tickets import Task, as_they_end, print_failures
 from tierline.learning.status import floor_statuses
 from tierline.local.stack import Stack
-from tierline.local.workers import python_module
 from tierline.reports.figures import usd
 from tierline.store.policies import activate_policy
 from tierline_policies.policy import Policy
@@ -65,7 +63,9 @@ def run_takeover(stack: Stack, client: Client, policy: Policy, most: int, tenant
             time.sleep(_NOTICE_S)
     if not certified_after:
         click.echo(f"This run earned no certificate in {done} tickets.")
-    click.echo(f"\n$ tierline policy status --tenant {tenant}\n{_status_text(stack, tenant)}")
+    click.echo(f"\n$ tierline policy status --tenant {tenant}")
+    print_status(stack.database, Found(policy, policy.version), tenant, as_json=False)
+    click.echo()
 
 
 def _sort_and_label(
@@ -100,13 +100,3 @@ def _certified_floor(stack: Stack, tenant: str) -> str | None:
         stack.tend()
     mine = (entry for entry in floor_statuses(stack.database) if tenant in entry.tenants)
     return next((str(entry.floor) for entry in mine if entry.certificate), None)
-
-
-def _status_text(stack: Stack, tenant: str) -> str:
-    return subprocess.run(
-        [*python_module("tierline"), "policy", "status", f"--tenant={tenant}"],
-        env={**os.environ, **stack.settings, environment.CONFIG: str(stack.project.path)},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ).stdout

@@ -17,7 +17,7 @@ from tierline.wire import FINAL_STATES
 from tierline_policies.policy import Policy
 
 LEGEND = "A step runs on L, the local tier, or F, the frontier. L>F is an escalation."
-_POLL_EVERY_S = 0.2
+_POLL_EVERY_S = 0.1
 _TEXT_COLUMNS = 22
 
 Task = dict[str, Any]
