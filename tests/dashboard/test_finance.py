@@ -208,6 +208,9 @@ def test_budgets_and_the_review_say_what_needs_attention(cluster, open_tab):
     assert [row["verdict"] for row in tab.rows("review")][1] == "cost fell with quality"
     assert "but quality fell too, from 100.0% to 37.5%" in tab.text()
     assert not tab.overflows()
+    ticks = "days => dateTicks({x: {form: 'date'}, series: [{points: days.map(day => [day])}]})"
+    assert tab.page.evaluate(ticks, ["2026-12-27", "2026-12-28", "2026-12-29"])["tickvals"]
+    assert tab.page.evaluate(ticks, ["2026-11-15", "2026-12-28", "2026-12-29"]) == {}
 
 
 def test_downloads_are_the_commands_own_figures(cluster):
@@ -266,3 +269,13 @@ def test_a_long_history_is_cut_only_with_a_word_and_until_a_date_is_set(cluster)
         assert [tasks_in(""), tasks_in("since=2000-01-01")] == [20, 21]
     finally:
         cluster.sql(move, 60, HOSTILE)
+
+
+def test_a_bills_difference_with_no_tenant_is_no_feature_and_no_row_of_zeros(cluster):
+    cluster.sql(
+        "INSERT INTO tierline.charges (kind, basis, cost_usd, incurred_at) "
+        "VALUES ('correction', 'reported', 5, now())"
+    )
+    features = by("feature", download(cluster, "/cost?download=cost-by-feature"))
+    assert set(features) == {"chat", "search", HOSTILE}
+    assert "Of 3<" in cluster.http.get("/margin").text

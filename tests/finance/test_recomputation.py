@@ -85,7 +85,7 @@ def invent_records(rng, task, now):
             task.records.append(record)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(len(ZONES)))
 def test_every_relation_equals_a_plain_recomputation(open_books, seed):
     rng, now = random.Random(seed), datetime.now(UTC)
     first_zone, zone = (ZoneInfo(ZONES[(seed + n) % 3]) for n in (0, seed % 2))
