@@ -1,7 +1,6 @@
 """The processes behind `tierline worker`; the controller starts them and never imports them."""
 
 import argparse
-import gc
 import json
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ from tierline.broker import Broker
 from tierline.config import environment
 from tierline.config.project import Project
 from tierline.errors import ConfigError, TierlineError
+from tierline.garbage import collect_seldom
 from tierline.logs import hide_secrets_in_crashes, log_to_stderr
 
 
@@ -20,8 +20,7 @@ def main() -> None:
     parser.add_argument("--tier")
     parser.add_argument("--model")
     arguments = parser.parse_args()
-    # At the default, a quarter of the start goes on searching the new modules for garbage.
-    gc.set_threshold(50_000)
+    collect_seldom()
     hide_secrets_in_crashes()
     try:
         if arguments.job == "bench":

@@ -11,6 +11,7 @@ from typing import Any
 from tierline.broker import BROKER_ERRORS, SUBMIT, WAKE, Broker
 from tierline.config.project import Project
 from tierline.errors import Unavailable
+from tierline.garbage import collect_by_the_clock
 from tierline.steps.tool_call import count_abandoned_calls
 from tierline.store.database import Database, outlast_outage
 from tierline.store.leases import Leases, sweep, unpark_due_tasks
@@ -106,6 +107,7 @@ class Runner:
 
     def _start_sweeping(self) -> None:
         log.info("runner is ready, with workflows %s", self._project.catalog.versions())
+        collect_by_the_clock()
         repeat(self._sweep, _SWEEP_S, until=self._stopping)
         keep_books(self._database, self._broker, self._project.config, until=self._stopping)
         keep_counters(self._database, self._broker, self._project, until=self._stopping)

@@ -7,6 +7,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from tierline.errors import ConfigError
+from tierline.garbage import collect_by_the_clock
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -40,4 +41,5 @@ def serve(app: FastAPI, listener: socket.socket) -> None:
         # Longer than clients keep an idle connection, so that none is closed under a request.
         timeout_keep_alive=75,
     )
+    collect_by_the_clock()
     uvicorn.Server(config).run(sockets=[listener])

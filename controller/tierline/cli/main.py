@@ -1,7 +1,5 @@
 """The tierline command. Commands import what they need when they run, to keep --help quick."""
 
-import gc
-
 import click
 
 from tierline.cli import (
@@ -35,6 +33,7 @@ from tierline.cli import (
 )
 from tierline.cli.options import config_option
 from tierline.errors import TierlineError
+from tierline.garbage import collect_seldom
 from tierline.logs import hide_secrets_in_crashes
 
 
@@ -105,7 +104,6 @@ for _command in (
 
 
 def main() -> None:
-    # At the default, much of the start goes on searching the new modules for garbage.
-    gc.set_threshold(50_000)
+    collect_seldom()
     hide_secrets_in_crashes()
     cli(prog_name="tierline")

@@ -1,6 +1,5 @@
 """The API's share of the work on the books, which is all of it for a team that has no runner."""
 
-import gc
 import logging
 import sys
 import threading
@@ -9,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tierline.config.model import Config
+from tierline.garbage import collect_seldom
 from tierline.store.bookkeeping import fold_changes
 from tierline.store.database import Database
 from tierline.store.hardware import local_today, post_hardware
@@ -27,7 +27,7 @@ _DAY_AND_A_BIT_S = 86_400 + 900
 @contextmanager
 def keeping_books(database: Database, config: Config) -> Iterator[None]:
     # Booking makes many short-lived objects, and by default each few hundred start a collection.
-    gc.set_threshold(50_000)
+    collect_seldom()
     # A thread that has its answer from Postgres holds locks until it gets its turn.
     sys.setswitchinterval(0.001)
     until = threading.Event()
