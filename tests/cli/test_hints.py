@@ -1,10 +1,14 @@
 """What commands say when a result could be misread."""
 
+import json
 import re
 
 import pytest
 
 from tests.support.books import Books, ask
+from tierline.cli.task_view import print_task
+from tierline.store.tasks import read_task
+from tierline.wire import to_json
 
 RULES = [
     {"when": {"max_output_tokens": {"max": 150}}, "route": ["cheap", "frontier"]},
@@ -49,3 +53,12 @@ def test_a_floor_may_be_a_percentage(books):
         books.cli("policy", "tune", "--min-agreement", share).output for share in ("90%", "0.9")
     )
     assert as_percent == as_fraction and "between 0 and 1" not in as_percent
+
+
+def test_a_tasks_cost_is_marked_when_a_part_of_it_is_an_estimate(books, capsys):
+    stored = read_task(books.database, books.run(ask("reply")))
+    task = json.loads(to_json(stored))
+    print_task(task)
+    task["steps"][0]["attempts"][0]["basis"] = "estimated"
+    print_task(task)
+    assert re.findall(r"^cost +(~?)\$", capsys.readouterr().out, re.M) == ["", "~"]

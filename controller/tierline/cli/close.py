@@ -30,7 +30,8 @@ def close(month: datetime, early: bool, as_json: bool) -> None:
         return click.echo(to_json(dict(period) | {"already_closed": not is_new}, indent=2))
     click.echo(
         f"{month:%Y-%m} {'is now' if is_new else 'was already'} closed, at "
-        f"{usd(period['cost_usd'])} in {period['charges']:,} charges. "
+        f"{usd(period['cost_usd'])} in "
+        f"{period['charges']:,} charge{'s' * (period['charges'] != 1)}. "
         "What comes later is posted in the open month."
     )
     selection = Selection(["feature"], month.date(), month.date())

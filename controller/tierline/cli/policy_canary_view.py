@@ -20,6 +20,8 @@ def print_heading(canary: Canary) -> None:
             f"{canary.state.replace('_', ' ').capitalize()} at "
             f"{canary.ended_at.astimezone():%Y-%m-%d %H:%M:%S}: {canary.ended_because}"
         )
+        if canary.state == "rolled_back":
+            lines.append("`tierline retry` takes the tasks that it failed to the policy in force.")
     else:
         lines.append(
             f"A task is read {duration(canary.deadline_s * 1000)} after it first runs, "

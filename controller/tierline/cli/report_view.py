@@ -40,6 +40,10 @@ def print_report(figures: Row, kind: Kind, selection: Selection) -> None:
     if not figures["rows"]:
         return click.echo(_WHEN_EMPTY.get(kind.name, _no_task(selection)))
     by, total = list(selection.by), figures["total"]
+    if kind is COST:
+        # A group that has only evals or a provider's differences would be a row of zeros.
+        shown = [r for r in figures["rows"] if r["tasks"] or r["cost_usd"] or r["idle_cost_usd"]]
+        figures = figures | {"rows": shown or figures["rows"]}
     columns = [
         name
         for name in kind.shown

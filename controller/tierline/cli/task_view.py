@@ -23,6 +23,9 @@ def print_task(task: dict[str, Any], questions: Sequence[dict[str, Any]] = ()) -
     budget = (
         f" (models and tools are capped at {usd(task['budget_usd'])})" if task["budget_usd"] else ""
     )
+    has_estimate = any(
+        a["basis"] == "estimated" for step in task["steps"] for a in step["attempts"]
+    )
     content_gone = _gone(task["content_gone"])
     output = _gone(task["output_gone"]) or _preview(task["output"])
     lines = {
@@ -32,7 +35,7 @@ def print_task(task: dict[str, Any], questions: Sequence[dict[str, Any]] = ()) -
         "state": f"{task['state']}, {task['outcome']}" + (", reworked" if task["reworked"] else ""),
         "redo of": task["redo_of"],
         "waits for": task["waiting_for"],
-        "cost": usd(task["cost_usd"]) + budget,
+        "cost": "~" * has_estimate + usd(task["cost_usd"]) + budget,
         "time": f"{duration(latency['total_ms'])} ({', '.join(parts)}); hops: {latency['hops']}",
         "trace": task["trace_id"],
         "content": content_gone and f"{content_gone}: input, prompts, answers and errors' text",
@@ -88,7 +91,11 @@ def _cells(line: StepLine) -> tuple[object, ...]:
 
 
 def print_event(event: dict[str, Any], *, to_stderr: bool) -> None:
-    details = [f"{key}={value}" for key, value in event.items() if key not in ("id", "type", "at")]
+    details = [
+        f"{key}={', '.join(map(str, value)) if isinstance(value, list) else value}"
+        for key, value in event.items()
+        if key not in ("id", "type", "at")
+    ]
     at = datetime.fromisoformat(event["at"]).astimezone()
     click.echo(harmless(f"{at:%H:%M:%S} {event['type']:<17} {'  '.join(details)}"), err=to_stderr)
 

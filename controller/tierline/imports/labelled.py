@@ -56,7 +56,7 @@ def find_target(project: Project, policy: Policy, name: str, number: int | None)
     workflow, _, step = name.rpartition("/")
     known = list(project.catalog.versions())
     if not workflow and len(known) != 1:
-        raise InvalidRequest(f"name the workflow too, as WORKFLOW/{step}")
+        raise InvalidRequest(f"name the workflow too, as WORKFLOW/{step}; {suggest('', known)}")
     if (workflow := workflow or known[0]) not in known:
         raise InvalidRequest(f"unknown workflow '{workflow}'; {suggest(workflow, known)}")
     rules = {

@@ -34,7 +34,7 @@ def diagnose(*, is_thorough: bool = False) -> Iterator[Finding]:
         return
     yield Finding("config", True, str(project.path))
     if project.has_policy:
-        yield _check("policy", lambda: project.policy.version)
+        yield _check("policy file", lambda: project.policy.version)
         yield _check("workflows", partial(_list_workflows, project))
         yield from _check_rules(project)
     yield from _check_tiers(project)
@@ -120,8 +120,8 @@ def _check_services(project: Project, is_thorough: bool) -> Iterator[Finding]:
             raise Unavailable(". ".join(obstacles))
         for workflow, version, count in stranded_versions(database):
             raise Unavailable(
-                f"no runner has version {version} of '{workflow}', which {count} queued tasks "
-                "need; deploy it again, or cancel them and run `tierline retry --fresh`"
+                f"no runner has version {version} of '{workflow}', which queued tasks need "
+                f"({count:,}); deploy it again, or cancel them and run `tierline retry --fresh`"
             )
         return "tasks can run"
 
