@@ -1,25 +1,21 @@
 """The `openai` engine: any server that speaks OpenAI's chat protocol."""
 
 import re
-import threading
-import time
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import httpx2
-import openai
 
 from tierline.config.tier import Tier
 from tierline.steps.engine import EngineError, Load, ModelAnswer, ModelRequest, Timing
 from tierline_workers.engines.chat_request import chat_body, with_logprobs
 from tierline_workers.engines.chat_stream import Completion, OnText
-from tierline_workers.engines.connections import reading_for_at_most
 from tierline_workers.engines.dialects import DIALECTS
 from tierline_workers.engines.echoes import passing_on_without_key, without_key
 from tierline_workers.engines.exchange import Endpoint, Exchange
 from tierline_workers.engines.http_errors import classify, classify_in_reply, message_in
+from tierline_workers.engines.round_trip import RoundTrip
 from tierline_workers.engines.server_load import LoadWatch
 from tierline_workers.engines.truncation import check_prompt_was_read
 from tierline_workers.models.confidence import ConfidenceMeter
@@ -28,8 +24,6 @@ if TYPE_CHECKING:
     from tierline_workers.drafts import DraftWriter
 
 _NOT_A_COMPLETION = "the reply is not a chat completion; check `base_url`"
-_PROBE_TIMEOUT_S = 3
-_PROBE_LIFETIME_S = 300
 # The second is OpenRouter's, when no provider of the model gives logprobs.
 _ABOUT_LOGPROBS = re.compile("logprob|handle the requested parameters", re.IGNORECASE)
 _NEVER_SENT = (
@@ -52,9 +46,7 @@ class RemoteEngine:
         self._load_watch = LoadWatch(tier, self._dialect, api_key)
         # By whether the request offers tools; a server's refusal turns one off.
         self._gives_logprobs = {False: True, True: self._dialect.gives_logprobs_with_tools}
-        self._probe_lock = threading.Lock()
-        self._probed_at_s: float | None = None
-        self._round_trip_ms: float | None = None
+        self._round_trip = RoundTrip(self._endpoint.client)
 
     def load(self) -> Load:
         return self._load_watch.read()
@@ -167,7 +159,7 @@ class RemoteEngine:
             network_ms = (exchange.headers_ms if is_until_headers else waited_ms) - processing_ms
         else:
             is_estimate = True
-            network_ms = min(self._probe_round_trip_ms() or waited_ms, exchange.headers_ms)
+            network_ms = min(self._round_trip.estimate_ms() or waited_ms, exchange.headers_ms)
         network_ms = min(max(network_ms, 0), waited_ms - queue_ms)
         first_token_at_s = completion.first_token_at_s
         return Timing(
@@ -179,16 +171,3 @@ class RemoteEngine:
             first_token_ms=first_token_at_s and (first_token_at_s - exchange.started_s) * 1000,
             bytes_sent=exchange.bytes_sent,
         )
-
-    def _probe_round_trip_ms(self) -> float | None:
-        """Times a request that makes the server do no work. Any status is a round trip."""
-        with self._probe_lock:
-            started_s = time.perf_counter()
-            if self._probed_at_s is None or started_s - self._probed_at_s > _PROBE_LIFETIME_S:
-                self._probed_at_s = started_s
-                with suppress(openai.APIConnectionError):
-                    with suppress(openai.APIStatusError), reading_for_at_most(_PROBE_TIMEOUT_S):
-                        options = openai.RequestOptions(timeout=_PROBE_TIMEOUT_S)
-                        self._endpoint.client.get("/models", cast_to=bytes, options=options)
-                    self._round_trip_ms = (time.perf_counter() - started_s) * 1000
-            return self._round_trip_ms
