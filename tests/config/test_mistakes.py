@@ -8,9 +8,10 @@ from click.testing import CliRunner
 
 from tests.support.cluster import run_cli
 from tierline.cli.main import cli
+from tierline.config.environment import setting
 from tierline.config.model import Config
 from tierline.config.yaml_file import YamlFile
-from tierline.errors import ConfigError
+from tierline.errors import ConfigError, Unavailable
 from tierline.local.servers import discard
 
 CONFIG = """\
@@ -120,6 +121,12 @@ def test_up_names_a_port_in_use(project):
         line = refusal_of_up(project, port)
     assert f"port {port} is in use" in line
     assert "--port" in line
+
+
+def test_a_command_outside_a_project_is_not_told_to_start_one(tmp_path, monkeypatch):
+    monkeypatch.delenv("TIERLINE_URL", raising=False)
+    with pytest.raises(Unavailable, match=r"there is no .*tierline.yaml here"):
+        setting("TIERLINE_URL", tmp_path)
 
 
 def read(tmp_path, content):

@@ -41,7 +41,7 @@ def test_a_key_gives_one_task_in_a_tenant(cluster):
         ('{"workflow": "echo", "input": {"x": NaN}}', "not valid JSON"),
         ('{"workflow": "echo", "input": {"x": "\\ud800"}}', "input"),
         ('{"workflow": "echo"', "the body is not JSON"),
-        ("[]", "should be an object"),
+        ("[]", "not a JSON object"),
         ("", "the body is empty"),
     ],
 )

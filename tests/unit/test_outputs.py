@@ -5,6 +5,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
+from tierline.steps.route import _doubt
 from tierline.workflows.output import output_type
 
 
@@ -51,3 +52,7 @@ def test_a_check_that_raises_rejects_the_answer():
 def test_a_schema_does_not_depend_on_what_was_asked_before():
     output_type(Literal["a", "b"])
     assert output_type(Literal["b", "a"]).schema["properties"]["value"]["enum"] == ["b", "a"]
+
+
+def test_a_near_miss_of_a_threshold_does_not_read_as_a_pass():
+    assert _doubt(0.99999, 1) == "its confidence, 0.9999, is below 1"

@@ -37,6 +37,11 @@ def setting(name: str, config_path: Path | None = None) -> str:
     if value := os.environ.get(name) or saved_settings(state_dir(config_path)).get(name):
         (note_secret if name == ADMIN_KEY else note_password_in)(value)
         return value
+    if not (path := _config_path(config_path)).is_file():
+        raise Unavailable(
+            f"{name} is not set and there is no {path} here; "
+            f"run this in the folder of a project that `tierline up` runs, or set {name}"
+        )
     raise Unavailable(
         f"{name} is not set and `tierline up` has not run in this project; start it, or set {name}"
     )

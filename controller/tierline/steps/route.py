@@ -328,11 +328,11 @@ def _doubt(confidence: float | None, threshold: float | None) -> str | None:
         return None
     if confidence is None:
         return "the tier gave no token probabilities, which min_confidence needs"
-    return (
-        f"its confidence, {confidence:.2f}, is below {threshold:.3g}"
-        if confidence < threshold
-        else None
-    )
+    if confidence >= threshold:
+        return None
+    # Rounded up, a near miss would read as a pass.
+    shown = round(confidence, 2) if confidence < threshold - 0.01 else int(confidence * 1e4) / 1e4
+    return f"its confidence, {shown:g}, is below {threshold:.4g}"
 
 
 def _end(answer: ModelAnswer, verdict: Verdict) -> StepEnd:

@@ -23,7 +23,9 @@ class Catalog:
 
     def newest(self, name: str) -> Workflow:
         if name not in self._versions:
-            raise InvalidRequest(f"unknown workflow '{name}'; {suggest(name, self._versions)}")
+            fix = suggest(name, self._versions)
+            fix += "" if fix.endswith("?") else "; or restart Tierline, if it has just been added"
+            raise InvalidRequest(f"unknown workflow '{name}'; {fix}")
         return self._versions[name][max(self._versions[name])]
 
     def exact(self, name: str, version: int) -> Workflow:
