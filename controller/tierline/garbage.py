@@ -5,7 +5,9 @@ import threading
 import time
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
-_FULL_COLLECTION_EVERY_S = 5
+_LEAST_REST_S = 0.5
+# So that a workflow with a large heap loses a two-hundredth of its time at most.
+_REST_PER_SECOND_OF_COLLECTING = 200
 
 
 def collect_seldom() -> None:
@@ -18,8 +20,10 @@ def collect_by_the_clock() -> None:
 
     def collect() -> None:
         while True:
-            time.sleep(_FULL_COLLECTION_EVERY_S)
+            started_s = time.thread_time()
             gc.collect()
+            took_s = time.thread_time() - started_s
+            time.sleep(max(took_s * _REST_PER_SECOND_OF_COLLECTING, _LEAST_REST_S))
 
     # What it has by now lasts, and is nine tenths of all that a collection would go through.
     gc.freeze()
