@@ -17,6 +17,11 @@ def comparable(answer: Any, compare: str | None = None) -> str:
     With `compare`, only its last match counts. A text without a match counts whole, so that a
     label may be the bare value.
     """
+    return unwrapped(answer, compare).casefold()
+
+
+def unwrapped(answer: Any, compare: str | None = None) -> str:
+    """The part that is compared, in its own case."""
     value = _parsed(answer) if isinstance(answer, str) else answer
     if isinstance(value, dict) and len(value) == 1:
         [value] = value.values()
@@ -25,8 +30,8 @@ def comparable(answer: Any, compare: str | None = None) -> str:
         value if isinstance(value, str) else json.dumps(_with_whole_numbers(value), sort_keys=True)
     )
     if compare and (found := re.findall(compare, text)):
-        return comparable(found[-1])
-    return " ".join(text.split()).casefold()
+        return unwrapped(found[-1])
+    return " ".join(text.split())
 
 
 def _parsed(text: str) -> Any:

@@ -13,7 +13,8 @@ from tierline.errors import InvalidRequest
 from tierline.evals.schedule import keep_evals
 from tierline.store.bookkeeping import fold_changes
 from tierline.store.submissions import Submission, submit
-from tierline.store.tasks import TaskFilter, list_tasks, retry_task
+from tierline.store.task_control import retry_task
+from tierline.store.tasks import TaskFilter, list_tasks
 
 HOOKS = {"desk": {"url": "http://desk.invalid/", "secret_env": "UNUSED"}}
 UNFINISHED = "SELECT count(*) FROM tierline.tasks WHERE finished_at IS NULL"
@@ -25,7 +26,7 @@ def test_a_change_is_paired_and_a_failed_gate_is_no_baseline(evals):
     assert first["figures"]["accuracy"] == pytest.approx(
         {"value": 0.9, "low": 0.5958, "high": 0.9821}, abs=1e-4
     )
-    assert first["results"][0]["why"] == "the output is 'b', not 'a'"
+    assert first["results"][0]["why"] == "the output is 'B', not 'A'"
     assert Decimal(first["figures"]["cost_usd"]) == evals.value(
         "SELECT sum(cost_usd) FROM finance.charges"
     )

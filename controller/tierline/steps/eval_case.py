@@ -8,7 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from tierline.errors import ToolError
 from tierline.steps.journal import Place, Task, WorkflowFault
-from tierline_policies.answers import comparable
+from tierline_policies.answers import comparable, unwrapped
 
 # SQL reads both of these when the task ends.
 VERDICT_STEP = "verdict"
@@ -80,8 +80,10 @@ class Case:
         return "; ".join(filter(None, faults)) or _RIGHT
 
     def _difference(self, what: str, given: Any, wanted: Any) -> str | None:
-        given, wanted = comparable(given, self.compare), comparable(wanted, self.compare)
-        return None if given == wanted else f"{what} is {given!r:.100}, not {wanted!r:.100}"
+        if comparable(given, self.compare) == comparable(wanted, self.compare):
+            return None
+        given, wanted = unwrapped(given, self.compare), unwrapped(wanted, self.compare)
+        return f"{what} is {given!r:.100}, not {wanted!r:.100}"
 
 
 @dataclass(frozen=True)
