@@ -13,7 +13,8 @@ from tierline.steps.journal import LeaseLost
 from tierline.store import transactions
 from tierline.store.budgets import list_caps
 from tierline.store.leases import unpark_due_tasks
-from tierline.store.tasks import cancel_task, read_task, retry_task
+from tierline.store.task_control import cancel_task, retry_task
+from tierline.store.tasks import read_task
 
 _PAUSE_KEY = 7
 _PAUSE_AFTER_THE_CHARGE = f"""

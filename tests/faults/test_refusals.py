@@ -9,7 +9,7 @@ from tierline.access import Caller
 from tierline.errors import Conflict, InvalidRequest
 from tierline.store import signals
 from tierline.store.change_log import list_changes
-from tierline.store.tasks import retry_task
+from tierline.store.task_control import retry_task
 
 
 @pytest.fixture(scope="module")

@@ -18,9 +18,10 @@ from tierline.api.app import create_app
 from tierline.config.retention import Retention
 from tierline.steps.engine import EngineError, ModelAnswer, Usage
 from tierline.steps.journal import LeaseLost
-from tierline.store import retention
+from tierline.store import disk_space, retention
 from tierline.store.bookkeeping import fold_changes
-from tierline.store.submissions import Submission, submit, submit_message
+from tierline.store.broker_messages import submit_message
+from tierline.store.submissions import Submission, submit
 from tierline_workers.bookkeeper import keep_books
 
 MARK = "Zebediah"
@@ -179,7 +180,7 @@ def examples(language):
 def test_erasing_a_tenant_leaves_no_trace_and_spares_the_others(talks, client):
     plant(talks, client)
     plant(talks, client, "Octavia", "other")
-    talks.sql("ANALYZE " + ", ".join(f"tierline.{table}" for table in retention.TABLES))
+    talks.sql("ANALYZE " + ", ".join(f"tierline.{table}" for table in disk_space.TABLES))
     assert found(talks) == EVERYWHERE
     erasure = client._send("DELETE", "/v1/tenants/acme/content").json()
     counts = {"tasks": 2, "cancelled": 0, "refused_messages": 1, "imported_examples": 0}

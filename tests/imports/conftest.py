@@ -6,7 +6,7 @@ from tierline.cli.main import cli
 from tierline.config import environment
 from tierline.config.project import Project
 from tierline.store.database import Database
-from tierline.store.policies import publish
+from tierline.store.startup import publish
 
 CONFIG = """
 workflows: [imported_flows]

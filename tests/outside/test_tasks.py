@@ -13,7 +13,7 @@ from tests.support.books import api_tier, ask
 from tests.support.model_server import PRICE
 from tierline.errors import Conflict
 from tierline.outside.upkeep import do_runners_chores
-from tierline.store import tasks
+from tierline.store import task_control, tasks
 from tierline.store.monitor import PostgresMonitor
 
 CALL_USD = Decimal("0.0028")
@@ -67,9 +67,9 @@ def test_it_can_be_read_and_reported_but_not_run(books):
     ]
     assert tasks.list_tasks(books.database, tasks.TaskFilter(key=trace.id))[0]["id"] == task_id
     with pytest.raises(Conflict, match="ran outside Tierline"):
-        tasks.cancel_task(books.database, task_id)
+        task_control.cancel_task(books.database, task_id)
     with pytest.raises(Conflict, match="ran outside Tierline"):
-        tasks.retry_task(
+        task_control.retry_task(
             books.database, books.project.catalog, task_id, fresh=True, budget_usd=None
         )
     assert books.leases.claim() is None

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from tierline.config.project import Project
-from tierline.store.policies import activate_policy, current_version, publish
+from tierline.store.policies import activate_policy, current_version
+from tierline.store.startup import publish
 
 
 @pytest.fixture

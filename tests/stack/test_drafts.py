@@ -12,7 +12,7 @@ from tierline.api.feed import Feed
 from tierline.broker import Broker
 from tierline.config.retention import Retention
 from tierline.drafts import MOST_BYTES, bar_drafts, read_drafts
-from tierline.store.tasks import StoredEvent
+from tierline.store.task_events import StoredEvent
 from tierline_workers.drafts import DraftWriter
 
 

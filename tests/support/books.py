@@ -24,7 +24,7 @@ from tierline.store.database import Database
 from tierline.store.journal import PostgresJournal
 from tierline.store.leases import Leases
 from tierline.store.outcomes import OutcomeRecord, record_outcome
-from tierline.store.policies import publish
+from tierline.store.startup import publish
 from tierline.store.submissions import Submission, submit
 from tierline.workflows.execute import execute
 

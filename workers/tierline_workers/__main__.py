@@ -50,7 +50,7 @@ def _do(job: str, project: Project, tier_name: str) -> None:
         from tierline_workers.model_worker import run_model_worker
 
         return run_model_worker(project, broker, tier_name)
-    from tierline.store.policies import open_and_publish
+    from tierline.store.startup import open_and_publish
     from tierline_workers.runner import Runner
 
     return Runner(project, open_and_publish(project, check_connections=False), broker).run()

@@ -13,9 +13,9 @@ from tierline.config.project import Project
 from tierline.errors import Unavailable
 from tierline.garbage import collect_by_the_clock
 from tierline.steps.tool_call import count_abandoned_calls
+from tierline.store.broker_messages import refuse_message, submit_message
 from tierline.store.database import Database, outlast_outage
 from tierline.store.leases import Leases, sweep, unpark_due_tasks
-from tierline.store.submissions import refuse_message, submit_message
 from tierline_workers.acks import outlast_lost_acks
 from tierline_workers.bookkeeper import keep_books, keep_counters, keep_learning, keep_schedule
 from tierline_workers.celery_worker import repeat, run_worker, worker_name

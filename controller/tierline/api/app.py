@@ -28,13 +28,13 @@ from tierline.config.project import Project
 from tierline.dashboard.app import Dashboard
 from tierline.errors import InvalidRequest, NotFound
 from tierline.metrics.scrape import CONTENT_TYPE, Scraper
-from tierline.store import retention, signals, submissions, tasks
+from tierline.store import broker_messages, erasure, signals, submissions, task_control, tasks
 from tierline.store.backlog import Backlog
 from tierline.store.database import Database
 from tierline.store.draft_erasure import erase_drafts
 from tierline.store.keys import Keyring
 from tierline.store.outcomes import OutcomeRecord, record_outcome
-from tierline.store.tasks import RetryOptions
+from tierline.store.task_control import RetryOptions
 from tierline.store.tenancy import require_allowed_budget, require_own_question, require_own_task
 from tierline.validation import Strict
 
@@ -138,8 +138,8 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
     @app.post("/v1/tasks/{task_id}/cancel")
     def cancel_task(caller: Submitter, task_id: str, after: BackgroundTasks) -> Response:
         own_id = require_own_task(database, caller, task_id)
-        scope = retention.task_scope(database, own_id)
-        tasks.cancel_task(database, own_id)
+        scope = erasure.task_scope(database, own_id)
+        task_control.cancel_task(database, own_id)
         # Its content may expire while a call is still in flight.
         after.add_task(erase_drafts, database, scope, lambda: broker)
         return reply({"id": task_id, "state": "cancelled"})
@@ -151,24 +151,24 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
         own_id = require_own_task(database, caller, task_id)
         options = options or RetryOptions()
         require_allowed_budget(database, project.catalog, caller, own_id, options.budget_usd)
-        tasks.retry_task(database, project.catalog, own_id, by=caller, **dict(options))
+        task_control.retry_task(database, project.catalog, own_id, by=caller, **dict(options))
         after.add_task(broker.wake_runners)
         return reply({"id": task_id, "state": "queued"}, 202)
 
-    def erased(scope: retention.Scope, cancel: bool) -> Response:
-        erasure = retention.erase(database, scope, cancel=cancel)
+    def erased(scope: erasure.Scope, cancel: bool) -> Response:
+        done = erasure.erase(database, scope, cancel=cancel)
         erase_drafts(database, scope, lambda: broker)
-        return reply(vars(erasure))
+        return reply(vars(done))
 
     @app.delete("/v1/tasks/{task_id}/content")
     def erase_task(caller: Eraser, task_id: str, cancel: bool = False) -> Response:
         own_id = require_own_task(database, caller, task_id)
-        return erased(retention.task_scope(database, own_id), cancel)
+        return erased(erasure.task_scope(database, own_id), cancel)
 
     @app.delete("/v1/tenants/{tenant:path}/content")
     def erase_tenant(caller: Eraser, tenant: str, cancel: bool = False) -> Response:
         caller.tenant_for(tenant)
-        return erased(retention.tenant_scope(database, tenant), cancel)
+        return erased(erasure.tenant_scope(database, tenant), cancel)
 
     def signalled(receipt: signals.SignalReceipt, after: BackgroundTasks) -> Response:
         if receipt.recorded and receipt.state == "queued":
@@ -224,7 +224,7 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
         caller: TaskReader, limit: Annotated[int, Query(ge=1, le=1000)] = 50
     ) -> Response:
         return reply(
-            {"messages": submissions.list_refused_messages(database, limit, caller.tenant)}
+            {"messages": broker_messages.list_refused_messages(database, limit, caller.tenant)}
         )
 
     require_declared_rights(app)

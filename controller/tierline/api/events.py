@@ -18,7 +18,7 @@ from tierline.errors import Unavailable
 from tierline.limits import Overloaded
 from tierline.store.database import Database
 from tierline.store.keys import Keyring
-from tierline.store.tasks import EventPage, read_events
+from tierline.store.task_events import EventPage, read_events
 from tierline.wire import to_json
 
 MAX_STREAMS_PER_KEY = 2000

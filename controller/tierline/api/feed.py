@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from tierline.store.tasks import StoredEvent
+from tierline.store.task_events import StoredEvent
 from tierline.wire import FINAL_STATES
 
 Event = dict[str, Any]

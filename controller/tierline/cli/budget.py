@@ -47,7 +47,7 @@ def apply() -> None:
     from tierline.config.project import Project
     from tierline.store.budgets import note_configs_caps, publish_caps
     from tierline.store.migrate import open_database
-    from tierline.store.policies import is_deployed
+    from tierline.store.startup import is_deployed
     from tierline.store.tasks import TaskFilter, list_tasks
 
     project = Project()

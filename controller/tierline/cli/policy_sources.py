@@ -17,7 +17,8 @@ from tierline.config.yaml_file import YamlFile
 from tierline.errors import ConfigError, InvalidRequest, NotFound
 from tierline.store.database import Database
 from tierline.store.migrate import open_database
-from tierline.store.policies import current_version, is_deployed, load_policy, stored_versions
+from tierline.store.policies import current_version, find_version, load_policy
+from tierline.store.startup import is_deployed
 from tierline_policies.policy import Policy
 
 
@@ -81,23 +82,15 @@ class Sources:
         return Found(policy, policy.version)
 
     def stored(self, name: str | None) -> Found:
-        version = current_version(self.database) if name is None else self._version(name)
+        version = (
+            current_version(self.database) if name is None else find_version(self.database, name)
+        )
         if version is None:
             raise NotFound("no policy is in force yet; run `tierline policy apply`")
         return Found(load_policy(self.database, version), version)
 
     def shipped_text(self, name: str) -> str:
         return shipped_text(name, self.project.config.tiers if self.has_config() else ())
-
-    def _version(self, name: str) -> str:
-        """A version may be given by its name or its digest alone."""
-        known = stored_versions(self.database)
-        matches = sorted(version for version in known if name in (version, *version.split("@")))
-        if not matches:
-            raise NotFound(f"there is no version '{name}'; `tierline policy history` lists them")
-        if len(matches) > 1:
-            raise InvalidRequest(f"'{name}' is ambiguous; use one of: {', '.join(matches)}")
-        return matches[0]
 
 
 def _no_such_file(name: str) -> InvalidRequest:

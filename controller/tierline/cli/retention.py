@@ -26,7 +26,7 @@ def erase(
     from tierline.broker import Broker
     from tierline.cli.display import harmless
     from tierline.config import environment
-    from tierline.store import retention as store
+    from tierline.store import erasure as store
     from tierline.store.draft_erasure import erase_drafts
     from tierline.store.migrate import open_database
     from tierline.store.tasks import parse_task_id
@@ -99,9 +99,10 @@ def run(compact: bool, as_json: bool) -> None:
     from rich.filesize import decimal
 
     from tierline.config.project import Project
+    from tierline.store import disk_space
     from tierline.store import retention as store
     from tierline.store.migrate import open_database
-    from tierline.store.policies import is_deployed
+    from tierline.store.startup import is_deployed
     from tierline.wire import to_json
 
     project, database = Project(), open_database()
@@ -110,10 +111,10 @@ def run(compact: bool, as_json: bool) -> None:
     kept_for = store.retention_in_force(database)
     if kept_for != project.config.retention.lengths():
         click.echo("This is not the config that runners read, so theirs is followed.", err=True)
-    before_bytes = store.size_bytes(database)
+    before_bytes = disk_space.size_bytes(database)
     expired = store.expire(database)
-    (store.compact if compact else store.vacuum)(database)
-    after_bytes = store.size_bytes(database)
+    (disk_space.compact if compact else disk_space.vacuum)(database)
+    after_bytes = disk_space.size_bytes(database)
     if as_json:
         counts = {name: expired[name] for name in (*store.PARTS, "strays")}
         sizes = {"before_bytes": before_bytes, "after_bytes": after_bytes}

@@ -91,7 +91,7 @@ def serve(host: str, port: int) -> None:
     from tierline.config.project import Project
     from tierline.logs import log_to_stderr
     from tierline.outside.upkeep import keeping_books
-    from tierline.store.policies import open_and_publish
+    from tierline.store.startup import open_and_publish
 
     log_to_stderr()
     project = Project()

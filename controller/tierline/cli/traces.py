@@ -40,7 +40,7 @@ def import_files(files: tuple[Path, ...], as_json: bool, **given: str | None) ->
     from tierline.store.bookkeeping import fold_changes
     from tierline.store.database import storable
     from tierline.store.migrate import open_database
-    from tierline.store.policies import publish_if_first
+    from tierline.store.startup import publish_if_first
     from tierline.wire import to_json
 
     defaults = {name: value for name, value in given.items() if value is not None}

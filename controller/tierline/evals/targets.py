@@ -8,7 +8,12 @@ from tierline.config.project import Project
 from tierline.config.shipped import SHIPPED
 from tierline.errors import InvalidRequest, NotFound, suggest
 from tierline.store.database import Database
-from tierline.store.policies import current_version, load_policy, store_policy, stored_versions
+from tierline.store.policies import (
+    current_version,
+    find_version,
+    load_policy,
+    store_policy,
+)
 from tierline_policies.policy import Policy, Rule
 
 IN_FORCE = "in-force"
@@ -48,20 +53,9 @@ def _policy(database: Database, project: Project, name: str, folder: Path) -> Ta
         )
         store_policy(database, file.policy)
         return Target(f"policy {file.policy.name}", file.policy.version)
-    version = current_version(database) if name == IN_FORCE else _stored(database, name)
+    version = current_version(database) if name == IN_FORCE else find_version(database, name)
     if version is None:
         raise NotFound("no policy is in force yet; run `tierline policy apply`")
     policy = load_policy(database, version)
     project.require_tiers(policy, version)
     return Target(IN_FORCE if name == IN_FORCE else f"policy {policy.name}", version)
-
-
-def _stored(database: Database, name: str) -> str:
-    matches = sorted(v for v in stored_versions(database) if name in (v, *v.split("@")))
-    if not matches:
-        raise NotFound(
-            f"there is no policy file or version '{name}'; `tierline policy history` lists versions"
-        )
-    if len(matches) > 1:
-        raise InvalidRequest(f"'{name}' is ambiguous; use one of: {', '.join(matches)}")
-    return matches[0]

@@ -8,7 +8,7 @@ from tierline.broker import BROKER_ERRORS, Broker
 from tierline.drafts import LIFETIME_S, bar_drafts
 from tierline.errors import ConfigError, Unavailable
 from tierline.store.database import Database
-from tierline.store.retention import Scope
+from tierline.store.erasure import Scope
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Policy versions, and the settings that SQL needs from the config."""
+"""Policy versions, and which one is in force."""
 
 import logging
 from dataclasses import asdict
@@ -7,15 +7,8 @@ from typing import Any
 from sqlalchemy import Connection, Executable, RowMapping, text
 
 from tierline.config.policy_history import Activation, Source, changes, version_before
-from tierline.config.project import Project
-from tierline.errors import Conflict
-from tierline.store.bookkeeping import adopt_prices
-from tierline.store.budgets import adopt_caps
+from tierline.errors import Conflict, InvalidRequest, NotFound
 from tierline.store.database import Database, record, storable
-from tierline.store.deliveries import subscribe
-from tierline.store.migrate import one_start_at_a_time, open_database
-from tierline.store.retention import adopt_retention
-from tierline.store.span_outbox import subscribe_exporters
 from tierline.store.transactions import transaction
 from tierline_policies.policy import Policy
 
@@ -46,41 +39,6 @@ class _InTransaction(Database):
         query = text(statement) if isinstance(statement, str) else statement
         result = self._connection.execute(query, parameters)
         return list(result.mappings()) if result.returns_rows else []
-
-
-def open_and_publish(project: Project, *, check_connections: bool = True) -> Database:
-    """What a runner or the API does first."""
-    project.check()
-    database = open_database(project.path, check_connections=check_connections)
-    with one_start_at_a_time(database):
-        publish(database, project)
-    return database
-
-
-def publish(database: Database, project: Project) -> None:
-    """Put the project's time zone, prices, webhooks, retention, caps and policy into force."""
-    path = storable(str(project.path))
-    database.rows("UPDATE tierline.settings SET config_path = :path", path=path)
-    adopt_prices(database, project.config)
-    subscribe(database, project.config.webhooks)
-    subscribe_exporters(database, project.config.traces.export)
-    adopt_retention(database, project.config.retention)
-    adopt_caps(database, project.config.budgets)
-    if project.has_policy:
-        adopt_file(database, project.policy)
-
-
-def publish_if_first(database: Database, project: Project) -> None:
-    """For a command that books costs where no runner or API has ever started."""
-    if database.value("SELECT config_path FROM tierline.settings") is None:
-        adopt_prices(database, project.config)
-        adopt_retention(database, project.config.retention)
-
-
-def is_deployed(database: Database, project: Project) -> bool:
-    """False for a copy, as on a laptop, whose edits say nothing of the files that runners read."""
-    path = database.value("SELECT config_path FROM tierline.settings")
-    return path in (None, storable(str(project.path)))
 
 
 def adopt_file(database: Database, policy: Policy) -> None:
@@ -210,6 +168,16 @@ def activations(database: Database) -> list[Activation]:
 def stored_versions(database: Database) -> list[str]:
     rows = database.rows("SELECT version FROM tierline.policies WHERE version <> 'outside'")
     return [row["version"] for row in rows]
+
+
+def find_version(database: Database, name: str) -> str:
+    """It may be given by its name or its digest alone."""
+    matches = sorted(v for v in stored_versions(database) if name in (v, *v.split("@")))
+    if not matches:
+        raise NotFound(f"there is no version '{name}'; `tierline policy history` lists them")
+    if len(matches) > 1:
+        raise InvalidRequest(f"'{name}' is ambiguous; use one of: {', '.join(matches)}")
+    return matches[0]
 
 
 def tasks_by_version(database: Database) -> dict[str, int]:

@@ -1,25 +1,17 @@
-"""Reads tasks, and cancels and retries them."""
+"""Lists and reads tasks."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field
-from datetime import datetime
-from decimal import Decimal
 from typing import Any, Literal
 from uuid import UUID
 
 from pydantic import Field
 from sqlalchemy import RowMapping
 
-from tierline.access import Caller
-from tierline.errors import Conflict, NotFound
-from tierline.store.change_log import acting_as
+from tierline.errors import NotFound
 from tierline.store.database import Database
 from tierline.store.snapshot import Reader
-from tierline.validation import Name, Strict, Usd
-from tierline.wire import FINAL_STATES
-from tierline.workflows.catalog import Catalog
+from tierline.validation import Name, Strict
 
 State = Literal["queued", "running", "waiting", "completed", "failed", "cancelled"]
 
@@ -28,7 +20,6 @@ _SUMMARY = """
     t.outcome, t.reworked, t.error, f.cost_usd, t.submitted_at, t.finished_at, t.purpose
 """
 _TASKS = "tierline.tasks t JOIN finance.tasks f ON f.task_id = t.id"
-_EVENTS_AT_ONCE = 500
 
 
 class TaskFilter(Strict):
@@ -41,26 +32,6 @@ class TaskFilter(Strict):
     purpose: Literal["serve", "eval"] = "serve"
     before: UUID | None = Field(default=None, description="The last id of the page before.")
     limit: int = Field(default=50, ge=1, le=1000)
-
-
-@dataclass(frozen=True)
-class StoredEvent:
-    id: int
-    type: str
-    at: datetime
-    details: dict[str, Any]
-    answer_text: str | None
-    """Of the attempt that it ends, unless that was rejected or its content is gone."""
-
-
-@dataclass
-class EventPage:
-    events: list[StoredEvent] = field(default_factory=list)
-    has_task_ended: bool = False
-
-    @property
-    def has_more(self) -> bool:
-        return len(self.events) == _EVENTS_AT_ONCE
 
 
 def parse_task_id(written: str) -> UUID:
@@ -187,96 +158,6 @@ def _with_attempts(step: dict[str, Any], attempts: list[dict[str, Any]]) -> dict
         "output_tokens": sum(attempt["output_tokens"] or 0 for attempt in attempts),
         "attempts": attempts,
     }
-
-
-def read_events(database: Database, wanted: Sequence[tuple[UUID, int]]) -> list[EventPage]:
-    """Each task's events after an id. One statement, so that they agree with its state."""
-    pages = {place: EventPage() for place in wanted}
-    for row in database.rows(
-        """
-        SELECT w.task_id, w.after_id, e.id, e.type, e.at, e.details,
-               (SELECT state FROM tierline.tasks WHERE id = w.task_id) AS state,
-               CASE WHEN e.type IN ('attempt_finished', 'attempt_judged') THEN (
-                   SELECT answer FROM tierline.attempts
-                   WHERE id = (e.details ->> 'attempt_id')::uuid AND tier IS NOT NULL
-                     AND state IN ('accepted', 'judging')) END AS answer
-        FROM unnest(CAST(:task_ids AS uuid[]), CAST(:after_ids AS bigint[])) w (task_id, after_id)
-        LEFT JOIN LATERAL (
-            SELECT id, type, at, details FROM tierline.events
-            WHERE task_id = w.task_id AND id > w.after_id ORDER BY id LIMIT :most) e ON true
-        ORDER BY e.id
-        """,
-        task_ids=[task_id for task_id, _ in pages],
-        after_ids=[after_id for _, after_id in pages],
-        most=_EVENTS_AT_ONCE,
-    ):
-        page = pages[row["task_id"], row["after_id"]]
-        page.has_task_ended = row["state"] in (*FINAL_STATES, None)
-        if row["id"] is not None:
-            # Taken out here, since SQL cannot take a NUL out of JSON.
-            text = None if row["answer"] is None else row["answer"].get("text", "")
-            page.events.append(StoredEvent(row["id"], row["type"], row["at"], row["details"], text))
-    return [pages[place] for place in wanted]
-
-
-def _refuse_if_outside(database: Database, task_id: UUID, verb: str) -> None:
-    version = database.value("SELECT policy_version FROM tierline.tasks WHERE id = :id", id=task_id)
-    if version == "outside":
-        raise Conflict(
-            f"task {task_id} ran outside Tierline, which has only its trace; {verb} it where it ran"
-        )
-
-
-def cancel_task(database: Database, task_id: UUID) -> None:
-    _refuse_if_outside(database, task_id, "cancel")
-    was = database.call("cancel_task", task_id=task_id)
-    if was is None:
-        raise no_such_task(task_id)
-    if was in ("completed", "failed"):
-        raise Conflict(f"task {task_id} has already {was}, so there is nothing to cancel")
-
-
-class RetryOptions(Strict):
-    fresh: bool = False
-    budget_usd: Usd | None = None
-
-
-def retry_task(
-    database: Database,
-    catalog: Catalog,
-    task_id: UUID,
-    *,
-    fresh: bool,
-    budget_usd: Decimal | None,
-    by: Caller | None = None,
-) -> None:
-    """`by` is whom the log of changes names for a new budget."""
-    _refuse_if_outside(database, task_id, "retry")
-    fresh_version = None
-    if fresh:
-        task = read_task(database, task_id, with_steps=False)
-        workflow = catalog.newest(task["workflow"])
-        if not task["content_gone"]:
-            workflow.parse_input(task["input"])
-        fresh_version = workflow.version
-    with (
-        acting_as(database, by) if by and budget_usd is not None else nullcontext(database) as named
-    ):
-        was = named.call(
-            "retry_task", task_id=task_id, fresh_version=fresh_version, budget_usd=budget_usd
-        )
-    if was is None:
-        raise no_such_task(task_id)
-    if was == "gone":
-        raise Conflict(
-            f"the content of task {task_id} has expired or was erased, so it cannot run again; "
-            "submit a new task, with a new key"
-        )
-    if was not in ("failed", "cancelled"):
-        fix = "submit a new task" if was == "completed" else "cancel it first"
-        raise Conflict(
-            f"task {task_id} is {was}, and only a failed or cancelled one retries; {fix}"
-        )
 
 
 def no_such_task(task_id: object) -> NotFound:

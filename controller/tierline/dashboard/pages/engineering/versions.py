@@ -12,6 +12,7 @@ from tierline.dashboard.page import Page, Visit
 from tierline.errors import ConfigError, InvalidRequest, NotFound
 from tierline.store import policies as stored
 from tierline.store.canary import read_canary
+from tierline.store.startup import is_deployed
 from tierline_policies.policy import Policy
 
 _MOST_REASON_CHARACTERS = 500
@@ -102,7 +103,7 @@ def _configs_policy(visit: Visit) -> Policy | None:
     """As the file is now, which may not be as this process read it. It may also be broken."""
     with suppress(ConfigError):
         project = Project(visit.project.path)
-        return project.policy if stored.is_deployed(visit.database, project) else None
+        return project.policy if is_deployed(visit.database, project) else None
     return None
 
 

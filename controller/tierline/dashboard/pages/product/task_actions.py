@@ -8,7 +8,7 @@ from tierline.dashboard.page import Action, Visit
 from tierline.dashboard.pages.product.typed_form import checked, read_label
 from tierline.errors import InvalidRequest
 from tierline.steps.payloads import fingerprint
-from tierline.store import retention, tasks
+from tierline.store import erasure, task_control
 from tierline.store.draft_erasure import erase_drafts
 from tierline.store.outcomes import OutcomeRecord, record_outcome
 from tierline.store.task_records import find_step_to_label
@@ -20,18 +20,18 @@ def own_task_id(visit: Visit) -> UUID:
 
 
 def _cancel(visit: Visit) -> str:
-    scope = retention.task_scope(visit.database, task_id := own_task_id(visit))
-    tasks.cancel_task(visit.database, task_id)
+    scope = erasure.task_scope(visit.database, task_id := own_task_id(visit))
+    task_control.cancel_task(visit.database, task_id)
     erase_drafts(visit.database, scope, lambda: visit.broker)
     return "Cancelled. A call in flight finishes, and is charged."
 
 
 def _retry(visit: Visit) -> str:
-    posted = {name: visit.form.get(name) for name in tasks.RetryOptions.model_fields}
-    options = checked(tasks.RetryOptions, **posted)
+    posted = {name: visit.form.get(name) for name in task_control.RetryOptions.model_fields}
+    options = checked(task_control.RetryOptions, **posted)
     catalog, task_id = visit.project.catalog, own_task_id(visit)
     require_allowed_budget(visit.database, catalog, visit.caller, task_id, options.budget_usd)
-    tasks.retry_task(visit.database, catalog, task_id, by=visit.caller, **dict(options))
+    task_control.retry_task(visit.database, catalog, task_id, by=visit.caller, **dict(options))
     visit.broker.wake_runners()
     return "Queued to run again."
 
