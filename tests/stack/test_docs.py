@@ -14,6 +14,7 @@ from tests.support.books import Books
 from tests.support.cluster import eventually
 from tierline.config.model import Config, Webhook
 from tierline.config.traces import Traces
+from tierline.testing import run_workflow
 from tierline_policies.policy import Policy
 
 ROOT = Path(__file__).parents[2]
@@ -55,10 +56,12 @@ def test_workflow_examples_pass_their_own_tests(page, tmp_path):
     assert done.returncode == 0, done.stdout.decode()
 
 
-def test_the_readmes_workflow_loads():
+def test_the_readmes_workflow_resolves_a_ticket():
     namespace = {}
     exec(blocks("README.md", "python")[0], namespace)
-    assert namespace["triage"].input_schema["required"] == ["text"]
+    answers = {"classify": "bug", "reply": "Please restart it, and try again."}
+    result = run_workflow(namespace["triage"], {"text": "It crashes."}, answers=answers)
+    assert (result.output, result.outcome) == (answers["reply"], "resolved")
 
 
 def test_submitting_examples_make_tasks(cluster, run_in_project):
