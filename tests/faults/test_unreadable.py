@@ -1,0 +1,73 @@
+"""Which messages a worker takes off its queues unread, and which it must leave alone."""
+
+import base64
+import json
+from uuid import uuid4
+
+import kombu
+import pytest
+from celery import Celery
+from kombu.transport import redis as transport
+from redis import Redis
+
+from tierline_workers.unreadable import set_aside_unreadable
+
+SUBMISSION = {"workflow": "echo", "key": "first"}
+TASK = {"task": "tierline.submit", "id": "1"}
+PROTOCOL_2 = [[], SUBMISSION, {}]
+PROTOCOL_1 = TASK | {"args": [], "kwargs": SUBMISSION}
+
+
+@pytest.fixture
+def first_taken(shared_servers, monkeypatch):
+    """Gives the first body that a consumer gets, of this message and the next, and the refused."""
+    app, refused = Celery(set_as_current=False), []
+
+    @app.task(name="tierline.submit", shared=False)
+    def submit():
+        pass
+
+    monkeypatch.setattr(transport.Transport, "Channel", transport.Channel)
+    set_aside_unreadable(app, lambda content, why: refused.append(content))
+
+    def take(prefix, headers, body):
+        name, url = prefix + uuid4().hex, shared_servers.broker_url
+        with Redis.from_url(url) as redis:
+            redis.lpush(name, envelope(name, headers, body), envelope(name, TASK, [[], {}, {}]))
+        with kombu.Connection(url) as link, link.SimpleQueue(name, no_ack=True) as queue:
+            return queue.get(timeout=30).payload, refused
+
+    return take
+
+
+def envelope(queue, headers, body):
+    route = {"exchange": "", "routing_key": queue}
+    return json.dumps(
+        {
+            "body": base64.b64encode(json.dumps(body).encode()).decode(),
+            "content-type": "application/json",
+            "content-encoding": "utf-8",
+            "headers": headers,
+            "properties": {"body_encoding": "base64", "delivery_tag": "1", "delivery_info": route},
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    ("prefix", "headers", "body"),
+    [
+        ("tierline.", TASK, PROTOCOL_2),
+        ("tierline.", {}, PROTOCOL_1),
+        ("tierline.", TASK, {"args": [], "kwargs": SUBMISSION}),
+        ("a tool's own.", {}, "anything"),
+    ],
+)
+def test_what_celery_can_read_or_is_not_ours_passes(first_taken, prefix, headers, body):
+    assert first_taken(prefix, headers, body) == (body, [])
+
+
+@pytest.mark.parametrize(
+    "headers", [{"task": "tierline.submit"}, TASK | {"eta": "soon"}, TASK | {"timelimit": 5}]
+)
+def test_headers_that_celery_would_fail_on_are_refused_and_the_content_kept(first_taken, headers):
+    assert first_taken("tierline.", headers, PROTOCOL_2) == ([[], {}, {}], [SUBMISSION])
