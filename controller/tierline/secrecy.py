@@ -58,19 +58,18 @@ def hide_known(text: str) -> str:
     return text
 
 
-def hide_one(text: str, secret: str) -> str:
+def hide_one(text: str, secret: str, *, however_common: bool = False) -> str:
     if len(secret) >= _LONG:
         return text.replace(secret, HIDDEN)
     written = re.escape(secret)
-    if _COMMON.fullmatch(secret):
+    if _COMMON.fullmatch(secret) and not however_common:
         return re.sub(rf"({_LABEL}|:(?={written}@)){written}(?![^\W_])", rf"\1{HIDDEN}", text)
     return re.sub(rf"(?<![^\W_]){written}(?![^\W_])", HIDDEN, text)
 
 
 def is_unmistakable(secret: str) -> bool:
     """Whether no text would hold it by chance, so that even a model's answer may lose it."""
-    has_both = re.search(r"\d", secret) and re.search("[A-Za-z]", secret)
-    return len(secret) >= _LONG or bool(has_both and not _COMMON.fullmatch(secret))
+    return len(secret) >= _LONG
 
 
 def hide_within(value: Any) -> Any:

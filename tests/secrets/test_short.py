@@ -3,8 +3,9 @@
 import pytest
 
 from tests.engines.calls import ask, engine_for
-from tests.support.model_server import ModelServer
+from tests.support.model_server import ModelServer, refusal
 from tierline import ToolError, secrecy, workflow
+from tierline.steps.engine import EngineError
 from tierline.testing import run_workflow
 
 
@@ -42,7 +43,14 @@ def test_a_common_word_is_hidden_only_where_it_is_given_as_a_secret(with_passwor
     assert secrecy.hide_known(place.format(password) + rest) == place.format("[secret]") + rest
 
 
-@pytest.mark.parametrize(("key", "kept"), [("sk-1234", "[secret]"), ("EMPTY", "EMPTY")])
-def test_an_answer_loses_a_short_key_unless_it_could_be_a_word(key, kept):
-    with ModelServer(lambda request: f"It is {key}.") as server:
-        assert ask(engine_for(server, key)).text == f"It is {kept}."
+def test_an_answer_that_happens_to_hold_a_short_key_stays_as_it_is():
+    with ModelServer(lambda request: "See task-12345.") as server:
+        assert ask(engine_for(server, "sk-1234")).text == "See task-12345."
+
+
+def test_a_refusal_loses_the_tiers_key_however_short():
+    with (
+        ModelServer(lambda request: refusal(401, "482913 is wrong")) as server,
+        pytest.raises(EngineError, match=r"\[secret\] is wrong"),
+    ):
+        ask(engine_for(server, "482913"))

@@ -74,7 +74,7 @@ def message_in(body: Any, secret: str | None) -> str:
     message = " ".join(hide(str(body or "no detail")).split())
     message = message.encode(errors="replace").decode()
     # Servers echo a wrong key, and this text is stored and shown.
-    return (hide_one(message, secret) if secret else message)[:300]
+    return (hide_one(message, secret, however_common=True) if secret else message)[:300]
 
 
 def _retry_after_s(headers: Mapping[str, str]) -> float | None:
