@@ -89,10 +89,14 @@ def test_a_misspelt_stand_in_is_pointed_out():
         run(lambda run: run.call(find_order, "1"), tools={"find_ordr": print})
 
 
+def test_resolving_with_a_word_that_means_the_opposite_warns():
+    with pytest.warns(UserWarning, match="counts as true; pass False"):
+        run_workflow(workflow(lambda run, _: run.resolve("unresolved")), {})
+
+
 @pytest.mark.parametrize(
     ("slip", "fix"),
     [
-        (lambda run: run.resolve("unresolved"), "pass False"),
         (lambda run: run.ask("a", "Hi", output={"type": "object"}), "use a Literal"),
         (lambda run: run.agent("a", "Hi", tools=find_order), r"tools=\[find_order\]"),
         (lambda run: run.call(find_order, "1", "2"), "tool 'find_order': too many"),

@@ -1,5 +1,6 @@
 """`Run`: what a workflow is handed, and makes every step through."""
 
+import warnings
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -276,9 +277,10 @@ class Run:
                 )
             word: object = resolved
             if isinstance(word, str) and word.lower() in _WORDS_THAT_DO_NOT_RESOLVE:
-                raise TypeError(
-                    f"{word!r} would count as true; pass False, or leave `run.resolve` out to keep "
-                    "the outcome pending"
+                warnings.warn(
+                    f"{word!r} counts as true; pass False, or leave `run.resolve` out to keep "
+                    "the outcome pending",
+                    stacklevel=2,
                 )
             self._resolution.resolved = bool(resolved)
             self._resolution.value_usd = _USD.validate_python(value_usd)
