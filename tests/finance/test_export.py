@@ -119,7 +119,6 @@ def test_the_workbook(books):
     assert sheet.freeze_panes == "D2" and sheet.auto_filter.ref.endswith(str(len(rows) + 2))
     assert (first["Month"].value, first["Month"].number_format) == (datetime(2020, 3, 1), "yyyy-mm")
     assert (last["Rework rate"].value, last["Rework rate"].number_format) == (0.5, "0.0%")
-    assert (first["Tenant"].value, first["Feature"].value) == ("acme", "scripted")
     assert first["Rework rate, 95% high"].number_format == "0.0%"
     assert last["Cost per resolved task (USD)"].value == float(total["cost_per_resolved_usd"])
 

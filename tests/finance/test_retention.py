@@ -384,7 +384,7 @@ def test_space_is_reused_and_compacting_gives_it_back(books):
 
 
 def test_compacting_gives_up_on_a_table_in_use(books, monkeypatch):
-    monkeypatch.setattr(retention, "_LOCK_PATIENCE", "10ms")
+    monkeypatch.setattr(disk_space, "_LOCK_PATIENCE", "10ms")
     with books._connection.transaction():
         books.sql("SELECT FROM tierline.steps")
         refused = books.cli("retention", "run", "--compact")

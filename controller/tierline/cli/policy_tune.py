@@ -1,5 +1,6 @@
 """`tierline policy tune`."""
 
+import math
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -95,7 +96,8 @@ def _floor(flags: dict[str, Any]) -> "Floor":
     [(name, written)] = given.items()
     if not 0 < (level := read_share(written)) < 1:
         flag = f"--{name.replace('_', '-')}"
-        raise InvalidRequest(f"{flag} {written} is not between 0 and 1; write 90% as 0.9")
+        refusal = click.UsageError if math.isnan(level) else InvalidRequest
+        raise refusal(f"{flag} {written} is not between 0 and 1; write 90% as 0.9")
     return Floor.model_validate({name: level})
 
 

@@ -56,7 +56,9 @@ def print_task(task: dict[str, Any], questions: Sequence[dict[str, Any]] = ()) -
     for signal in task["signals"]:
         if not signal["taken"]:
             why = signal["rejection"]
-            fate = f"was rejected: {why}" if why else "is not taken: no step has asked for it"
+            is_on_its_way = task["state"] in ("queued", "running")
+            fate = "is not taken" + (" yet" if is_on_its_way else ": no step has asked for it")
+            fate = f"was rejected: {why}" if why else fate
             click.echo(harmless(f"{'signal':<10}{signal['name']} {fate}"))
     if task["steps"]:
         click.echo()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tierline.reports.kinds import BUDGETS, COST, KINDS, SAVINGS, Kind
+from tierline.reports.kinds import BUDGETS, KINDS, SAVINGS, Kind
 from tierline.reports.report import build_report
 from tierline.reports.selection import Selection
 from tierline.reports.summary import columns_of, configured_baseline, dimensions_of, kind_for
@@ -63,6 +63,4 @@ def _by(kind: Kind, wanted: Sequence[str]) -> Sequence[str]:
     if wanted and set(wanted) <= {*kind.periods, *kind.dimensions} and kind is not BUDGETS:
         return wanted
     periods = [name for name in wanted if name in kind.periods and not kind.is_monthly]
-    # A sheet has room for what a terminal has not.
-    usual = kind.dimensions if kind is COST else kind.usual_by
-    return tuple(dict.fromkeys([*(periods or ["month"]), *usual]))
+    return tuple(dict.fromkeys([*(periods or ["month"]), *kind.usual_by]))

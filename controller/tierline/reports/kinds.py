@@ -172,14 +172,15 @@ _CAP_IS_REACHED = """EXISTS (
 BUDGETS = Kind(
     "budgets",
     f"""(SELECT DISTINCT ON (period, tenant, feature, workflow, per, overflow)
-               1 AS lines, period AS day, {_CAP_IS_REACHED}::integer AS reached, *
+               1 AS lines, period AS day, {_CAP_IS_REACHED}::integer AS reached_caps, *
         FROM finance.budgets b
         ORDER BY period, tenant, feature, workflow, per, overflow, cap_usd)""",
     ("tenant", "feature", "workflow", "per", "overflow"),
     ("month", "tenant", "feature", "workflow", "per", "overflow"),
-    counts=("reached",),
+    counts=("reached_caps",),
     amounts=("budget_usd", "actual_usd", "remaining_usd", "forecast_usd", "whole_cost_usd"),
-    derived={"used_share": _rate("actual_usd", "budget_usd"), "reached": "reached > 0"},
+    derived={"used_share": _rate("actual_usd", "budget_usd"), "reached": "reached_caps > 0"},
+    hidden=("reached_caps",),
     shown=("budget_usd", "actual_usd", "used_share", "forecast_usd", "whole_cost_usd"),
     is_monthly=True,
     # Caps overlap, so their sum means nothing.

@@ -1,9 +1,10 @@
 """Which rows a report covers, and how it groups them."""
 
 import re
+from calendar import monthrange
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import date, timedelta
+from datetime import date
 from typing import Self
 
 from tierline.errors import InvalidRequest
@@ -19,7 +20,7 @@ PERIODS = {
 
 
 def last_day_of(month: date) -> date:
-    return (month.replace(day=28) + timedelta(days=4)).replace(day=1) - timedelta(days=1)
+    return month.replace(day=monthrange(month.year, month.month)[1])
 
 
 @dataclass(frozen=True)
