@@ -143,7 +143,9 @@ def test_an_answer_with_no_tokens_written_saves_what_the_steps_other_answers_cos
     for _ in range(3):
         books.run(ask("classify", (8, 0)), ask("unseen", (500, 0)))
     books.run(ask("classify", (1000, 100), rejected_by=["cheap"]))
-    rows = books.report("--of", "savings", "--by", "step,tier", "--tier", "cheap")["rows"]
+    books.run(ask("classify", (3000, 900)), tenant="another")
+    flags = ("--by", "step,tier", "--tier", "cheap", "--tenant", "default")
+    rows = books.report("--of", "savings", *flags)["rows"]
     assert {row["step"]: row["estimated_baseline_usd"] for row in rows} == {
         "classify": "0.0084",
         "unseen": "0.003",

@@ -94,6 +94,7 @@ def savings_caveat(baseline: str) -> str:
     return (
         f"Savings are an estimate: each step's last answer, token for token, at {baseline}'s "
         "prices, as if right the first time and with no rework. "
+        "A learned tier's takes the mean tokens of the step's other answers. "
         f"What {baseline} did itself stands at its real cost, with its rework."
     )
 
