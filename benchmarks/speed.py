@@ -1,4 +1,4 @@
-"""Runs every benchmark of speed, one after another. It takes about 20 minutes on two cores.
+"""Runs every benchmark of speed, one after another. It takes about 25 minutes on two cores.
 
     python -m benchmarks.speed DATA_FOLDER
 
