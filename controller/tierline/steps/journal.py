@@ -155,6 +155,8 @@ class Charge:
     usage: Usage | None = None
     price: dict[str, Any] | None = None
     busy_ms: Decimal | None = None
+    doubt: str | None = None
+    """Why it is an estimate."""
 
 
 @dataclass(frozen=True)

@@ -358,7 +358,4 @@ def _at_least_as_lost(charge: Charge | None, attempt: Attempt) -> Charge | None:
 def _charge_columns(charge: Charge | None) -> dict[str, Any] | None:
     if charge is None:
         return None
-    columns = {
-        name: getattr(charge, name) for name in ("kind", "basis", "cost_usd", "price", "busy_ms")
-    }
-    return columns | (vars(charge.usage) if charge.usage else {})
+    return vars(charge) | {"usage": None} | (vars(charge.usage) if charge.usage else {})
