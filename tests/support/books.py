@@ -78,7 +78,7 @@ quiet = workflow(name="quiet", resolved_after="3d")(_follow)
 
 
 def ask(name, tokens=(1000, 100), rejected_by=(), **more):
-    """One model step. `more` may hold `cached`, `work_ms`, `timing` and `reported_usd`."""
+    """A model step. `more` may hold `cached`, `work_ms`, `timing`, `reported_usd`, `has_usage`."""
     return {"name": name, "tokens": list(tokens), "rejected_by": list(rejected_by), **more}
 
 
@@ -102,14 +102,15 @@ class _Engine:
             return ModelAnswer(text='{"reason": "Fine.", "accept": true}', usage=usage)
         step = json.loads(request.messages[-1]["content"])
         input_tokens, output_tokens = step["tokens"]
+        usage = Usage(
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
+            cached_input_tokens=step.get("cached", 0),
+            reported_usd=step.get("reported_usd"),
+        )
         return ModelAnswer(
             text="bad" if self._name in step["rejected_by"] else f"The answer to {step['name']}.",
-            usage=Usage(
-                input_tokens=input_tokens,
-                output_tokens=output_tokens,
-                cached_input_tokens=step.get("cached", 0),
-                reported_usd=step.get("reported_usd"),
-            ),
+            usage=usage if step.get("has_usage", True) else None,
             timing=Timing(**step.get("timing", {"inference_ms": step.get("work_ms", 0)})),
         )
 

@@ -5,6 +5,7 @@ import logging
 import time
 from dataclasses import dataclass
 from decimal import Decimal
+from traceback import format_tb
 from typing import Any
 from uuid import uuid4
 
@@ -137,7 +138,10 @@ class ToolStep:
             problem, error_code = f"timed out after {options.timeout:g} s", "timeout"
             charge = attempt.if_lost
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            log.warning("task %s: tool '%s' raised", execution.task.id, tool.name, exc_info=True)
+            # Without its message, which may be users' text, and no erasure reaches a log.
+            frames = "".join(format_tb(error.__traceback__)).rstrip()
+            names = (execution.task.id, tool.name, type(error).__name__)
+            log.warning("task %s: tool '%s' raised %s at\n%s", *names, frames)
             problem, error_code = f"raised {one_line(error)}", type(error).__name__
         except Interrupt:
             raise

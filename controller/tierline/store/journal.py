@@ -52,7 +52,12 @@ T = TypeVar("T")
 # Giving up on a settle turns a known cost into an estimate, so wait out a restart of Postgres.
 _OUTAGE_PATIENCE_S = 120
 # After these the server may have gone on writing, and billing, with nobody listening.
-_UNHEARD_ENDINGS = ("connection_lost", "timeout")
+_UNHEARD_ENDINGS = {
+    "connection_lost": "the connection broke, and the call may have been billed in full",
+    "timeout": "the call timed out, and may have been billed in full",
+}
+_LOST = "the runner was lost before the answer came"
+_NO_FEE = "the tool called a model, and has no fee"
 
 
 class PostgresJournal:
@@ -108,7 +113,9 @@ class PostgresJournal:
             "request": None,
             "from_region": os.environ.get(REGION) or self._config.runner.region,
             "admission": attempt.admission and vars(attempt.admission),
-            "charge_if_lost": _charge_columns(attempt.if_lost),
+            "charge_if_lost": _charge_columns(
+                attempt.if_lost and replace(attempt.if_lost, doubt=_LOST)
+            ),
             "span_id": span.span_id,
             "span_name": span.name,
             "on_critical_path": step.place.trail is None,
@@ -159,11 +166,11 @@ class PostgresJournal:
         self._lease.expect_news_within(self._config.runner.step_timeout)
         self._lease.forget_attempt(attempt.id)
         span = self._spans.pop(attempt.id)
-        if settlement.error_code in _UNHEARD_ENDINGS:
-            settlement = replace(settlement, charge=_at_least_as_lost(settlement.charge, attempt))
+        if doubt := _UNHEARD_ENDINGS.get(settlement.error_code or ""):
+            settlement = replace(settlement, charge=_as_lost(settlement.charge, attempt, doubt))
         charge = _charge_columns(settlement.charge)
         if charge is None and span.has_called_a_model:
-            charge = {"kind": "tool", "basis": "unpriced"}
+            charge = {"kind": "tool", "basis": "unpriced", "doubt": _NO_FEE}
         identity = settlement.tier_identity
         settled = {
             "id": attempt.id,
@@ -349,9 +356,9 @@ def _step_columns(step: Step) -> Jsonb | None:
     )
 
 
-def _at_least_as_lost(charge: Charge | None, attempt: Attempt) -> Charge | None:
-    if charge and attempt.if_lost and (charge.kind, charge.basis) == ("model", "estimated"):
-        return max(charge, attempt.if_lost, key=lambda each: each.cost_usd)
+def _as_lost(charge: Charge | None, attempt: Attempt, doubt: str) -> Charge | None:
+    if charge and attempt.if_lost and charge.kind != "hardware" and charge.basis == "estimated":
+        return replace(max(charge, attempt.if_lost, key=lambda each: each.cost_usd), doubt=doubt)
     return charge
 
 
