@@ -14,6 +14,8 @@ class Decision(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
+    version: str | None = None
+    """The policy's, since a task may change version between steps. Older steps have none."""
     rule: int | None
     """Counts from 1; None when no rule matched."""
     reason: str
@@ -45,7 +47,8 @@ def decide(policy: Policy, facts: Facts) -> Decision:
             if _is_overflow(policy, rule, facts):
                 return decision.model_copy(update={"is_overflow": True})
             return decision
-    return Decision(rule=None, reason=f"no rule of policy '{policy.name}' matches", route=[])
+    reason = f"no rule of policy '{policy.name}' matches"
+    return Decision(version=policy.version, rule=None, reason=reason, route=[])
 
 
 def _is_overflow(policy: Policy, rule: Rule, facts: Facts) -> bool:
@@ -96,6 +99,7 @@ def _follow(policy: Policy, rule: Rule, number: int, reason: str, facts: Facts) 
     earlier = [name for tier in rule.route[:-1] for name in (tier, *fallback.get(tier, []))]
     earlier = [name for name in earlier if name != trusted]
     return Decision(
+        version=policy.version,
         rule=number,
         reason=reason,
         route=route,

@@ -68,7 +68,11 @@ def apply(file: str | None, force: bool, note: str | None, as_json: bool) -> Non
     new = sources.checked(file, "the policy was not applied", force=force)
     previous = current_version(sources.database)
     apply_policy(sources.database, new, sources.configs_policy(), note)
-    _print_change(new.version, previous, as_json)
+    if as_json:
+        _print_json({"version": new.version, "previous": previous})
+    else:
+        kept = " Tasks already submitted keep theirs." * (previous not in (None, new.version))
+        click.echo(_change(new.version, previous) + kept)
 
 
 @policy.command()
@@ -77,21 +81,46 @@ def apply(file: str | None, force: bool, note: str | None, as_json: bool) -> Non
 @_note_option
 @json_option
 def rollback(version: str | None, note: str | None, as_json: bool) -> None:
-    """Go back to VERSION, or to the one before. Each rollback goes further back."""
+    """Go back to VERSION, or to the one before. Each rollback goes further back.
+
+    Tasks that have not begun go back too.
+    """
     from tierline.cli.policy_sources import Sources
-    from tierline.store.policies import current_version, roll_back, rollback_target
+    from tierline.store import policies
 
     sources = Sources()
-    if version is None and not (version := rollback_target(sources.database)):
+    if version is None and not (version := policies.rollback_target(sources.database)):
         raise InvalidRequest(
             "there is no earlier version to go back to; name one from `tierline policy history`"
         )
     target = sources.stored(version)
     if sources.has_config():
         sources.project.require_tiers(target.policy, target.version)
-    previous = current_version(sources.database)
-    roll_back(sources.database, target.version, sources.configs_policy(), note)
-    _print_change(target.version, previous, as_json)
+    previous = policies.current_version(sources.database)
+    moved = policies.roll_back(sources.database, target.version, sources.configs_policy(), note)
+    begun = policies.count_begun_on_withdrawn(sources.database)
+    if as_json:
+        change = {"version": target.version, "previous": previous}
+        _print_json(change | {"moved_tasks": moved, "begun_tasks": begun})
+    else:
+        click.echo(f"{_change(target.version, previous)} {policies.describe_moves(moved, begun)}")
+
+
+@policy.command()
+@config_option
+@json_option
+def move_tasks(as_json: bool) -> None:
+    """Give the version in force to tasks that began under one that was rolled back.
+
+    Their finished steps stand. A running task changes over when it next waits or is requeued.
+    """
+    from tierline.store.migrate import open_database
+
+    moved = open_database().call("move_tasks", begun_too=True)
+    if as_json:
+        _print_json({"moved_tasks": moved})
+    else:
+        click.echo(f"Tasks moved to the version in force: {moved:,}.")
 
 
 @policy.command()
@@ -171,16 +200,10 @@ def show(name: str | None, as_json: bool) -> None:
         click.echo(f"# {found.version}\n{as_yaml(found.policy)}", nl=False)
 
 
-def _print_change(version: str, previous: str | None, as_json: bool) -> None:
-    if as_json:
-        _print_json({"version": version, "previous": previous})
-    elif version == previous:
-        click.echo(f"{version} is already in force.")
-    else:
-        others = (
-            f" Tasks that have begun keep their version; it was {previous}." if previous else ""
-        )
-        click.echo(f"New tasks get {version}.{others}")
+def _change(version: str, previous: str | None) -> str:
+    if version == previous:
+        return f"{version} is already in force."
+    return f"New tasks get {version}{f', in place of {previous}' if previous else ''}."
 
 
 def _print_json(value: object) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import cache
 from typing import Any
 
 from tierline.cli.policy_sources import Found, Sources
@@ -42,18 +43,21 @@ def past_cases(sources: Sources, task: str, path: str | None, name: str | None) 
     paths = {step["path"] for step in steps}
     if path and path not in paths:
         raise NotFound(f"the task has no model step '{path}'; {suggest(path, paths)}")
-    own = sources.stored(version)
-    found = sources.any(name) if name else own
-    notes = []
-    if "budget_left_usd" in found.policy.facts_tested - own.policy.facts_tested:
-        notes.append(f"{version} does not test budget_left_usd, so it may not have been measured.")
+    other, load = sources.any(name) if name else None, cache(sources.stored)
     cases = []
     for step in steps:
         if path in (None, step["path"]):
             facts = Facts.model_validate(step["facts"])
             stored = Decision.model_validate({"rule": None} | step["decision"])
-            decision = decide(found.policy, facts) if name else stored
-            past = {"step": step["path"], "ran_under": version, "attempts": step["attempts"]}
+            own = load(stored.version or version)
+            found, notes = other or own, []
+            if "budget_left_usd" in found.policy.facts_tested - own.policy.facts_tested:
+                notes.append(
+                    f"{own.version} does not test budget_left_usd, "
+                    "so it may not have been measured."
+                )
+            decision = decide(found.policy, facts) if other else stored
+            past = {"step": step["path"], "ran_under": own.version, "attempts": step["attempts"]}
             cases.append(past | _case(found, facts, decision, notes))
     return cases
 

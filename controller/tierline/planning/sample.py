@@ -33,7 +33,8 @@ _CALLS = f"""
            date_part('epoch', a.started_at) AS started_s,
            date_part('epoch', a.finished_at) AS finished_s,
            a.input_tokens, a.output_tokens, a.network_ms, a.inference_ms, t.total_budget_ms,
-           t.policy_version, (s.decision ->> 'rule')::integer AS rule,
+           coalesce(s.decision ->> 'version', t.policy_version) AS policy_version,
+           (s.decision ->> 'rule')::integer AS rule,
            s.facts ->> 'data_class' AS data_class, s.facts ->> 'other_data_class' AS other_class,
            a.check_passed IS NOT NULL OR s.decision ->> 'judge' IS NOT NULL AS was_checked,
            CASE WHEN s.escalated THEN NOT EXISTS (

@@ -214,7 +214,8 @@ class _TaskReader:
 
     def _step(self, row: Row, version: str, label: str | None, tools_usd: float) -> PastStep:
         facts, decision = self._facts(row["facts"]), self._decision(row["decision"])
-        rule = self._rules(version)[decision.rule - 1] if decision.rule else None
+        rules = self._rules(decision.version or version)
+        rule = rules[decision.rule - 1] if decision.rule and decision.rule <= len(rules) else None
         attempts = row["attempts"] or []
         step = PastStep(
             StepKey(facts.workflow, facts.step),

@@ -82,8 +82,11 @@ def roll_back(
     note: str | None,
     *,
     seen: str | None = None,
-) -> None:
-    """Raises Conflict if `seen` is given and is no longer the `state_mark`."""
+) -> int:
+    """Returns how many queued tasks it moved.
+
+    Raises Conflict if `seen` is given and is no longer the `state_mark`.
+    """
     with transaction(database) as connection:
         locked = _InTransaction(connection)
         locked.rows("LOCK tierline.policy_activations IN SHARE ROW EXCLUSIVE MODE")
@@ -95,11 +98,42 @@ def roll_back(
                 "this request changed nothing, since the policy or its canary had changed "
                 f"already; {current_version(locked)} is in force"
             )
+        queued = _count_unstarted(locked, version)
         notice_file(locked, file)
         if version != current_version(locked):
             _record(locked, version, "rollback", note)
             notice_file(locked, file)
         _end_canary(locked, canary_id, note or "by `tierline policy rollback`")
+        locked.call("move_tasks", begun_too=False)
+        return max(queued - _count_unstarted(locked, version), 0)
+
+
+def _count_unstarted(database: Database, but_for_version: str) -> int:
+    query = """
+        SELECT count(*) FROM tierline.tasks
+        WHERE state = 'queued' AND NOT is_version_pinned AND policy_version <> :version
+    """
+    return int(database.value(query, version=but_for_version))
+
+
+def count_begun_on_withdrawn(database: Database) -> int:
+    """Unfinished tasks that go on under a version that was rolled back."""
+    query = """
+        SELECT count(*) FROM tierline.tasks
+        WHERE (state = 'queued' OR state = 'running' OR state = 'waiting') AND is_version_pinned
+          AND purpose = 'serve' AND policy_version IN (SELECT * FROM tierline.withdrawn_versions)
+    """
+    return int(database.value(query))
+
+
+def describe_moves(moved_tasks: int, begun_tasks: int) -> str:
+    moved = f"Queued tasks moved to it: {moved_tasks:,}."
+    if not begun_tasks:
+        return moved
+    return (
+        f"{moved} Tasks that have begun keep their version: {begun_tasks:,}; "
+        "`tierline policy move-tasks` moves them too."
+    )
 
 
 def state_mark(database: Database) -> str:

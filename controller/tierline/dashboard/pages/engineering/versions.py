@@ -78,8 +78,9 @@ def roll_back_as_confirmed(visit: Visit) -> str:
     note = f"by the key '{visit.caller.name}', in the dashboard"
     if reason := " ".join(visit.form.get("reason", "").split()):
         note += f": {reason[:_MOST_REASON_CHARACTERS]}"
-    stored.roll_back(visit.database, version, _configs_policy(visit), note, seen=seen)
-    return f"Rolled back. New tasks get {version}; those that have begun keep their version."
+    moved = stored.roll_back(visit.database, version, _configs_policy(visit), note, seen=seen)
+    begun = stored.count_begun_on_withdrawn(visit.database)
+    return f"Rolled back. New tasks get {version}. {stored.describe_moves(moved, begun)}"
 
 
 def _load(visit: Visit, version: str) -> Policy:
