@@ -3,10 +3,15 @@
 import base64
 import json
 import logging
-from urllib.parse import urlsplit
+import re
+import ssl
+from pathlib import Path
+from typing import Any
+from urllib.parse import SplitResult, parse_qsl, urlsplit
 from uuid import uuid4
 
 from celery import Celery
+from kombu import Connection
 from kombu.exceptions import KombuError
 from redis import Redis, RedisError
 from redis.backoff import NoBackoff
@@ -39,9 +44,27 @@ _STARTS_KEY = "tierline:starts"
 _EPOCH = "the epoch"
 
 
+class _App(Celery):
+    """Goes to its own Redis and stores no result, whatever a user's CELERY_* variables say."""
+
+    backend_cls = "disabled"
+
+    def __init__(self, url: str) -> None:
+        super().__init__("tierline", set_as_current=False)
+        self._url = url
+
+    def connection_for_read(self, url: str | None = None, **options: Any) -> Connection:
+        return super().connection_for_read(self._url, **options)
+
+    def connection_for_write(self, url: str | None = None, **options: Any) -> Connection:
+        return super().connection_for_write(self._url, **options)
+
+
 class Broker:
     def __init__(self, url: str) -> None:
         note_password_in(url)
+        # Celery's manual spells these CERT_REQUIRED and so on, which redis-py refuses.
+        url = re.sub(r"(?<=[?&]ssl_cert_reqs=)CERT_(\w+)", lambda named: named[1].lower(), url)
         try:
             if could_be_misread(url, "/?#"):
                 raise ValueError
@@ -61,11 +84,14 @@ class Broker:
             ) from None
         parts = urlsplit(url)
         self.address = parts.netloc.rpartition("@")[2] or parts.path
-        self.app = Celery("tierline", set_as_current=False)
+        _check_tls_options(parts)
+        self.app = _App(url)
         self.app.conf.update(
-            # Not broker_url, which a user's own CELERY_BROKER_URL would override.
             broker_read_url=url,
             broker_write_url=url,
+            # Given no option, kombu verifies nothing. Options in the URL replace this one, and
+            # redis-py then verifies the chain and the host's name unless they say otherwise.
+            broker_use_ssl=parts.scheme == "rediss" and {"ssl_cert_reqs": ssl.CERT_REQUIRED},
             accept_content=["json"],
             task_ignore_result=True,
             task_publish_retry_policy={"max_retries": 1, "interval_start": 0},
@@ -114,9 +140,14 @@ class Broker:
         try:
             self.redis.ping()
         except RedisError as error:
+            fix = f"start it (`tierline up`), or check {BROKER_URL}"
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                fix = (
+                    f"in {BROKER_URL}, name the host as its certificate does, "
+                    "and a private CA with ?ssl_ca_certs=/path/to/ca.pem"
+                )
             raise Unavailable(
-                f"cannot reach Redis at {self.address} ({str(error).rstrip('.')}); "
-                f"start it (`tierline up`), or check {BROKER_URL}"
+                f"cannot reach Redis at {self.address} ({str(error).rstrip('.')}); {fix}"
             ) from None
 
     def join_pool(self, tier: str, worker_id: str, for_s: int) -> None:
@@ -144,6 +175,16 @@ class Broker:
         counts = {str(tier): str(count) for tier, count in self.redis.hgetall(_STARTS_KEY).items()}
         epoch = counts.pop(_EPOCH, "")
         return epoch, {tier: int(count) for tier, count in counts.items()}
+
+
+def _check_tls_options(url: SplitResult) -> None:
+    for name, value in parse_qsl(url.query):
+        if name.startswith("ssl_") and url.scheme != "rediss":
+            raise ConfigError(f"{BROKER_URL} has {name} but no TLS; begin it with rediss://")
+        if name == "ssl_cert_reqs" and value not in ("required", "optional", "none"):
+            raise ConfigError(f"{BROKER_URL} has an unknown {name}; leave it out, to verify")
+        if name in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile") and not Path(value).is_file():
+            raise ConfigError(f"{name} in {BROKER_URL} is no file ({value}); give its full path")
 
 
 def tier_queue(tier: str) -> str:
