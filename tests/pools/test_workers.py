@@ -15,6 +15,7 @@ import pytest
 from tests.support.cluster import eventually, local_tier
 from tests.support.pools import EMBEDDING_MODEL, Pools, learned_tier, question
 from tierline.broker import GENERATE, tier_queue
+from tierline.drafts import read_drafts
 from tierline_workers.mailbox import Mailbox
 from tierline_workers.models.files import resolve_model
 
@@ -60,9 +61,9 @@ def test_a_reply_is_drafted_while_it_is_written(pools):
     with ThreadPoolExecutor() as threads:
         long = question("Write a long story about a dragon.", max_output_tokens=40)
         asked = threads.submit(pools.ask, "chat", long, "drafted")
-        [key] = eventually(lambda: pools.redis.keys("*draft:drafted*"), timeout_s=30)
-        assert asked.result().text
-    eventually(lambda: not pools.redis.exists(key), timeout_s=10)
+        part = eventually(lambda: read_drafts(pools.broker.redis, [{"drafted": 0}])[0]["drafted"])
+        assert asked.result().text.startswith(part)
+    eventually(lambda: not pools.redis.exists("tierline:draft:drafted"), timeout_s=10)
 
 
 def test_a_lasting_queue_loads_the_spare_worker_and_they_share_weights(pools):

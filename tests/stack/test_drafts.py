@@ -6,13 +6,17 @@ from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
+from pydantic import BaseModel
 
 from tests.support.cluster import eventually
 from tierline.api.feed import Feed
 from tierline.broker import Broker
 from tierline.config.retention import Retention
 from tierline.drafts import MOST_BYTES, bar_drafts, read_drafts
+from tierline.steps.engine import ModelAnswer
+from tierline.steps.follow_ups import read_ruling
 from tierline.store.task_events import StoredEvent
+from tierline.workflows.output import output_type
 from tierline_workers.drafts import DraftWriter
 
 
@@ -34,12 +38,14 @@ def flush(writer, redis):
     marker = uuid4().hex
     writer.write(marker, "x")
     eventually(lambda: draft(redis, marker))
+    writer.finish(marker)
 
 
 def test_a_draft_is_bounded_and_goes_when_it_is_finished(redis):
     writer = writer_for(redis)
     for text in ("Start", "x" * MOST_BYTES, "end"):
         writer.write("long", text)
+        draft(redis, "long")
         flush(writer, redis)
     assert draft(redis, "long") == "Start"
     writer.finish("long")
@@ -47,19 +53,32 @@ def test_a_draft_is_bounded_and_goes_when_it_is_finished(redis):
     assert draft(redis, "long") == ""
 
 
-def test_a_lost_or_barred_draft_is_not_written_again(redis):
+def test_a_draft_is_in_redis_only_while_it_is_asked_for_and_not_barred(redis):
     writer = writer_for(redis)
-    writer.write("lost", "One, ")
-    flush(writer, redis)
-    redis.delete("tierline:draft:lost")
     bar_drafts(redis, {"barred": 5})
-    for attempt_id in ("lost", "barred"):
-        writer.write(attempt_id, "two")
+    draft(redis, "barred")
+    for attempt_id in ("unasked", "barred"):
+        writer.write(attempt_id, "One, ")
     flush(writer, redis)
-    assert (draft(redis, "lost"), draft(redis, "barred")) == ("", "")
+    assert not redis.exists("tierline:draft:unasked", "tierline:draft:barred")
+    writer.write("unasked", "two")
+    eventually(lambda: draft(redis, "unasked") == "One, two")
+    redis.delete("tierline:draft-wish:unasked")
+    flush(writer, redis)
+    assert not redis.exists("tierline:draft:unasked")
+
+
+@pytest.mark.parametrize(
+    ("config", "to_the_silent", "to_one_who_asks"),
+    [({}, False, True), ({"drafts": True}, True, True), ({"drafts": False}, False, False)],
+)
+def test_who_is_shown_drafts(config, to_the_silent, to_one_who_asks):
+    shown = [Retention(**config).shows_drafts(asked) for asked in (None, True, False)]
+    assert shown == [to_the_silent, to_one_who_asks, False]
 
 
 def test_nothing_is_sent_when_drafts_are_off(redis):
+    draft(redis, "off")
     writer_for(redis, drafts=False).write("off", "text")
     other = writer_for(redis)
     flush(other, redis)
@@ -124,3 +143,27 @@ def test_with_drafts_off_a_reader_gets_only_accepted_text():
     assert told(judging, shows_drafts=False) == []
     judged = [*judging, ended("accepted", "Draft", "attempt_judged")]
     assert told(judged, shows_drafts=False) == [("Draft", True)]
+
+
+class Closed(BaseModel, extra="forbid"):
+    pass
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        output_type(Closed).judge('{"Quokka": 1}', None).problem,
+        output_type(str).judge("Quokka", int).problem,
+        read_ruling(
+            ModelAnswer(text='{"accept": false, "reason": "A\\nQuokka"}'), SimpleNamespace(tier="t")
+        ),
+    ],
+    ids=["schema", "check", "judge"],
+)
+def test_no_event_quotes_a_rejected_answer_or_a_judge(problem):
+    assert "Quokka" in problem
+    details = dict.fromkeys(("problem", "reason", "error"), f"cheap was rejected: {problem}")
+    stored = StoredEvent(1, "step_failed", datetime.now(UTC), details, None)
+    [event] = Feed(0, shows_drafts=False).take_event(stored)
+    assert "Quokka" not in str(event)
+    assert event["error"].startswith(f"cheap was rejected: {problem[:15]}")

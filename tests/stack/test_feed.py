@@ -74,7 +74,7 @@ def withdrawals(events):
 
 def opened(cluster, handle, after_id=0):
     headers = {"Last-Event-ID": str(after_id)}
-    return cluster.http.stream("GET", f"/v1/tasks/{handle.id}/events", headers=headers)
+    return cluster.http.stream("GET", f"/v1/tasks/{handle.id}/events?drafts=true", headers=headers)
 
 
 def parsed(response):
@@ -85,9 +85,31 @@ def drafts_in(cluster):
     return cluster.redis.keys("tierline:draft:*")
 
 
+def drafts_beside_a_wanted_one(cluster, server):
+    """Once a later call's draft has been written, earlier calls have had their turn."""
+    respond = server.respond
+    server.respond = lambda request: "Wanted|." if last_text(request) == "W" else respond(request)
+    until(cluster.client.submit("write", {"text": "W"}).events(drafts=True), "text")
+    return [text for key in drafts_in(cluster) if (text := cluster.redis.get(key)) != b"Wanted"]
+
+
+def test_unchecked_text_is_neither_shown_nor_written_unless_a_reader_asks(cluster, server, go_on):
+    server.respond = lambda request: "So rude|." if request["model"] == "cheap" else "Kind."
+    handle = cluster.client.submit("write", {"text": "Hi"})
+    feed = handle.events()
+    events = until(feed, "attempt_started")
+    eventually(lambda: server.requests)
+    assert drafts_beside_a_wanted_one(cluster, server) == []
+    assert texts(until(handle.events(drafts=True), "text")) == [("reply", "So rude")]
+    go_on(2)
+    events += feed
+    assert [event["text"] for event in events if event["type"] == "text"] == ["Kind."]
+    assert "rude" not in str(events)
+
+
 def test_text_comes_during_the_call_and_reaches_no_file_of_redis(cluster, go_on):
     handle = cluster.client.submit("write", {"text": "Quokka ☕ |to go, |please."})
-    feed = handle.events()
+    feed = handle.events(drafts=True)
     events = until(feed, "text")
     assert texts(events) == [("reply", "Quokka ☕ ")]
     [key] = drafts_in(cluster)
@@ -120,7 +142,7 @@ def test_a_draft_that_is_not_accepted_is_withdrawn(cluster, server, go_on, job, 
     answers = iter([first])
     server.respond = lambda request: next(answers, "yes")
     step = job.get("step", "reply")
-    feed = cluster.client.submit("write", job | {"text": "Well?"}).events()
+    feed = cluster.client.submit("write", job | {"text": "Well?"}).events(drafts=True)
     events = until(feed, "text")
     assert texts(events) == [(step, first.text.partition("|")[0])]
     go_on()
@@ -137,19 +159,21 @@ def test_a_judge_is_not_shown_and_may_withdraw_a_whole_draft(cluster, server, go
         return f"From {request['model']}."
 
     server.respond = respond
-    feed = cluster.client.submit("write", {"text": "Hi", "step": "judged"}).events()
+    feed = cluster.client.submit("write", {"text": "Hi", "step": "judged"}).events(drafts=True)
     events = until(feed, "attempt_finished")
     assert texts(events) == [("judged", "From cheap.")]
-    eventually(lambda: drafts_in(cluster))
-    go_on()
+    events += until(feed, "attempt_started")
+    assert drafts_beside_a_wanted_one(cluster, server) == []
+    go_on(2)
     events += feed
+    assert "Hm." not in str(events)
     assert withdrawals(events) == ([] if accepts else [("cheap", "rejected")])
     assert texts(events) == [("judged", "From cheap." if accepts else "From strong.")]
 
 
 def test_branches_stream_side_by_side(cluster, go_on):
     handle = cluster.client.submit("write_each", ["a|A", "b|B", "c|C"])
-    feed = handle.events()
+    feed = handle.events(drafts=True)
     events = list(chain.from_iterable(until(feed, "text") for _ in range(3)))
     assert [text for _, text in texts(events)] == ["a", "b", "c"]
     go_on(3)
@@ -161,7 +185,7 @@ def test_branches_stream_side_by_side(cluster, go_on):
 def test_a_reader_ends_with_the_accepted_text_wherever_it_resumes(cluster, server, go_on):
     server.respond = lambda request: "rude|!" if request["model"] == "cheap" else "Ki\0|n|d 🙂"
     handle = cluster.client.submit("write", {"text": "Hi"})
-    feed = handle.events()
+    feed = handle.events(drafts=True)
     events = until(feed, "text")
     go_on()
     events += until(feed, "withdrawn") + until(feed, "text")
@@ -178,7 +202,7 @@ def test_a_reader_ends_with_the_accepted_text_wherever_it_resumes(cluster, serve
 
 
 def test_a_draft_that_redis_lost_is_finished_from_the_stored_answer(cluster, go_on):
-    feed = cluster.client.submit("write", {"text": "One, |two, |three."}).events()
+    feed = cluster.client.submit("write", {"text": "One, |two, |three."}).events(drafts=True)
     events = until(feed, "text")
     cluster.redis.delete(*drafts_in(cluster))
     go_on(2)
@@ -188,7 +212,7 @@ def test_a_draft_that_redis_lost_is_finished_from_the_stored_answer(cluster, go_
 @pytest.mark.parametrize("how", ["http", "command", "cancel"])
 def test_erasing_or_cancelling_takes_a_draft_out_of_redis(cluster, go_on, how):
     handle = cluster.client.submit("write", {"text": "Secret |and |more."})
-    feed = handle.events()
+    feed = handle.events(drafts=True)
     events = until(feed, "text")
     [key] = drafts_in(cluster)
     if how == "cancel":
@@ -205,12 +229,12 @@ def test_erasing_or_cancelling_takes_a_draft_out_of_redis(cluster, go_on, how):
     go_on(2)
     cluster.assert_books_balance()
     kept = [("reply", "Secret and more.")] if how == "cancel" else []
-    assert texts(handle.events()) == kept
+    assert texts(handle.events(drafts=True)) == kept
 
 
 def test_a_part_is_withdrawn_if_the_rest_is_gone(cluster, go_on):
     handle = cluster.client.submit("write", {"text": "Half |and half."})
-    events = until(handle.events(), "text")
+    events = until(handle.events(drafts=True), "text")
     go_on()
     handle.wait(60)
     handle.erase()
@@ -234,12 +258,14 @@ def test_a_long_history_is_given_whole(cluster):
     handle = cluster.client.submit("write", {"text": "Hi"})
     handle.wait(60)
     cluster.sql("SELECT tierline.add_event(%s, 'filler') FROM generate_series(1, 1200)", handle.id)
-    assert [event["type"] for event in handle.events()].count("filler") == 1200
+    assert [event["type"] for event in handle.events(drafts=True)].count("filler") == 1200
 
 
 def test_the_command_line_prints_text_that_cannot_drive_the_terminal(cluster, server):
     server.respond = lambda request: "rude" if request["model"] == "cheap" else "Kind\x1b[2J\nwords"
-    shown = cluster.cli("show", cluster.client.submit("write", {"text": "Hi"}).id, "-f").stdout
+    shown = cluster.cli(
+        "show", cluster.client.submit("write", {"text": "Hi"}).id, "--drafts"
+    ).stdout
     assert "why=rejected" in shown
     assert "reply: Kind\ufffd[2J\n                           words\n" in shown
 
@@ -247,7 +273,7 @@ def test_the_command_line_prints_text_that_cannot_drive_the_terminal(cluster, se
 def test_a_killed_runners_draft_is_withdrawn(cluster, server):
     answers = iter(["Never |finished."])
     server.respond = lambda request: next(answers, "Again.")
-    feed = cluster.client.submit("write", {"text": "Hi"}).events()
+    feed = cluster.client.submit("write", {"text": "Hi"}).events(drafts=True)
     events = until(feed, "text")
     cluster.restart_runner()
     events += feed

@@ -1,15 +1,15 @@
-"""Sends the text of calls in flight to Redis, where tasks' event feeds read it."""
+"""Sends the text of a call in flight to Redis, while a reader of its task's feed asks for it."""
 
 import logging
 import threading
 import time
-from collections import defaultdict, deque
+from collections import deque
 
 from redis import Redis
 
 from tierline.broker import BROKER_ERRORS
 from tierline.config.model import Config
-from tierline.drafts import MOST_BYTES, update_drafts
+from tierline.drafts import MOST_BYTES, measure_wanted_drafts, update_drafts
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +21,13 @@ class DraftWriter:
 
     def __init__(self, redis: Redis, config: Config) -> None:
         self._redis = redis
-        self._is_on = config.retention.drafts
+        self._is_on = config.retention.drafts is not False
         # None ends a draft.
         self._news: deque[tuple[str, str | None]] = deque()
         self._has_news = threading.Event()
-        self._written_bytes: dict[str, int] = {}
+        # All of it, since a reader may come at any time.
+        self._texts: dict[str, bytearray] = {}
+        self._sent_ids: set[str] = set()
         self._is_failing = False
         if self._is_on:
             threading.Thread(target=self._flush_for_ever, name="drafts", daemon=True).start()
@@ -46,38 +48,35 @@ class DraftWriter:
                 self._has_news.set()
 
     def _flush_for_ever(self) -> None:
-        while self._has_news.wait():
+        while self._texts or self._has_news.wait():
             time.sleep(_FLUSH_S)
             self._has_news.clear()
-            self._flush()
+            try:
+                self._flush()
+                self._is_failing = False
+            except BROKER_ERRORS as error:
+                if not self._is_failing:
+                    log.warning(
+                        "cannot write drafts to Redis, so feeds get whole answers: %s", error
+                    )
+                self._is_failing = True
 
     def _flush(self) -> None:
-        texts_of: defaultdict[str, list[str]] = defaultdict(list)
-        ended_ids = []
         for _ in range(len(self._news)):
             attempt_id, text = self._news.popleft()
-            if text is not None:
-                texts_of[attempt_id].append(text)
-                continue
-            # A feed takes the rest from the stored answer, so a quick call never reaches Redis.
-            texts_of.pop(attempt_id, None)
-            if self._written_bytes.pop(attempt_id, None):
-                ended_ids.append(attempt_id)
-        pieces = {}
-        for attempt_id, texts in texts_of.items():
-            piece = "".join(texts).encode(errors="replace")
-            offset_bytes = self._written_bytes.get(attempt_id, 0)
-            self._written_bytes[attempt_id] = offset_bytes + len(piece)
-            if offset_bytes + len(piece) <= MOST_BYTES:
-                pieces[attempt_id] = (offset_bytes, piece)
+            if text is None:
+                # A feed takes the rest from the stored answer, so a quick call never reaches Redis.
+                self._texts.pop(attempt_id, None)
+            elif len(whole := self._texts.setdefault(attempt_id, bytearray())) < MOST_BYTES:
+                whole += text.encode(errors="replace")
+        ended_ids = list(self._sent_ids - self._texts.keys())
+        self._sent_ids.difference_update(ended_ids)
+        wanted = measure_wanted_drafts(self._redis, list(self._texts)) if self._texts else {}
+        pieces = {
+            attempt_id: (sent_bytes, bytes(self._texts[attempt_id][sent_bytes:]))
+            for attempt_id, sent_bytes in wanted.items()
+            if sent_bytes < len(self._texts[attempt_id]) <= MOST_BYTES
+        }
+        self._sent_ids.update(pieces)
         if pieces or ended_ids:
-            self._send(pieces, ended_ids)
-
-    def _send(self, pieces: dict[str, tuple[int, bytes]], ended_ids: list[str]) -> None:
-        try:
             update_drafts(self._redis, pieces, ended_ids)
-            self._is_failing = False
-        except BROKER_ERRORS as error:
-            if not self._is_failing:
-                log.warning("cannot write drafts to Redis, so feeds get whole answers: %s", error)
-            self._is_failing = True

@@ -124,13 +124,20 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
         request: Request,
         task_id: str,
         last_event_id: Annotated[int, Header(ge=0, lt=2**63)] = 0,
+        drafts: bool | None = None,
     ) -> Response:
         # Read first, so that an unknown task is a 404 and not an empty stream.
         task = tasks.read_task(
             database, require_own_task(database, caller, task_id), with_steps=False
         )
         return StreamingResponse(
-            streams.follow(task["id"], last_event_id, request.state.key_digest),
+            streams.follow(
+                task["id"],
+                last_event_id,
+                request.state.key_digest,
+                drafts=drafts,
+                is_confined=caller.tenant is not None,
+            ),
             media_type="text/event-stream",
             headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
         )

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from decimal import Decimal
 from typing import Any, Self
 from urllib.parse import quote
+from uuid import uuid4
 
 import httpx2
 
@@ -248,14 +249,18 @@ class TaskHandle:
             )
         return task["output"]
 
-    def events(self) -> Iterator[dict[str, Any]]:
-        """Every event so far, then each as it happens, until the task ends."""
+    def events(self, *, drafts: bool | None = None) -> Iterator[dict[str, Any]]:
+        """Every event so far, then each as it happens, until the task ends.
+
+        With `drafts`, text comes as it is written, before any check, and may be withdrawn.
+        """
+        path = f"{self._path}/events" + ("" if drafts is None else f"?drafts={bool(drafts)}")
         last_id = 0
         reached_s = None
         while True:
             try:
                 headers = {"Last-Event-ID": str(last_id)}
-                for line in self._client._stream_lines(f"{self._path}/events", headers):
+                for line in self._client._stream_lines(path, headers):
                     reached_s = time.monotonic()
                     if line.startswith("data:"):
                         event = json.loads(line.removeprefix("data:"))
@@ -273,8 +278,9 @@ class TaskHandle:
     def signal(
         self, name: str, value: Any, *, id: str | None = None, human_minutes: float | None = None
     ) -> bool:
-        """For `run.wait` or `run.human`. False for a repeat, by `id` or else by value."""
-        body = {"value": value, "id": id, "human_minutes": human_minutes}
+        """For `run.wait` or `run.human`. False for a repeat of an `id`."""
+        once = str(uuid4()) if id is None else id
+        body = {"value": value, "id": once, "human_minutes": human_minutes}
         return self._client._record(f"{self._path}/signals/{quote(name, safe='')}", body)
 
     def cancel(self) -> None:

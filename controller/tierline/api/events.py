@@ -37,20 +37,31 @@ class EventStreams:
     """All open streams share one query at a time to Postgres, and one to Redis."""
 
     def __init__(self, config: Config, database: Database, redis: Redis, keyring: Keyring) -> None:
-        self._shows_drafts = config.retention.drafts
+        self._retention = config.retention
         self._events = Batcher(partial(read_events, database))
         self._drafts = Batcher(partial(read_drafts, redis))
         self._keys = Batcher(keyring.are_in_use)
         self._open_by_key: Counter[bytes] = Counter()
 
-    def follow(self, task_id: UUID, after_id: int, key_digest: bytes) -> AsyncIterator[str]:
+    def follow(
+        self,
+        task_id: UUID,
+        after_id: int,
+        key_digest: bytes,
+        *,
+        drafts: bool | None,
+        is_confined: bool,
+    ) -> AsyncIterator[str]:
         """From `after_id`, until the task has ended or the key is revoked. Raises Overloaded."""
         if self._open_by_key[key_digest] >= MAX_STREAMS_PER_KEY:
             raise Overloaded(
                 f"this key has {MAX_STREAMS_PER_KEY:,} event streams open; "
                 "close some, or poll the tasks instead"
             )
-        return self._counted(self._frames(task_id, after_id, key_digest), key_digest)
+        feed = Feed(
+            after_id, shows_drafts=self._retention.shows_drafts(drafts), is_confined=is_confined
+        )
+        return self._counted(self._frames(task_id, feed, key_digest), key_digest)
 
     async def _counted(self, frames: AsyncIterator[str], key_digest: bytes) -> AsyncIterator[str]:
         # From its first read, since a stream that is never begun is never closed either.
@@ -61,8 +72,7 @@ class EventStreams:
         finally:
             self._open_by_key[key_digest] -= 1
 
-    async def _frames(self, task_id: UUID, after_id: int, key_digest: bytes) -> AsyncIterator[str]:
-        feed = Feed(after_id, shows_drafts=self._shows_drafts)
+    async def _frames(self, task_id: UUID, feed: Feed, key_digest: bytes) -> AsyncIterator[str]:
         poll_s = _FASTEST_POLL_S
         spoke_at_s = key_checked_at_s = time.monotonic()
         while True:

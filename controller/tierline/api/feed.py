@@ -4,6 +4,7 @@ Those two come just before the stored event that settles them, and bear the id o
 So a reader that resumes from any id misses neither.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -13,6 +14,14 @@ from tierline.store.task_events import StoredEvent
 from tierline.wire import FINAL_STATES
 
 Event = dict[str, Any]
+
+# What follows these words may quote a rejected answer, or is a judge's own text.
+_QUOTATION = re.compile(
+    r"(it does not fit the schema|it gave \S+ wrong arguments|it called(?= ['\"])"
+    r"|(?:its check|a validator(?: of \S+)?) raised \w+|its judge, .+?, said).+",
+    re.DOTALL,
+)
+_MAY_QUOTE = ("problem", "reason", "error")
 
 
 @dataclass
@@ -30,7 +39,11 @@ class _Draft:
 
 
 class Feed:
-    def __init__(self, resume_after_id: int, *, shows_drafts: bool) -> None:
+    def __init__(
+        self, resume_after_id: int, *, shows_drafts: bool, is_confined: bool = False
+    ) -> None:
+        """A reader that `is_confined` to a tenant is told nothing of what tenants share."""
+        self._is_confined = is_confined
         self._resume_after_id = resume_after_id
         self._shows_drafts = shows_drafts
         self._drafts: dict[str, _Draft] = {}
@@ -48,6 +61,8 @@ class Feed:
     def take_event(self, stored: StoredEvent) -> list[Event]:
         told = [self._event(kind, stored.at, details) for kind, details in self._follow(stored)]
         self.last_id = stored.id
+        if self._is_confined and stored.details.get("shared"):
+            return []
         if stored.id > self._resume_after_id:
             return [*told, self._event(stored.type, stored.at, stored.details)]
         for draft in self._drafts.values():
@@ -65,7 +80,11 @@ class Feed:
         return told
 
     def _event(self, kind: str, at: datetime, details: Mapping[str, Any]) -> Event:
-        return {"id": self.last_id, "type": kind, "at": at, **details}
+        event = {"id": self.last_id, "type": kind, "at": at, **details}
+        for name in _MAY_QUOTE:
+            if isinstance(event.get(name), str):
+                event[name] = _QUOTATION.sub(r"\1 ...", event[name])
+        return event
 
     def _follow(self, stored: StoredEvent) -> Iterator[tuple[str, Event]]:
         details = stored.details

@@ -72,8 +72,9 @@ def list_tasks(limit: int, refused: bool, as_json: bool, **filters: str | None) 
 @config_option
 @click.argument("task_id")
 @click.option("--follow", "-f", is_flag=True, help="Print its events and text until it ends.")
+@click.option("--drafts", is_flag=True, help="Follow it, with text as it is written, unchecked.")
 @json_option
-def show(task_id: str, follow: bool, as_json: bool) -> None:
+def show(task_id: str, follow: bool, drafts: bool, as_json: bool) -> None:
     """Show each step's tier, reason, tokens, time and cost. TASK_ID may be a key."""
     from tierline.api.client import Client
     from tierline.cli.feed_view import print_feed
@@ -82,8 +83,8 @@ def show(task_id: str, follow: bool, as_json: bool) -> None:
 
     with Client() as client:
         handle = task_named(client, task_id)
-        if follow:
-            print_feed(handle.events(), to_stderr=as_json)
+        if follow or drafts:
+            print_feed(handle.events(drafts=drafts or None), to_stderr=as_json)
         task = handle.get()
         has_questions = task["state"] == "waiting" and not as_json
         questions = client.questions(task_id=task["id"]) if has_questions else []

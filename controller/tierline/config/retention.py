@@ -2,7 +2,7 @@
 
 import re
 from datetime import timedelta
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, WithJsonSchema
 
@@ -39,8 +39,12 @@ class Retention(Strict):
     output: Keep | None = None
     """The task's own result. By default, as `content`."""
     spans: Keep = "forever"
-    drafts: bool = True
-    """Whether the text of a call in flight goes through Redis to the task's event feed."""
+    drafts: Literal["on_request"] | bool = "on_request"
+    """Who gets unchecked text: readers that ask; if true, all that do not decline; or none."""
+
+    def shows_drafts(self, asked: bool | None) -> bool:
+        """To a reader, who may not have said."""
+        return self.drafts is True if asked is None else asked and self.drafts is not False
 
     def lengths(self) -> dict[str, timedelta | None]:
         """By part. None is for ever, and zero is the task's end."""
