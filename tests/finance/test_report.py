@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.books import Books, ask
 from tierline.reports.figures import usd
-from tierline.reports.intervals import unit_cost_factors
+from tierline.reports.intervals import student_t, unit_cost_factors
 from tierline.reports.kinds import KINDS
 
 FORMULA = "=HYPERLINK(1);+2"
@@ -119,6 +119,11 @@ def test_margin_says_how_many_tasks_have_no_value(books):
 def test_a_wrong_request_says_what_to_change(books, flags, message):
     done = books.cli("report", *flags.split())
     assert (done.exit_code, message in done.stderr) == (1, True), done.stderr
+
+
+@pytest.mark.parametrize(("freedom", "t"), [(1, 12.706), (2, 4.303), (4, 2.776), (1000, 1.962)])
+def test_students_t_is_that_of_the_tables(freedom, t):
+    assert student_t(freedom) == pytest.approx(t, abs=0.001)
 
 
 def test_a_small_sample_gets_an_interval(books):

@@ -41,5 +41,7 @@ def unit_cost_factors(sums: Mapping[str, Any]) -> tuple[float, float] | None:
 
 
 def student_t(freedom: int) -> float:
-    """Student's, by its series; 2% short at four degrees of freedom, and closer from there."""
-    return Z + (Z**3 + Z) / (4 * freedom) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * freedom**2)
+    # scipy is slow to import.
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, 0.975))
