@@ -1,9 +1,11 @@
 """Work on the books that no request starts. Any number of processes may do it at once."""
 
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 from tierline.config.model import Config
 from tierline.config.prices import Price
+from tierline.errors import ConfigError
 from tierline.store.database import Database, record
 from tierline.store.hardware import adopt_machines
 from tierline.store.outcomes import price_unpriced_minutes
@@ -14,7 +16,7 @@ _SILENT_TASKS_AT_ONCE = 200
 
 def adopt_prices(database: Database, config: Config) -> None:
     """Tell SQL the time zone and the prices that the finance relations use."""
-    database.call("set_timezone", zone=config.timezone)
+    _adopt_timezone(database, config.timezone)
     adopt_machines(database, config)
     price_unpriced_minutes(database, config)
     database.rows(
@@ -34,6 +36,19 @@ def adopt_prices(database: Database, config: Config) -> None:
         prices=record(_token_prices(config)),
         baseline=config.baseline,
     )
+
+
+def _adopt_timezone(database: Database, name: str) -> None:
+    """Postgres has its own list of zones, and both it and Python say on which day a thing falls."""
+    zone = database.call("unabbreviated", zone=name)
+    moments = [datetime.now(UTC) + timedelta(days=days) for days in (0, 120, 240)]
+    expected = [moment.astimezone(ZoneInfo(name)).replace(tzinfo=None) for moment in moments]
+    if database.call("local_times", zone=zone, moments=moments) != expected:
+        raise ConfigError(
+            f"Postgres does not read the timezone '{name}' as this host does; "
+            "write a city's name, such as Europe/Berlin, or update tzdata on both"
+        )
+    database.call("set_timezone", zone=zone)
 
 
 def _token_prices(config: Config) -> list[dict[str, object]]:
