@@ -130,6 +130,55 @@ def test_minutes_are_priced_once_there_is_a_rate_and_can_be_replaced(open_books)
         assert (total["cost_usd"], total["unpriced_charges"]) == ("30.00014", 0)
 
 
+def test_a_step_that_a_task_does_not_have_never_takes_its_rework(books):
+    news = {"event": "corrected", "human_minutes": 2}
+    early = books.submit(ask("sort"), ask("hard"), ask("reply"), script={"returns": "reply"})
+    books.outcome(early, step="hard", **news)
+    books.outcome(early, step="replly", id="slip", at="2026-01-01", **news)
+    books.run_queued()
+    # The first had not run yet, and the second never did.
+    assert rework(books) == {("hard", "frontier"): (1, 2)}
+
+    with pytest.raises(InvalidRequest, match="has no step 'replly'; did you mean 'reply'"):
+        books.outcome(early, step="replly", **news)
+    with pytest.raises(InvalidRequest, match="has no step 'zzz'; use one of: hard, reply, sort"):
+        books.outcome(early, step="zzz", label="a")
+    waiting = books.submit(ask("reply"))
+    with pytest.raises(InvalidRequest, match="did you mean 'reply'"):
+        books.outcome(waiting, step="replly", **news)
+    books.outcome(waiting, step="polish", **news)
+    books.run_queued()
+    assert rework(books) == {("hard", "frontier"): (1, 2), ("reply", "cheap"): (1, 1)}
+
+
+def test_replace_never_adds_to_the_minutes_that_it_should_replace(books):
+    def add(task, flags):
+        done = books.cli("outcomes", "add", task, "--human-minutes", *flags.split())
+        return done.stderr or books.task(task)["cost_usd"] * 2
+
+    for first, at in [
+        ("--at 2026-03-02T09:30:15.250", "2026-03-02T09:30:15"),
+        ("--at 2026-03-02T09:30:15", "2026-03-02T09:30"),
+        ("--at 2026-03-02T09:30", "2026-03-02"),
+        ("--at 2026-03-02T09:30 --id 7", "2026-03-02T09:30"),
+    ]:
+        task = books.run()
+        assert add(task, f"60 {first}") == 60
+        assert [add(task, f"{n} --replace --at {at}") for n in (6, 6, 60, 5)] == [6, 6, 60, 5]
+        # The help desk's next export still has the mistake.
+        add(task, f"60 {first}")
+        assert books.task(task)["cost_usd"] == Decimal("2.5")
+
+    task = books.run()
+    assert [add(task, f"{n} --at 2026-03-02T09:30") for n in (60, 6)] == [60, 66]
+    assert add(task, "6 --replace --at 2026-03-02T09:30") == 6
+    assert add(task, "1 --at 2026-03-02T11:00") == 7
+    for flags in ("--at 2026-03-03", "--at 2026-03-02", "--id other"):
+        said = add(task, f"2 --replace {flags}")
+        assert "2026-03-02T09:30:00+00:00 (6 minutes), 2026-03-02T11:00:00+00:00 (1 m" in said
+    assert books.task(task)["cost_usd"] == Decimal("3.5")
+
+
 def test_a_change_of_zone_does_not_make_an_old_record_new(books):
     task = books.run()
     record = {"human_minutes": 2, "at": "2026-12-01T01:00"}

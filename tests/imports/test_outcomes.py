@@ -171,6 +171,17 @@ def test_equal_rows_of_minutes_count_once_and_that_is_said(desk):
     assert desk.records("human_minutes") == [(5,)]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_mended_file_replaces_its_rows_and_adds_its_new_ones(desk, order):
+    def file(*rows):
+        return "key,at,human_minutes\n" + "\n".join(rows[::order])
+
+    desk.load(file("T-1,2026-03-02 09:30,60", "T-2,2026-03-02 09:30,60"))
+    mended = file("T-1,2026-03-02 09:30,6", "T-1,2026-03-02,2", "T-2,2026-03-04 09:30,6")
+    assert desk.statuses(mended, "--replace")[::order] == ["recorded", "recorded", "refused"]
+    assert desk.records("human_minutes") == [(6,), (2,), (60,)]
+
+
 def test_a_dry_run_records_nothing(desk):
     assert desk.statuses(CLEAN + "T-9,resolved,,,\n", "--dry-run") == ["sound", "sound", "unknown"]
     assert desk.records("event") == []

@@ -17,7 +17,7 @@ from tierline.config.model import Config
 from tierline.errors import Conflict, InvalidRequest, NotFound, Unavailable, suggest
 from tierline.imports.results import RowResult, lines_named
 from tierline.store.database import Database
-from tierline.store.outcomes import OutcomeRecord, find_task, record_outcome
+from tierline.store.outcomes import OutcomeRecord, check_step, find_task, record_outcome
 from tierline.validation import describe
 
 EVENTS: tuple[str, ...] = get_args(get_args(OutcomeRecord.model_fields["event"].annotation)[0])
@@ -84,13 +84,18 @@ class OutcomeFile:
         clashes = _clashes(matched)
         self._note_equal_minutes(matched)
         self._note_early_times(database, matched)
+        by_task = defaultdict(list)
+        for entry in matched:
+            by_task[entry.task_id].append(entry)
         for entry in matched:
             if entry.line in clashes:
                 results.append(entry.result("refused", clashes[entry.line]))
             elif dry_run:
                 results.append(entry.result("sound"))
             else:
-                results.append(self._record(database, config, entry))
+                others = by_task[entry.task_id] if self.replace else []
+                outcomes = [other.outcome for other in others if other is not entry]
+                results.append(self._record(database, config, entry, outcomes))
         return sorted(results, key=lambda result: result.line)
 
     def _read(self) -> Sheet:
@@ -106,6 +111,7 @@ class OutcomeFile:
             if (outcome := self._outcome(values, config)) is None:
                 return RowResult(row.line, "skipped", None, values)
             task_id, _ = find_task(database, outcome)
+            check_step(database, task_id, outcome.step)
             return _Matched(row.line, task_id, outcome)
         except NotFound as error:
             return RowResult(row.line, "unknown", str(error), values)
@@ -157,9 +163,11 @@ class OutcomeFile:
                 "Check --dates, the config's `timezone` and the keys."
             )
 
-    def _record(self, database: Database, config: Config, entry: _Matched) -> RowResult:
+    def _record(
+        self, database: Database, config: Config, entry: _Matched, others: list[OutcomeRecord]
+    ) -> RowResult:
         try:
-            status = record_outcome(database, config, entry.outcome).status
+            status = record_outcome(database, config, entry.outcome, others).status
         except NotFound as error:
             return entry.result("unknown", str(error))
         except (InvalidRequest, Conflict) as error:

@@ -1,9 +1,11 @@
 """Outcomes that arrive from outside a workflow: late, twice and in any order."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from difflib import get_close_matches
 from typing import Any, Literal, Self
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -11,7 +13,7 @@ from zoneinfo import ZoneInfo
 from pydantic import field_validator, model_validator
 
 from tierline.config.model import Config
-from tierline.errors import Conflict, InvalidRequest, NotFound
+from tierline.errors import Conflict, InvalidRequest, NotFound, suggest
 from tierline.steps.payloads import fingerprint, to_json_value
 from tierline.store.database import Database, payload, record
 from tierline.store.submissions import DEFAULT_TENANT, find_redone
@@ -19,6 +21,21 @@ from tierline.validation import Minutes, Name, Strict, Usd
 
 # The end of today in any time zone.
 _MOST_AHEAD = timedelta(days=2)
+# How alike two names are, from 0 to 1, when one is a slip for the other.
+_MISSPELLING = 0.8
+# A failed task can be retried, and more of an outside one's spans can arrive.
+_STEP_NAMES = """
+    SELECT workflow, state = 'completed' AND policy_version <> 'outside' AS is_over,
+           coalesce(names, '{}') AS names, coalesce(paths, '{}') AS paths
+    FROM tierline.tasks t, LATERAL (
+        SELECT array_agg(DISTINCT name) AS names, array_agg(DISTINCT path) AS paths
+        FROM tierline.steps WHERE task_id = t.id AND kind <> 'withdrawn') steps
+    WHERE id = :id
+"""
+_WORKFLOWS_STEP_NAMES = """
+    SELECT ARRAY(SELECT DISTINCT step FROM tierline.spend_sums_now
+                 WHERE workflow = :workflow AND calls > 0 AND step IS NOT NULL)
+"""
 
 
 class OutcomeRecord(Strict):
@@ -79,9 +96,12 @@ class OutcomeReceipt:
     """`differs`: an earlier record has this `id` and other content, and it stands."""
 
 
-def record_outcome(database: Database, config: Config, outcome: OutcomeRecord) -> OutcomeReceipt:
-    """Raises NotFound, InvalidRequest or Conflict."""
+def record_outcome(
+    database: Database, config: Config, outcome: OutcomeRecord, others: Iterable[OutcomeRecord] = ()
+) -> OutcomeReceipt:
+    """`others` are of the same task and file, in UTC. Raises NotFound, InvalidRequest, Conflict."""
     task_id, tenant = find_task(database, outcome)
+    check_step(database, task_id, outcome.step)
     redo_of = outcome.redo_of and find_redone(database, outcome.redo_of, tenant, task_id)
     try:
         label = to_json_value(outcome.label)
@@ -110,10 +130,48 @@ def record_outcome(database: Database, config: Config, outcome: OutcomeRecord) -
         price=record(price),
         redo_of=redo_of and UUID(redo_of),
         replace=outcome.replace,
+        others=record([{"id": other.id, "at": other.at} for other in others]),
     )
+    if status == "unclear":
+        raise Conflict(
+            f"`replace` fits no one record of task {task_id}, which has "
+            f"{_listed(database, task_id, config.timezone)}; "
+            "give one's `at` or `id`, or leave out `replace` to add this"
+        )
     if status == "redo_of_another":
         raise Conflict(f"task {task_id} is already the redo of another task; leave out `redo_of`")
     return OutcomeReceipt(task_id, status)
+
+
+def check_step(database: Database, task_id: UUID, step: str | None) -> None:
+    """A task that may still gain steps is held against the names that its workflow has run."""
+    has_step = "SELECT true FROM tierline.steps_named(:id, :step) LIMIT 1"
+    if step is None or database.value(has_step, id=task_id, step=step):
+        return
+    [task] = database.rows(_STEP_NAMES, id=task_id)
+    if task["is_over"]:
+        # It may have run the step, and ended, since the first look.
+        if step in task["names"] + task["paths"]:
+            return
+        names = task["names"] + (task["paths"] if "/" in step else [])
+    else:
+        names = task["names"] + database.value(_WORKFLOWS_STEP_NAMES, workflow=task["workflow"])
+        step = step.rpartition("/")[2]
+        if step in names or not get_close_matches(step, names, cutoff=_MISSPELLING):
+            return
+    fix = suggest(step, set(names)) if names else "leave out `step`"
+    raise InvalidRequest(f"task {task_id} has no step '{step}'; {fix:.300}")
+
+
+def _listed(database: Database, task_id: UUID, zone: str) -> str:
+    query = "SELECT * FROM tierline.outcome_records WHERE task_id = :id ORDER BY at LIMIT 10"
+    listed = []
+    for row in database.rows(query, id=task_id):
+        minutes = row["human_minutes"] and f"{row['human_minutes']} minutes"
+        own_id = row["record_id"].startswith("id:") and f"id '{row['record_id'][3:]}'"
+        said = ", ".join(filter(None, (row["event"], minutes, own_id))) or "no event"
+        listed.append(f"{row['at'].astimezone(ZoneInfo(zone)).isoformat()} ({said})")
+    return ", ".join(listed)
 
 
 def price_unpriced_minutes(database: Database, config: Config) -> None:
