@@ -9,6 +9,7 @@ import pytest
 from pydantic import BaseModel, TypeAdapter
 
 from tierline.batches.batch import BatchFile
+from tierline.batches.source import read_source
 from tierline.errors import InvalidRequest
 
 
@@ -165,9 +166,9 @@ def test_columns_match_loosely_and_what_is_left_out_is_said(batch):
     ],
 )
 def test_a_bad_csv_row_is_named_by_its_physical_line_and_loses_no_other(batch, row, says):
-    content = b'text,order_id\n"two\nlines",A\n\n%s\nplain,C\n"quoted, and\nlong",D\n' % row
+    content = b'text,order_id\n"two\nlin\xc3\xa9s",A\n\n%s\nplain,C\n"quoted, and\nlong",D\n' % row
     texts, problems = texts_and_problems(batch(content))
-    assert texts == {2: "two\nlines", 6: "plain", 7: "quoted, and\nlong"}
+    assert texts == {2: "two\nlinés", 6: "plain", 7: "quoted, and\nlong"}
     assert list(problems) == [5]
     assert says in problems[5]
 
@@ -196,20 +197,50 @@ def test_damage_does_not_turn_utf8_into_cp1252(batch):
 
 def test_damage_in_utf16_spoils_only_its_row(batch):
     content = "text\nbad \ud800 row\nfine\n".encode("utf-16", "surrogatepass")
-    texts, problems = texts_and_problems(batch(content))
+    with pytest.raises(InvalidRequest):
+        batch(content).read()
+    texts, problems = texts_and_problems(batch(content, encoding="utf-16"))
     assert (texts, list(problems)) == ({3: "fine"}, [2])
 
 
-def test_another_alphabet_needs_its_encoding_named(batch):
-    content = "text\nПривет\n".encode("cp1251")  # noqa: RUF001
-    assert "--encoding" in batch(content).read()[0].problem
-    assert inputs(batch(content, encoding="cp1251")) == [{"text": "Привет"}]
+@pytest.mark.parametrize("plain_rows", [0, 20_000])
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Gdzie jest moja przesyłka?"),
+        ("cp1254", "Şifremi değiştiremiyorum"),
+        ("cp1251", "Где мой заказ?"),
+        ("cp932", "注文が届きません"),
+        ("cp1252", "Le colis est arrivé abîmé"),
+        ("utf-16", "上の注文"),
+    ],
+)
+def test_another_encoding_is_read_and_named_with_a_sample(tmp_path, encoding, text, plain_rows):
+    content = "text\n" + "Where is my order?\n" * plain_rows + f"{text}\n"
+    (path := tmp_path / "in.csv").write_bytes(content.encode(encoding))
+    source = read_source(path, ["text"], None, None)
+    assert source.rows[-1].value == {"text": text}
+    [note] = source.notes
+    assert f"line {plain_rows + 2} reads '{text}'" in note and "--encoding" in note
 
 
-def test_a_guess_at_cp1252_is_said(batch):
-    file = batch(PLAIN.encode("cp1252"))
-    file.read()
-    assert "read as cp1252" in file.notes[0]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("text", ["é", "a +AGE- ~{<:~} b", "<meta charset=koi8-r> ł", "a\x00b"])
+def test_utf8_is_read_whatever_it_holds_and_needs_no_note(batch, encoding, text):
+    file = batch(f"text\n{text}\n".encode(encoding))
+    assert (inputs(file), file.notes) == ([{"text": text}], [])
+
+
+def test_utf8_late_in_one_long_line_is_read(batch):
+    rows = [{"text": "x" * 300_000}, {"text": "Łódź"}]
+    assert inputs(batch(json.dumps(rows, ensure_ascii=False), name="in.json")) == rows
+
+
+def test_the_flag_overrules_the_guess(batch):
+    file = batch(("text\n" + "x" * 500 + " ³\n").encode("cp1252"), encoding="cp1250")
+    assert inputs(file) == [{"text": "x" * 500 + " ł"}]
+    assert "read as cp1250" in file.notes[0] and "xx ł'" in file.notes[0]
+    assert len(file.notes[0]) < 200
 
 
 def test_in_a_file_of_one_column_separators_are_text(batch):
@@ -235,7 +266,7 @@ def test_a_workflow_that_takes_one_value_is_told_which_line_was_the_header(batch
         ("a,b\n1,2\n", str, "in.csv:1: the workflow takes a single value"),
         ("text\nHi, you\nHo, there\n", dict, "in.csv:1: 'text' could be a title"),
         ('"a,b\n1,2\n3,4\n', dict, "in.csv:1: a quote is not closed"),
-        (b"a\xff,b\n1,2\n", dict, "in.csv:1: it has bytes that are not text"),
+        (b"a\xff,b\n1,\xc3\xa9\n", dict, "in.csv:1: it has bytes that are not text"),
         (b"PK\x03\x04\x14\x00", Ticket, "is a damaged workbook, or another kind of zip file"),
     ],
 )

@@ -32,7 +32,8 @@ def read_source(
     rows_are_arrays: bool = False,
 ) -> Source:
     """Raises InvalidRequest for what is wrong with the whole file."""
-    content, notes = read_content(path), []
+    content = read_content(path)
+    notes: list[str] = []
     try:
         if content.startswith(ZIP_START):
             # openpyxl is slow to import.
@@ -43,8 +44,7 @@ def read_source(
             raise InvalidRequest(f"{path} is not an xlsx workbook; leave out --sheet")
         else:
             text = decode(content, encoding)
-            if text.encoding == "cp1252" and not encoding:
-                notes.append("The file is not UTF-8, so it was read as cp1252; see --encoding.")
+            notes = text.notes
             if _is_json(path, text.lines):
                 rows = read_json_rows(text.lines, rows_are_arrays=rows_are_arrays)
                 return Source(rows, None, notes)

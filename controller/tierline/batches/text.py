@@ -6,6 +6,7 @@ import re
 import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from tierline.batches.file_limits import MAX_FILE_BYTES, require_small_enough
@@ -18,29 +19,23 @@ DAMAGED_PROBLEM = "it has bytes that are not text; save the file as UTF-8, or gi
 _MARK_DAMAGE = "tierline.mark-damage"
 codecs.register_error(_MARK_DAMAGE, lambda error: (DAMAGED, error.end))
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old Excel workbook (.xls), or one with a password",
     b"\x1f\x8b": "compressed",
     b"%PDF": "a PDF",
     b"PAR1": "a Parquet file",
 }
-# Bytes that Western text lacks, or a whole word in another alphabet.
-_NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d\xff]|[\x80-\xff]{4}")
-_CP1252_LINES_PER_CHANCE_UTF8 = 10
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+_SAMPLE_CHARACTERS = 60
+_LINES_PER_CHANCE_UTF8 = 10
 
 
 @dataclass(frozen=True)
 class Text:
     lines: list[str]
     """With their endings. Only CR and LF end a line, unlike in `str.splitlines`."""
-    encoding: str
+    notes: list[str]
+    """Names any encoding but UTF-8, with a sample by which the user can judge it."""
 
 
 def read_content(path: Path) -> bytes:
@@ -64,25 +59,46 @@ def decode(content: bytes, encoding: str | None = None) -> Text:
         text = content.decode(encoding, _MARK_DAMAGE)
     except (LookupError, UnicodeError):
         raise InvalidRequest(f"'{encoding}' is not an encoding; try utf-8 or cp1252") from None
-    lines = io.StringIO(text.removesuffix("\x1a"), newline="")
     # Files that were joined end to end have a byte-order mark at each joint.
-    return Text([line.lstrip("\ufeff") for line in lines], encoding)
+    lines = [line.lstrip("\ufeff") for line in io.StringIO(text.removesuffix("\x1a"), newline="")]
+    if codecs.lookup(encoding).name in ("ascii", "utf-8", "utf-8-sig"):
+        return Text(lines, [])
+    note = f"The file was read as {encoding}, and {_sample(lines)}. If that is wrong, "
+    return Text(lines, [note + "give --encoding."])
 
 
 def _guess_encoding(content: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if content.startswith(mark):
-            return encoding
-    start = content[:400]
-    if start.count(0) * 4 > len(start):
-        return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    return "cp1252" if _looks_like_cp1252(content) else "utf-8"
+    # Slow to import.
+    from chardet import EncodingEra, detect
+
+    found = detect(
+        _telling_lines(content),
+        max_bytes=MAX_FILE_BYTES,
+        # The Mac's and ISO's would be chosen for many a short cp1252 file.
+        encoding_era=EncodingEra.MODERN_WEB,
+        compat_names=False,
+    )
+    return found["encoding"] or "utf-8"
 
 
-def _looks_like_cp1252(content: bytes) -> bool:
-    """In doubt it does not: a wrong UTF-8 refuses rows, where a wrong cp1252 garbles them."""
-    telling = [line for line in content.splitlines() if not line.isascii()]
-    not_utf8 = [line for line in telling if DAMAGED in line.decode("utf-8", _MARK_DAMAGE)]
-    if len(not_utf8) <= (len(telling) - len(not_utf8)) * _CP1252_LINES_PER_CHANCE_UTF8:
-        return False
-    return not any(map(_NOT_WESTERN.search, not_utf8))
+def _telling_lines(content: bytes) -> bytes:
+    """chardet weighs only the first 16 KiB, where plain ASCII lines would drown those that tell."""
+    header, *rest = io.BytesIO(content).readlines() or [b""]
+    lines = [header, *(line for line in rest if not line.isascii() or 0 in line)]
+    # It also rules UTF-8 out for one damaged byte. That row is refused, and must not garble others.
+    sound = [line for line in lines if DAMAGED not in line.decode("utf-8", _MARK_DAMAGE)]
+    evidence = sum(not line.isascii() and 0 not in line for line in sound)
+    return b"".join(sound if evidence * _LINES_PER_CHANCE_UTF8 >= len(lines) else lines)
+
+
+def _sample(lines: list[str]) -> str:
+    """Where the text is least plain, among the first lines that are not ASCII."""
+    telling = islice((each for each in enumerate(lines, 1) if not each[1].isascii()), 20)
+    number, line = max(
+        telling,
+        key=lambda each: len(set(_NOT_ASCII.findall(each[1]))),
+        default=(1, "".join(lines[:1])),
+    )
+    first = _NOT_ASCII.search(line)
+    start = max(first.start() - _SAMPLE_CHARACTERS // 2, 0) if first else 0
+    return f"line {number} reads {line[start : start + _SAMPLE_CHARACTERS].strip()!r}"

@@ -11,7 +11,7 @@ from tierline.errors import InvalidRequest
 
 reading_options = together(
     click.option("--sheet", metavar="NAME", help="The workbook's sheet."),
-    click.option("--encoding", help="The file's encoding.  [default: UTF-8, UTF-16 or cp1252]"),
+    click.option("--encoding", help="The file's encoding.  [default: detected]"),
     click.option("--decimal", type=click.Choice(["point", "comma"]), help="Settles 1.200."),
     click.option("--dates", type=click.Choice(["dmy", "mdy"]), help="Settles 01/02/2026."),
 )

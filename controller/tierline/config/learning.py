@@ -12,6 +12,7 @@ class ExampleFile(Strict):
     text: Name = "text"
     label: Name = "label"
     """Both name columns."""
+    encoding: str | None = None
 
 
 _Examples = Annotated[

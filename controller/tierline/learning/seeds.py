@@ -1,5 +1,7 @@
 """What a head knows before any task: its choices' names, and the config's examples."""
 
+import logging
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -48,16 +50,25 @@ def read_examples(project: "Project", key: str) -> tuple[Seed, ...]:
     path = project.folder / given.file
     try:
         changed_ns = path.stat().st_mtime_ns if path.is_file() else 0
-        return _read(path, changed_ns, given.text, given.label)
+        return _read(path, changed_ns, given.text, given.label, given.encoding)
     except InvalidRequest as error:
-        problem = str(error).replace("--column text=HEADER", "`text: HEADER`")
-        problem = problem.replace("--column label=HEADER", "`label: HEADER`")
-        raise project.file.error(["learning", "examples", key], problem) from None
+        raise project.file.error(["learning", "examples", key], _with_keys(str(error))) from None
+
+
+def _with_keys(message: str) -> str:
+    """The config has keys where a command has flags."""
+    message = re.sub(r"--column (text|label)=HEADER", r"`\1: HEADER`", message)
+    return message.replace("--encoding", "`encoding: NAME`")
 
 
 @lru_cache(maxsize=64)
-def _read(path: Path, changed_ns: int, text: str, label: str) -> tuple[Seed, ...]:
-    sheet = read_sheet(path, _COLUMNS, TableOptions(headers={"text": text, "label": label}))
+def _read(
+    path: Path, changed_ns: int, text: str, label: str, encoding: str | None
+) -> tuple[Seed, ...]:
+    options = TableOptions(encoding, headers={"text": text, "label": label})
+    sheet = read_sheet(path, _COLUMNS, options)
+    for note in (note for note in sheet.notes if "--encoding" in note):
+        logging.getLogger(__name__).warning("%s: %s", path, _with_keys(note))
     if sheet.problems:
         raise InvalidRequest(f"{path}:{sheet.problems[0].line}: {sheet.problems[0].message}")
     return tuple(

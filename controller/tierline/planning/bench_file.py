@@ -1,11 +1,12 @@
 """Reads what `tierline bench --json` wrote."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
-from tierline.batches.text import decode, read_content
+from tierline.batches.text import read_content
 from tierline.errors import InvalidRequest
 from tierline.validation import Name, describe
 
@@ -36,8 +37,11 @@ class _File(BaseModel):
 
 def read_bench(path: Path) -> list[Benched]:
     """Raises InvalidRequest."""
+    content = read_content(path)
     try:
-        return _File.model_validate_json("".join(decode(read_content(path)).lines)).models
+        return _File.model_validate_json(
+            content.decode(json.detect_encoding(content), "replace")
+        ).models
     except ValidationError as error:
         raise InvalidRequest(
             f"{path} is not a bench result ({describe(error)}); "
