@@ -62,10 +62,11 @@ def test_the_example_in_the_docs(books):
 
 
 def test_the_names_in_the_docs_match_and_others_do_not():
-    pairs = re.findall(r"^\| `(.+)` \| `(.+)` \|$", DOCS.split("| In the file")[1], re.M)
+    table = DOCS.split("| In the file")[1].split("###")[0]
+    pairs = re.findall(r"^\| `(.+)` \| `(.+)` \|$", table.replace("\\|", "|"), re.M)
     others = ["gpt-4.1-mini", "gpt-4o-2024-08-06", "gpt-4.1-2025-04-14"]
     names = ModelNames([*others, *(ours for _, ours in pairs)], {"Mine, input": "gpt-4.1-mini"})
-    assert len(pairs) == 4
+    assert len(pairs) == 6
     assert [names.for_bill(model_in(theirs)) for theirs, _ in pairs] == [o for _, o in pairs]
     assert names.for_ledger("gpt-4.1-2025-04-14") == "gpt-4.1"
     assert names.for_bill("mine") == "gpt-4.1-mini"
@@ -144,10 +145,10 @@ def test_several_at_once_post_once_and_a_closed_month_passes_it_on(books, tmp_pa
 def test_doubtful_differences_are_shown_and_held_back(books):
     charge(books, "2020-05-02 12:00Z", 2)
     bill = HEADER + "2020-05-01,gpt-4.1,1\n2020-05-03,other,3\n2199-01-01,gpt-4.1,5\n"
-    assert lines(books, bill, "--post")[:3] == [
+    assert lines(books, bill, "--post", "--ignore", "other")[:3] == [
         ("2020-05-01", "gpt-4.1", "1", None, "posted"),
         ("2020-05-02", "gpt-4.1", None, "2", "missing"),
-        ("2020-05-03", "other", "3", None, "unused"),
+        ("2020-05-03", "other", "3", None, "ignored"),
     ]
     assert [(r["tenant"], r["tier"]) for r in posted(books, "2020-05-01")] == [(None, "frontier")]
     assert posted(books, "2020-05-02") == posted(books, "2020-05-03") == []
@@ -159,6 +160,98 @@ def test_doubtful_differences_are_shown_and_held_back(books):
         ("2020-05-01", "gpt-4.1", "1", "1", "equal"),
         ("2020-05-02", "gpt-4.1", None, "0", "equal"),
         ("2020-05-03", "gpt-4.1", "3", "3", "equal"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ("gpt-5.6-sol", "gpt-5.6-sol, cache writes"),
+        ("gpt-5.6-sol", "gpt-5.6-sol, input_tokens"),
+        ("gpt-5.6-sol", "gpt-5.6-sol, cached input, long context"),
+        ("gpt-5.6-sol", "priority | gpt-5.6-sol, output"),
+        ("gpt-4.1", "Batch API | gpt-4.1-2025-04-14, input"),
+        ("gpt-audio", "flex | gpt-audio-2025-08-28 audio, input"),
+        ("ft:gpt-4.1-2025-04-14:acme::A1b2", "ft-gpt-4.1-2025-04-14, output"),
+        ("gpt-4.1", "gpt 4.1 Batch Outp Data Zone Tokens"),
+        ("gpt-4.1", "gpt-4.1-ccchd-inp-regnl Tokens"),
+        ("gpt-5-mini", "GPT 5 Mini cchd Inpt Glbl 1M Tokens"),
+        ("gpt-5-mini", "5 mini pp outpt DZone 1M Tokens"),
+        ("gpt-5.6-sol", "5.6 sol LongCo Cd Wr Std Gl 1M Tokens"),
+        ("gpt-5.6-sol", "5.6-sol ShortCo Opt PP DZ"),
+        ("gpt-5.6-sol", "GPT 5.6 Sol short context cache writes input Global"),
+        ("grok-4.6", "4.6 Cached Glbl Tokens"),
+        ("text-embedding-3-small", "text-embedding-3-small-glbl Tokens"),
+        ("facebook/opt-125m", "facebook/opt-125m"),
+        (None, "evals | gpt-4.1, input"),
+        (None, "gpt-4.1, training"),
+        (None, "5.6 sol pro Inp Gl 1M Tokens"),
+        (None, "web search tool calls"),
+    ],
+)
+def test_line_items_and_meters(ours, theirs):
+    used = {"gpt-4.1", "gpt-5", "gpt-5-mini", "gpt-5.6-sol", ours or "gpt-5"}
+    found = ModelNames(used, {}).for_bill(model_in(theirs))
+    assert (found if found in used else None) == ours
+
+
+def test_an_equal_bill_posts_nothing_whatever_its_line_items(books):
+    charge(books, "2020-09-01 12:00Z", 2, model="gpt-5.6-sol")
+    items = ("gpt-5.6-sol, input", "gpt-5.6-sol, cache writes", "flex | gpt-5.6-sol, output")
+    bill = "day,model,line_item,cost\n2020-09-01,gpt-5.6-sol,,0.5\n"
+    bill += "".join(f'2020-09-01,,"{item}",0.5\n' for item in items)
+    assert lines(books, bill, "--post") == [("2020-09-01", "gpt-5.6-sol", "2", "2", "equal")]
+
+
+def test_an_unexplained_line_stops_its_month_until_it_is_explained(books):
+    for day in ("2020-10-30", "2020-10-31", "2020-11-01"):
+        charge(books, f"{day} 12:00Z", 10)
+    bill = HEADER + "2020-10-30,gpt-4.1,9\n2020-10-30,Lookups,1\n2020-10-31,gpt-4.1,11\n"
+    bill += "2020-10-31,LRS Data Stored,4\n2020-11-01,gpt-4.1,12\n2020-11-01,free,0\n"
+
+    def statuses(*flags):
+        return " ".join(s for [s] in lines(books, bill, "--post", *flags, fields="status"))
+
+    assert statuses() == "unused blocked unused blocked equal posted"
+    said = run(books, bill, "--post").stdout
+    assert "'LRS Data Stored', 'Lookups'" in said and "Nothing is posted for 2020-10" in said
+    assert statuses("--model", "lookups=gpt-4.1") == "equal unused blocked equal equal"
+    assert posted(books, "2020-10-30") == posted(books, "2020-10-31") == []
+    explained = ("--model", "lookups=gpt-4.1", "--ignore", "*")
+    assert statuses(*explained) == "equal ignored posted equal equal"
+    assert [row["cost_usd"] for row in posted(books, "2020-10-31")] == [1]
+
+
+@pytest.mark.parametrize(
+    ("day", "columns", "cells", "status"),
+    [
+        (1, "day,cost", "{},9", "posted"),
+        (2, "day,cost", "{},6", "partial"),
+        (3, "day,cost", "{},0", "partial"),
+        (4, "day,end,cost", "{0}T00:00Z,{0}T12:00Z,9", "partial"),
+        (5, "created_at,cost", "{}T08:00:01Z,9", "partial"),
+        (6, "day,quantity,quantity_unit,cost", "{},1980.0,tokens,9", "partial"),
+        (7, "day,quantity,quantity_unit,cost", "{},2200.0,tokens,5", "posted"),
+    ],
+    ids=["discount", "one project", "prepaid", "hours", "requests", "fewer tokens", "all tokens"],
+)
+def test_a_bill_for_part_of_the_spend_credits_none_of_it(books, day, columns, cells, status):
+    day = f"2020-12-{day:02}"
+    charge(books, f"{day} 08:00Z", 9)
+    charge(books, f"{day} 20:00Z", 1)
+    bill = f"model,{columns}\ngpt-4.1,{cells.format(day)}\n"
+    assert lines(books, bill, "--post", fields="status") == [(status,)]
+    assert bool(posted(books, day)) == (status == "posted")
+    if status == "partial":
+        assert lines(books, bill, "--post", "--include", status, fields="status") == [("posted",)]
+
+
+def test_a_credit_goes_first_to_those_whose_charges_were_guesses(books):
+    charge(books, "2021-01-04 08:00Z", 4, tenant="sure")
+    charge(books, "2021-01-04 09:00Z", 6, tenant="timed-out", basis="estimated")
+    run(books, HEADER + "2021-01-04,gpt-4.1,4\n", "--post")
+    assert [(r["tenant"], r["cost_usd"]) for r in posted(books, "2021-01-04")] == [
+        ("timed-out", -6)
     ]
 
 
@@ -201,6 +294,8 @@ def test_a_file_with_a_bad_row_never_posts(books):
     ("text", "flags", "said"),
     [
         ("day,model,cost,currency\n2020-08-01,m,1,EUR\n", "--tier cheap", "the cost is in 'EUR'"),
+        ("day,model,Cost (EUR)\n2020-08-01,m,1\n", "--column cost=Cost(EUR)", "is in 'EUR'"),
+        ("day,model,costInBillingCurrency\n2020-08-01,m,1\n", "", "which currency"),
         ("day,cost\n2020-08-01,1\n", "--tier cheap", "--column model=HEADER"),
         (HEADER + "01/02/2020,m,1\n", "--tier cheap", "give --dates dmy or --dates mdy"),
         (None, "", "api.openai.com, small.invalid; say whose bill this is with --provider"),
@@ -219,7 +314,9 @@ def test_the_only_provider_is_inferred_and_tiers_that_share_a_model_are_named(op
     assert "no charges by the token" in run(books, bill, side=()).stderr
     charge(books, "2020-03-02 12:00Z", 1)
     charge(books, "2020-03-02 12:00Z", 2, tier="judge")
-    assert "same models there: judge." in run(books, bill, side=("--tier", "frontier")).stdout
+    of_one_tier = run(books, bill, "--post", side=("--tier", "frontier"))
+    assert "same models there: judge." in of_one_tier.stdout
+    assert posted(books, "2020-03-02") == []
     assert run(books, bill, "--post", side=()).exit_code == 0
     by_tier = {row["tier"]: row["cost_usd"] for row in posted(books, "2020-03-02")}
     assert by_tier == {"frontier": 1, "judge": 2}

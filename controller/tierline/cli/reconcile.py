@@ -18,11 +18,10 @@ if TYPE_CHECKING:
 
 _HELD = {
     "open-day": ("day not over", "on a day that has not ended"),
-    "unused": (
-        "model never used",
-        "for models that the ledger has never used (--model THEIRS=OURS matches a name)",
-    ),
+    "unused": ("model never used", "for models that the ledger had never used"),
     "missing": ("not in the file", "for charges that the file does not have"),
+    "partial": ("bill too low", "where the file seems to cover only some of the calls"),
+    "shared": ("other tiers too", "where other tiers called the model that day"),
 }
 _SUMMED = ("bill_usd", "ledger_usd", "difference_usd", "posted_before_usd", "estimated_usd")
 
@@ -40,13 +39,18 @@ _SUMMED = ("bill_usd", "ledger_usd", "difference_usd", "posted_before_usd", "est
     metavar="THEIRS=OURS",
     help="The ledger's name for a model in the file. Can be repeated.",
 )
+@click.option(
+    "--ignore",
+    multiple=True,
+    metavar="THEIRS",
+    help="A line in the file that is not Tierline's; * stands for any text. Can be repeated.",
+)
 @click.option("--post", is_flag=True, help="Post the differences to the ledger.")
 @click.option(
     "--include",
     multiple=True,
     type=click.Choice(list(_HELD)),
-    help="Post these too: a day that has not ended, a model that the ledger has never used, "
-    "or one that is missing from the file. Can be repeated.",
+    help="Post the differences that are held back for this reason. Can be repeated.",
 )
 @table_options
 @json_option
@@ -56,6 +60,7 @@ def reconcile(
     tier: str | None,
     timezone: str,
     models: tuple[str, ...],
+    ignore: tuple[str, ...],
     post: bool,
     include: tuple[str, ...],
     table: "TableOptions",
@@ -76,12 +81,14 @@ def reconcile(
     bill = read_bill(file, table, zone)
     database = open_database()
     side = reconciliation.pick_side(database, provider, tier)
-    names = ModelNames(side.tiers_by_model, given)
+    names = ModelNames(side.tiers_by_model, given, ignore)
     lines = reconciliation.reconcile(
         database, bill, side, names, zone, post=post and not bill.problems, include=include
     )
     total = _total(lines)
     warnings = _warnings(lines, total)
+    if unexplained := reconciliation.unexplained(lines, names):
+        warnings.insert(0, _unexplained(unexplained))
     if side.other_tiers:
         warnings.append(
             f"Left out tiers that call the same models there: {', '.join(side.other_tiers)}. "
@@ -146,6 +153,16 @@ def _warnings(lines: "list[Line]", total: dict[str, Any]) -> list[str]:
     if count := total["unpriced_charges"]:
         warnings.append(f"Unpriced charges: {count}. Their cost is part of the difference.")
     return warnings
+
+
+def _unexplained(lines: "list[Line]") -> str:
+    months = ", ".join(sorted({f"{line.day:%Y-%m}" for line in lines}))
+    names = ", ".join(sorted({f"'{line.model}'" for line in lines}))
+    return (
+        f"Nothing is posted for {months} while these match no model in the ledger: {names:.500}.\n"
+        "Give --model THEIRS=OURS if one is part of a model's cost, "
+        "or --ignore THEIRS if it is not Tierline's."
+    )
 
 
 def _verdict(lines: "list[Line]", total: dict[str, Any]) -> str:

@@ -17,6 +17,10 @@ from tierline.store.database import Database
 from tierline.store.transactions import transaction
 
 _PAYER = ("tenant", "feature", "workflow", "policy_version", "tier", "model")
+# With no count of tokens to go by, a bill further below the exact charges is taken for a part.
+_MOST_DISCOUNT = Decimal("0.25")
+# Calls around midnight can fall on the provider's other day.
+_TOKEN_SLACK = Decimal("0.01")
 _USES = """
     SELECT provider, tier, model, min(day) AS first_day FROM tierline.ledger_sums_now
     WHERE kind = 'model' AND provider IS NOT NULL AND model IS NOT NULL
@@ -31,14 +35,18 @@ _LEDGER = text("""
            count(*) FILTER (WHERE basis = 'unpriced' AND NOT EXISTS (
                SELECT FROM tierline.charges later
                WHERE later.task_id = c.task_id AND later.corrects_id = c.id)) AS unpriced_charges,
-           coalesce(sum(cost_usd) FILTER (WHERE basis = 'estimated' AND NOT EXISTS (
-               SELECT FROM tierline.charges later
-               WHERE later.task_id = c.task_id AND later.corrects_id = c.id
-                 AND later.basis <> 'estimated')), 0) AS estimated_usd
-    FROM tierline.charges c LEFT JOIN tierline.tasks t ON t.id = c.task_id
+           coalesce(sum(cost_usd) FILTER (WHERE is_estimate), 0) AS estimated_usd,
+           coalesce(sum(coalesce(input_tokens, 0) + coalesce(output_tokens, 0))
+                    FILTER (WHERE NOT is_estimate), 0) AS tokens,
+           coalesce(sum(cost_usd) FILTER (WHERE NOT is_estimate AND c.task_id IS NOT NULL
+               AND incurred_at NOT BETWEEN :billed_since AND :billed_until), 0) AS uncovered_usd
+    FROM tierline.charges c LEFT JOIN tierline.tasks t ON t.id = c.task_id, LATERAL (
+        SELECT basis = 'estimated' AND NOT EXISTS (
+            SELECT FROM tierline.charges later
+            WHERE later.task_id = c.task_id AND later.corrects_id = c.id
+              AND later.basis <> 'estimated') AS is_estimate) standing
     WHERE kind IN ('model', 'correction') AND machine IS NULL AND provider = :provider
-      AND c.model IS NOT NULL AND (CAST(:tier AS text) IS NULL OR c.tier = :tier)
-      AND incurred_at >= :since AND incurred_at < :until
+      AND c.model IS NOT NULL AND incurred_at >= :since AND incurred_at < :until
     GROUP BY 1, 2, 3, 4, 5, 6, 7, 8 ORDER BY 1, 2, 3, 4, 5, 6, 7, 8
 """)
 _POST = text("""
@@ -75,7 +83,7 @@ class Line:
     estimated_usd: Decimal
     unpriced_charges: int
     status: str
-    """equal, differs, posted, or why it is held back: open-day, unused or missing."""
+    """equal, differs, posted, or why it is held back: one of the doubts below, or blocked."""
 
 
 def pick_side(database: Database, provider: str | None, tier: str | None) -> Side:
@@ -118,38 +126,72 @@ def reconcile(
         billed[day, names.for_bill(name)][name] = cost_usd
     days = range((bill.last_day - bill.first_day).days + 2)
     edges = [_start(bill.first_day + timedelta(days=n), zone) for n in days]
-    scope = {"provider": side.provider, "tier": side.tier, "first_day": bill.first_day}
-    span = {"edges": edges, "since": edges[0], "until": edges[-1]}
-    lines = []
+    scope = {"provider": side.provider, "first_day": bill.first_day, "edges": edges}
+    scope |= {"since": edges[0], "until": edges[-1]}
+    scope |= {"billed_since": bill.since, "billed_until": bill.until}
     with transaction(database) as connection:
         if post:
             # Before the ledger is read, so that a second posting sees the first.
             connection.execute(_LOCK)
         now: datetime = connection.execute(text("SELECT now()")).scalar_one()
         charged: dict[tuple[date, str], list[RowMapping]] = defaultdict(list)
-        for row in connection.execute(_LEDGER, scope | span).mappings():
-            charged[row["day"], names.for_ledger(row["model"])].append(row)
+        shared = set()
+        for row in connection.execute(_LEDGER, scope).mappings():
+            key = row["day"], names.for_ledger(row["model"])
+            if side.tier in (None, row["tier"]):
+                charged[key].append(row)
+            else:
+                shared.add(key)
+        today = now.astimezone(zone).date()
+        lines = []
         for day, model in sorted({*billed, *charged}):
             groups = charged[day, model]
             line = _compare(day, model, billed[day, model], groups)
-            since, until = _start(day, zone), _start(day + timedelta(days=1), zone)
             doubts = {
-                "open-day": now < until,
+                "ignored": names.is_ignored(model),
                 "unused": model not in names.used or (day < side.first_day and not groups),
+                "open-day": day >= today,
                 "missing": line.bill_usd is None,
+                "partial": _is_partial(line, groups, bill),
+                "shared": (day, model) in shared and line.difference_usd > 0,
             }
-            held = [d for d, holds in doubts.items() if holds and d not in include]
-            if line.difference_usd and (held or now < since):
+            held = [doubt for doubt, holds in doubts.items() if holds and doubt not in include]
+            if line.difference_usd and (held or day > today):
                 line = replace(line, status=held[0] if held else "open-day")
-            elif line.difference_usd and post:
-                at = since + timedelta(
-                    seconds=(min(until, now).timestamp() - since.timestamp()) / 2
-                )
-                entry = {"provider": side.provider, "incurred_at": at, "period": day}
-                connection.execute(_POST, [entry | part for part in _spread(line, groups, side)])
-                line = replace(line, status="posted")
             lines.append(line)
+        # An unexplained line may be part of another's cost, which would then be credited away.
+        blocked = {line.day.replace(day=1) for line in unexplained(lines, names)}
+        for index, line in enumerate(lines):
+            if line.status == "differs" and line.day.replace(day=1) in blocked:
+                lines[index] = replace(line, status="blocked")
+            elif line.status == "differs" and post:
+                since, until = _start(line.day, zone), _start(line.day + timedelta(days=1), zone)
+                seconds = min(until, now).timestamp() - since.timestamp()
+                at = since + timedelta(seconds=seconds / 2)
+                entry = {"provider": side.provider, "incurred_at": at, "period": line.day}
+                parts = _spread(line, charged[line.day, line.model], side)
+                connection.execute(_POST, [entry | part for part in parts])
+                lines[index] = replace(line, status="posted")
     return lines
+
+
+def unexplained(lines: list[Line], names: ModelNames) -> list[Line]:
+    return [line for line in lines if line.status == "unused" and line.model not in names.used]
+
+
+def _is_partial(line: Line, groups: list[RowMapping], bill: Bill) -> bool:
+    """Whether a credit would take back calls that were made, which the bill seems to lack."""
+    exact_usd = (line.ledger_usd or 0) - line.posted_before_usd - line.estimated_usd
+    if line.bill_usd is None or line.difference_usd >= 0 or line.bill_usd >= exact_usd:
+        return False
+    if sum(group["uncovered_usd"] for group in groups) > 0:
+        return True
+    counts = [
+        bill.tokens[key] for name in line.billed_as if (key := (line.day, name)) in bill.tokens
+    ]
+    if counts and (tokens := sum(group["tokens"] for group in groups)):
+        return bool(sum(counts) < tokens * (1 - _TOKEN_SLACK))
+    return line.bill_usd < exact_usd * (1 - _MOST_DISCOUNT)
 
 
 def _start(day: date, zone: ZoneInfo) -> datetime:
@@ -180,9 +222,17 @@ def _spread(line: Line, groups: list[RowMapping], side: Side) -> Iterator[dict[s
         nobody = dict.fromkeys(_PAYER) | {"tier": tier, "model": line.model}
         yield nobody | {"cost_usd": line.difference_usd}
         return
+    # An estimate is what a lower bill most likely left out, so its payer is credited first.
+    guessed_usd = sum(payer["estimated_usd"] for payer in payers)
+    unsettled_usd = max(guessed_usd + min(line.posted_before_usd, 0), 0)
+    first_usd = max(min(line.difference_usd, 0), -unsettled_usd)
+    rate = first_usd / guessed_usd if first_usd else 0
+    firsts = [payer["estimated_usd"] * rate for payer in payers]
+    weights = [payer["cost_usd"] + usd for payer, usd in zip(payers, firsts, strict=True)]
+    rest = (line.difference_usd - first_usd) / (sum(weights) or 1)
+    parts = [usd + weight * rest for usd, weight in zip(firsts, weights, strict=True)]
     # Rounding the running total makes the parts add up exactly.
-    *running_usd, all_usd = accumulate(payer["cost_usd"] for payer in payers)
-    cuts = [(line.difference_usd * usd / all_usd).quantize(SMALLEST_USD) for usd in running_usd]
+    cuts = [usd.quantize(SMALLEST_USD) for usd in accumulate(parts[:-1])]
     for payer, low, high in zip(payers, [0, *cuts], [*cuts, line.difference_usd], strict=True):
         if high != low:
             yield {name: payer[name] for name in _PAYER} | {"cost_usd": high - low}
