@@ -133,7 +133,8 @@ groups:
       - alert: TierlineCapNearlyUsed
         expr: |
           max by (job, tenant, feature, workflow, per, overflow) (
-            tierline_budget_spent_usd / (tierline_budget_limit_usd > 0)) >= 0.9
+            (tierline_budget_spent_usd + tierline_budget_doubtful_usd or tierline_budget_spent_usd)
+            / (tierline_budget_limit_usd > 0)) >= 0.9
         for: 2m
         labels: {severity: warning}
         annotations:

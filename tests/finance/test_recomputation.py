@@ -28,7 +28,10 @@ RELATIONS = {
     "rework": ([*GROUP, "step", "tier"], ""),
     "savings": ([*GROUP, "step", "tier"], "baseline_tier"),
     "chargeback": (["period", "tenant", "feature", "kind"], ""),
-    "budgets": (["tenant"], "period feature workflow per overflow forecast_usd"),
+    "budgets": (
+        ["tenant"],
+        "period feature workflow per overflow forecast_usd remaining_today_usd",
+    ),
 }
 ZONES = ["America/Sao_Paulo", "Asia/Kathmandu", "Pacific/Auckland"]
 TENANTS = ["acme", "bolt"]

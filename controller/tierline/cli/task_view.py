@@ -10,7 +10,7 @@ import click
 from tierline.cli.display import harmless, print_table
 from tierline.cli.waterfall import waterfall
 from tierline.reports.figures import duration, usd
-from tierline.reports.step_lines import StepLine, step_lines
+from tierline.reports.step_lines import StepLine, describe_budget, describe_doubt, step_lines
 from tierline.reports.waterfall import describe_breach
 from tierline.wire import LATENCY_PARTS
 
@@ -20,12 +20,7 @@ _PREVIEW_CHARACTERS = 300
 def print_task(task: dict[str, Any], questions: Sequence[dict[str, Any]] = ()) -> None:
     latency = task["latency"]
     parts = [f"{p} {duration(latency[f'{p}_ms'])}" for p in LATENCY_PARTS if latency[f"{p}_ms"]]
-    budget = (
-        f" (models and tools are capped at {usd(task['budget_usd'])})" if task["budget_usd"] else ""
-    )
-    has_estimate = any(
-        a["basis"] == "estimated" for step in task["steps"] for a in step["attempts"]
-    )
+    budget = f" ({describe_budget(task)})" if task["budget_usd"] else ""
     content_gone = _gone(task["content_gone"])
     output = _gone(task["output_gone"]) or _preview(task["output"])
     lines = {
@@ -35,7 +30,7 @@ def print_task(task: dict[str, Any], questions: Sequence[dict[str, Any]] = ()) -
         "state": f"{task['state']}, {task['outcome']}" + (", reworked" if task["reworked"] else ""),
         "redo of": task["redo_of"],
         "waits for": task["waiting_for"],
-        "cost": "~" * has_estimate + usd(task["cost_usd"]) + budget,
+        "cost": "~" * bool(task["doubts"]) + usd(task["cost_usd"]) + budget,
         "time": f"{duration(latency['total_ms'])} ({', '.join(parts)}); hops: {latency['hops']}",
         "trace": task["trace_id"],
         "content": content_gone and f"{content_gone}: input, prompts, answers and errors' text",
@@ -47,6 +42,8 @@ def print_task(task: dict[str, Any], questions: Sequence[dict[str, Any]] = ()) -
     for label, text in lines.items():
         if text:
             click.echo(f"{label:<10}{harmless(text)}")
+    for doubt in task["doubts"]:
+        click.echo(harmless(f"{'doubt':<10}{describe_doubt(doubt)}"))
     for question in questions:
         asked = question["question"] or _preview(question["draft"])
         click.echo(harmless(f"{'question':<10}{question['step']}: {asked}"))

@@ -36,6 +36,7 @@ _CUSTOM = {
     "x_InputTokens": "input_tokens",
     "x_CachedInputTokens": "cached_input_tokens",
     "x_OutputTokens": "output_tokens",
+    "x_Doubt": "doubt",
 }
 COLUMNS = (
     *("BillingAccountId", "BillingAccountName", "SubAccountId", "SubAccountName", *_TIMES),

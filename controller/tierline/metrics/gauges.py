@@ -101,7 +101,9 @@ def _caps(database: Database) -> Iterator[Metric]:
     }
     for name, column, meaning in [
         ("limit", "usd", "A cap in force."),
-        ("spent", "spent_usd", "What counts against it in this period."),
+        ("spent", "spent_usd", "What the ledger has against it in this period."),
+        ("doubtful", "doubtful_usd", "What it also counts, for calls of unknown cost."),
+        ("remaining", "remaining_usd", "What is left of it."),
         ("held", "held_usd", "What calls in flight hold of it."),
     ]:
         family = GaugeMetricFamily(f"tierline_budget_{name}_usd", meaning, labels=_CAP_SCOPE)

@@ -178,10 +178,19 @@ BUDGETS = Kind(
     ("tenant", "feature", "workflow", "per", "overflow"),
     ("month", "tenant", "feature", "workflow", "per", "overflow"),
     counts=("reached_caps",),
-    amounts=("budget_usd", "actual_usd", "remaining_usd", "forecast_usd", "whole_cost_usd"),
-    derived={"used_share": _rate("actual_usd", "budget_usd"), "reached": "reached_caps > 0"},
+    amounts=(
+        *("budget_usd", "actual_usd", "remaining_usd", "forecast_usd", "whole_cost_usd"),
+        *("estimated_usd", "doubtful_usd"),
+    ),
+    derived={
+        "used_share": _rate("actual_usd + doubtful_usd", "budget_usd"),
+        "reached": "reached_caps > 0",
+    },
     hidden=("reached_caps",),
-    shown=("budget_usd", "actual_usd", "used_share", "forecast_usd", "whole_cost_usd"),
+    shown=(
+        *("budget_usd", "actual_usd", "doubtful_usd", "remaining_usd", "used_share"),
+        *("forecast_usd", "whole_cost_usd"),
+    ),
     is_monthly=True,
     # Caps overlap, so their sum means nothing.
     has_total=False,

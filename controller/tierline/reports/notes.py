@@ -6,14 +6,25 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
+from tierline.reports.doubts import commonest_doubts
 from tierline.reports.figures import usd
 from tierline.reports.kinds import SAVINGS
 from tierline.reports.selection import Selection
 from tierline.reports.summary import baseline_of, summarise
 from tierline.store.snapshot import Reader
 
+_MOST_REASONS = 4
 
-def warnings_on(total: Mapping[str, Any]) -> list[str]:
+
+def warnings_on(database: Reader, selection: Selection, total: Mapping[str, Any]) -> list[str]:
+    def why(basis: str) -> str:
+        names = ("tenant", "feature", "workflow")
+        only = {name: value for name, value in selection.only.items() if name in names}
+        days = {"since": selection.since, "until": selection.until}
+        reasons = commonest_doubts(database, basis=basis, **days, **only)
+        named = f"Why: {'; '.join(reasons[:_MOST_REASONS])}. " if reasons else ""
+        return f"{named}`doubt` in finance.charges gives each one's reason."
+
     def worth(name: str) -> str:
         return f", for {usd(total[name])}" if name in total else ""
 
@@ -22,12 +33,11 @@ def warnings_on(total: Mapping[str, Any]) -> list[str]:
         warnings.append(
             f"Unpriced charges: {count:,}. The true cost is higher than shown; "
             "people's time needs `human_usd_per_hour` and its minutes, another agent's model "
-            "a tier with its price, and a tool that calls a model a fee."
+            "a tier with its price, and a tool that calls a model a fee. " + why("unpriced")
         )
     if count := total.get("estimated_charges"):
         warnings.append(
-            f"Estimated charges: {count:,}{worth('estimated_cost_usd')}. "
-            "Their `basis` in finance.charges says so."
+            f"Estimated charges: {count:,}{worth('estimated_cost_usd')}. {why('estimated')}"
         )
     if count := total.get("over_hold_charges"):
         warnings.append(

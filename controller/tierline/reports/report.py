@@ -49,9 +49,10 @@ def build_report(database: Reader, kind: Kind, selection: Selection) -> dict[str
         report = summarise(database, kind, selection)
     if kind is CHARGEBACK and _is_closed(database, selection):
         closed = "These months are closed: what comes late for them is posted in an open one."
-        report["warnings"] = [*warnings_on(report["total"]), closed]
+        report["warnings"] = [*warnings_on(database, selection, report["total"]), closed]
     else:
-        report["warnings"] = warnings_on(_completeness(database, kind, selection, report["total"]))
+        total = _completeness(database, kind, selection, report["total"])
+        report["warnings"] = warnings_on(database, selection, total)
     if kind is CHARGEBACK:
         report["warnings"] += on_whole_months(selection)
     has_baseline = selection.baseline or configured_baseline(database)

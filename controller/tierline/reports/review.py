@@ -48,7 +48,8 @@ def review(
         after["verdict"], why = _judge(before, after)
         if why:
             findings.append(f"{after[period]}: {why}")
-    return {"total": total, "rows": rows, "findings": findings, "warnings": warnings_on(total)}
+    warnings = warnings_on(database, selection, total)
+    return {"total": total, "rows": rows, "findings": findings, "warnings": warnings}
 
 
 def _curves(row: Row, utilisation: float | None) -> Row:

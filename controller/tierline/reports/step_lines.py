@@ -46,7 +46,7 @@ def lines_of(step: Mapping[str, Any], is_gone: bool) -> Iterator[StepLine]:
             attempt["tier"] or step["kind"],
             _STATE_WORDS.get(attempt["state"], attempt["state"]),
             attempt["duration_ms"],
-            ("~" if attempt["basis"] == "estimated" else "") + usd(attempt["cost_usd"]),
+            _cost(attempt),
             "; ".join(reasons),
             attempt["input_tokens"],
             attempt["output_tokens"],
@@ -56,6 +56,24 @@ def lines_of(step: Mapping[str, Any], is_gone: bool) -> Iterator[StepLine]:
         cost = usd(step["cost_usd"]) if step["cost_usd"] is not None else "unpriced"
         result = _result_word(step, is_gone)
         yield StepLine(step, name, step["kind"], result, step["duration_ms"], cost, step["error"])
+
+
+def describe_doubt(doubt: Mapping[str, Any]) -> str:
+    """One of a task's `doubts`."""
+    worth = f", for {usd(doubt['cost_usd'])}" if doubt["cost_usd"] else ""
+    charges = f"{doubt['charges']:,} {doubt['basis']} charge{'s' * (doubt['charges'] > 1)}"
+    return f"{charges}{worth}: {doubt['doubt']}"
+
+
+def describe_budget(task: Mapping[str, Any]) -> str:
+    left = usd(task["budget_remaining_usd"])
+    return f"models and tools are capped at {usd(task['budget_usd'])}, with {left} left"
+
+
+def _cost(attempt: Mapping[str, Any]) -> str:
+    if attempt["basis"] == "unpriced":
+        return "unpriced"
+    return ("~" if attempt["basis"] == "estimated" else "") + usd(attempt["cost_usd"])
 
 
 def _result_word(step: Mapping[str, Any], is_gone: bool) -> str:

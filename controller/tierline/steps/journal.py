@@ -180,6 +180,8 @@ class Attempt:
     """The worst case, held against every cap. Zero for hardware, which no cap governs."""
     if_lost: Charge | None
     """What is charged if the runner dies before settling."""
+    tool: str | None = None
+    """Its module and name. The journal raises the hold to the highest fee that it has reported."""
     tier: str | None = None
     provider: str | None = None
     model: str | None = None

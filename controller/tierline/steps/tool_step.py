@@ -118,7 +118,8 @@ class ToolStep:
             reason=reason,
             timeout_s=options.timeout or execution.config.runner.step_timeout,
             hold_usd=most_usd,
-            if_lost=Charge("tool", "estimated", most_usd) if most_usd else None,
+            if_lost=Charge("tool", "estimated", most_usd),
+            tool=f"{tool.__module__}.{tool.name}",
             region=options.region,
             is_remote=tool.is_remote,
         )
@@ -152,7 +153,9 @@ class ToolStep:
         if problem:
             end = StepEnd.failure(ToolError(f"{tool.name} {problem}"))
         if context._fee_usd is not None:
-            charge = Charge("tool", "reported", context._fee_usd)
+            # One that timed out may go on, and spend more.
+            is_unfinished = error_code == "timeout"
+            charge = Charge("tool", "estimated" if is_unfinished else "reported", context._fee_usd)
         settlement = Settlement(
             "failed" if problem else "accepted",
             self._timing((time.perf_counter() - started_s) * 1000, context._server_ms),

@@ -48,9 +48,13 @@ def list_caps(database: Database) -> list[RowMapping]:
         SELECT cap ->> 'tenant' AS tenant, cap ->> 'feature' AS feature,
                cap ->> 'workflow' AS workflow, cap ->> 'per' AS per,
                (cap ->> 'overflow')::boolean AS overflow, (cap ->> 'usd')::numeric AS usd,
-               trim_scale((account).spent_usd) AS spent_usd,
+               trim_scale((account).spent_usd - coalesce(doubtful_usd, 0)) AS spent_usd,
+               coalesce(estimated_usd, 0) AS estimated_usd,
+               coalesce(doubtful_usd, 0) AS doubtful_usd,
+               trim_scale((cap ->> 'usd')::numeric - (account).spent_usd) AS remaining_usd,
                trim_scale((account).held_usd) AS held_usd, (account).ends_at
         FROM (SELECT cap, place, tierline.read_account(account_id) AS account FROM caps) accounts
+        LEFT JOIN tierline.cap_doubts ON description = cap ->> 'description'
         ORDER BY place
         """
     )

@@ -40,6 +40,7 @@ from tierline.steps.journal import (
     WorkflowFault,
 )
 from tierline.steps.tier_call import tier_fingerprint
+from tierline.store.cap_refusals import explain_refusal
 from tierline.store.database import Database, outlast_outage, payload, record, storable
 from tierline.store.leases import Lease
 from tierline.traces.attempt_span import AttemptSpan
@@ -139,10 +140,9 @@ class PostgresJournal:
             raise NotAdmitted(answer["status"], answer["why"])
         if answer["status"] == "exceeded":
             self._caps_version = answer.get("caps_version", self._caps_version)
-            left_usd = max(Decimal(answer["left_usd"]), Decimal(0))
+            task_id = self._lease.task.id
             raise OutOfMoney(
-                f"it could cost ${attempt.hold_usd.normalize():f}, and ${left_usd.normalize():f} "
-                f"is left of {answer['cap']}; raise the cap, or lower max_output_tokens",
+                self._patiently(lambda: explain_refusal(self._database, task_id, attempt, answer)),
                 can_be_raised="caps_version" in answer,
                 is_overflow_cap=answer.get("is_overflow_cap", False),
             )

@@ -18,8 +18,8 @@ Rows = Sequence[Mapping[Any, Any]]
 def read_charges(database: Reader, task_id: UUID) -> Rows:
     return database.rows(
         """
-        SELECT posted_at, step, tier, model, kind, purpose, basis, input_tokens, output_tokens,
-               cost_usd, charge_id, corrects_charge_id
+        SELECT posted_at, step, tier, model, kind, purpose, basis, doubt, input_tokens,
+               output_tokens, cost_usd, charge_id, corrects_charge_id
         FROM finance.charges WHERE task_id = :id ORDER BY charge_id
         """,
         id=task_id,

@@ -69,6 +69,11 @@ def read_task(database: Database, task_id: UUID, *, with_steps: bool = True) -> 
         f"""
         SELECT {_SUMMARY}, t.data_class, t.priority, t.budget_usd, t.value_usd, t.input, t.output,
                t.traceback, t.trace_id, t.redo_of, t.resolves_at,
+               trim_scale(t.budget_usd - t.spent_usd) AS budget_remaining_usd,
+               (SELECT coalesce(json_agg(d ORDER BY charges DESC, doubt), '[]') FROM (
+                    SELECT basis, doubt, count(*) AS charges,
+                           trim_scale(sum(cost_usd))::text AS cost_usd
+                    FROM tierline.doubts WHERE task_id = t.id GROUP BY 1, 2) d) AS doubts,
                tierline.gone(t.content_gone_at, t.erased_at) AS content_gone,
                tierline.gone(t.output_gone_at, t.erased_at) AS output_gone,
                (SELECT to_jsonb(l) - 'task_id' FROM tierline.task_times l WHERE task_id = t.id)
@@ -128,13 +133,14 @@ def _read_steps(database: Database, task_id: UUID) -> list[dict[str, Any]]:
         SELECT step_id, tier, model, region, role, a.purpose, state, reason, problem, answer,
                score AS confidence, is_overflow AS overflow,
                a.input_tokens, a.cached_input_tokens, a.output_tokens, queue_ms, network_ms,
-               inference_ms, tool_ms, c.cost_usd, c.basis, started_at, on_critical_path,
+               inference_ms, tool_ms, c.cost_usd, c.basis, c.doubt, started_at, on_critical_path,
                network_estimated, first_token_ms, bytes_sent, from_region, hop_number,
                between_tokens_ms, prefill_tokens_per_s, decode_tokens_per_s, cache_hit_rate,
                tierline.elapsed_ms(started_at, coalesce(finished_at, now())) AS duration_ms
         FROM tierline.attempts a CROSS JOIN LATERAL (
             SELECT trim_scale(coalesce(sum(cost_usd), 0)) AS cost_usd,
-                   (array_agg(basis ORDER BY id DESC))[1] AS basis
+                   (array_agg(basis ORDER BY id DESC))[1] AS basis,
+                   (array_agg(doubt ORDER BY id DESC))[1] AS doubt
             FROM tierline.charges WHERE task_id = a.task_id AND attempt_id = a.id) c
         LEFT JOIN (
             SELECT attempt_id, hop_number, between_tokens_ms, prefill_tokens_per_s,

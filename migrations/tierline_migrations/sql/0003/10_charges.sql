@@ -21,7 +21,7 @@ CREATE INDEX charges_doubtful ON tierline.charges (incurred_at) WHERE basis IN (
 CREATE VIEW tierline.doubts AS
 SELECT coalesce(c.corrects_id, c.id) AS charge_id, c.task_id, c.attempt_id, c.tenant, c.feature,
        c.workflow, c.step, c.tier, c.basis, coalesce(c.doubt, 'no reason is on record') AS doubt,
-       c.incurred_at, whole.cost_usd, whole.capped_usd
+       c.incurred_at, whole.cost_usd, whole.capped_usd, c.id AS row_id
 FROM tierline.charges c, LATERAL (
     SELECT max(id) AS last_id, trim_scale(sum(cost_usd)) AS cost_usd, sum(capped_usd) AS capped_usd
     FROM tierline.charges
@@ -43,6 +43,18 @@ DECLARE
 BEGIN
     IF charge.kind = 'hardware' AND charge.basis = 'estimated' THEN
         charge.cost_usd := round(charge.cost_usd * tierline.likely_share(attempt, charge.busy_ms), 12);
+    END IF;
+    IF attempt.tool IS NOT NULL AND (p_was_answered OR charge.basis = 'reported') THEN
+        PERFORM tierline.note_fee(task, attempt, CASE WHEN charge.basis = 'reported' THEN charge.cost_usd ELSE 0 END);
+    END IF;
+    -- A tool whose fee was not heard is taken to have cost the most that it has.
+    IF charge.kind = 'tool' AND charge.basis IN ('estimated', 'unpriced') THEN
+        IF greatest(charge.cost_usd, attempt.hold_usd) > 0 THEN
+            charge.basis := 'estimated';
+            charge.cost_usd := greatest(charge.cost_usd, attempt.hold_usd);
+        ELSIF charge.basis = 'estimated' THEN
+            charge := NULL;
+        END IF;
     END IF;
     cost_usd := trim_scale(coalesce(charge.cost_usd, 0));
     IF charge.kind IN ('model', 'tool') THEN

@@ -28,6 +28,7 @@ _COLUMNS = (
     Column("scope", "Cap on"),
     "budget_usd",
     Column("actual_usd", "Spent"),
+    "doubtful_usd",
     Column("used_share", "Used", bar=True),
     "remaining_usd",
     "forecast_usd",
@@ -70,7 +71,8 @@ def _scope(cap: Row) -> str:
 def _status(cap: Row) -> str:
     if cap["reached"] or cap["remaining_usd"] <= 0:
         return "Used up"
-    return "Will run out" if cap["forecast_usd"] > cap["budget_usd"] else "Within budget"
+    will_run_out = cap["forecast_usd"] + cap["doubtful_usd"] > cap["budget_usd"]
+    return "Will run out" if will_run_out else "Within budget"
 
 
 def _urgency(cap: Row) -> tuple[int, float]:
@@ -91,6 +93,7 @@ def _tiles(caps: list[Row]) -> Tiles:
 def _meters(caps: list[Row]) -> Part:
     about = (
         "The forecast is for the month's end, at the pace of today and the 7 days before. "
+        "Doubtful is what calls of unknown cost may have cost beyond their estimates. "
         "A daily cap counts once for each day of the month; `tierline budget list` has today's."
     )
     table = Table("budgets", "This month", caps, _COLUMNS, about=about)

@@ -30,6 +30,7 @@ def show(visit: Visit) -> list[Block]:
         over_time = unit_costs(database, visit.selection(per))
         by_workflow = unit_costs(database, visit.selection(*COST.usual_by))
         by_group = {name: unit_costs(database, visit.selection(name)) for name in groups_of(visit)}
+        warnings = warnings_on(database, visit.selection(), over_time["total"])
     rows, total = _with_cost(over_time), over_time["total"]
     if not rows:
         return [NO_TASK]
@@ -37,7 +38,7 @@ def show(visit: Visit) -> list[Block]:
     return [
         days,
         _tiles(total),
-        Notes(warnings_on(total), "warning"),
+        Notes(warnings, "warning"),
         Chart(
             Table(
                 "cost-over-time",

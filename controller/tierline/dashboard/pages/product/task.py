@@ -12,8 +12,8 @@ from tierline.dashboard.page import Page, Visit
 from tierline.dashboard.pages.product.task_actions import ACTIONS, own_task_id
 from tierline.dashboard.pages.product.typed_form import label_form
 from tierline.dashboard.pages.product.words import TONES, clipped, messages_in
-from tierline.reports.figures import duration, usd
-from tierline.reports.step_lines import lines_of
+from tierline.reports.figures import duration
+from tierline.reports.step_lines import describe_budget, describe_doubt, lines_of
 from tierline.reports.waterfall import PARTS, Bar, describe_breach, describe_hop, waterfall_of
 from tierline.store.signals import QuestionFilter, list_questions
 from tierline.store.task_records import Rows, find_step_to_label, read_charges, read_outcomes
@@ -75,7 +75,7 @@ def show(visit: Visit) -> list[Block]:
             charges,
             (
                 *("step", "kind", Column("cost_usd", blank="unpriced")),
-                *("basis", "purpose", "tier", "model", "posted_at"),
+                *("basis", "doubt", "purpose", "tier", "model", "posted_at"),
             ),
             total={"cost_usd": task["cost_usd"]},
             when_empty="Nothing has been charged.",
@@ -90,7 +90,7 @@ def _tiles(task: Row, charges: Rows) -> Tiles:
     if unpriced := sum(charge["cost_usd"] is None for charge in charges):
         about_cost.append(f"{unpriced:,} posted without a price")
     if task["budget_usd"]:
-        about_cost.append(f"Models and tools are capped at {usd(task['budget_usd'])}")
+        about_cost.append(describe_budget(task).capitalize())
     attempts = sum(len(step["attempts"]) for step in task["steps"])
     escalated = sum(step["escalated"] for step in task["steps"])
     return Tiles(
@@ -113,6 +113,7 @@ def _tiles(task: Row, charges: Rows) -> Tiles:
 
 def _warnings(task: Row) -> list[str]:
     notes = [f"Over its latency budget: {describe_breach(b)}." for b in task["breaches"]]
+    notes += [f"{describe_doubt(doubt)}." for doubt in task["doubts"]]
     for signal in task["signals"]:
         if signal["rejection"]:
             notes.append(f"A signal for {signal['name']} was rejected: {signal['rejection']}")
