@@ -4,7 +4,7 @@ from pydantic import BaseModel, ConfigDict
 
 from tierline_policies.facts import Facts, Path
 from tierline_policies.policy import Judge, OutOfMoney, Policy, Rule
-from tierline_policies.quality import LEARNED_MIN_CONFIDENCE
+from tierline_policies.quality import NEVER
 
 _LOAD_FACTS = ("queue_depth", "server_queue_depth", "kv_cache_use")
 
@@ -36,6 +36,9 @@ class Decision(BaseModel):
     """Another rule would have had the step, were the tiers idle."""
     hardware: list[str] = []
     """Where the step goes if the money is gone and `out_of_money` is local."""
+
+    def is_judged(self, tier: str) -> bool:
+        return self.judge is not None and self.judge.tier != tier
 
 
 def decide(policy: Policy, facts: Facts) -> Decision:
@@ -107,12 +110,15 @@ def _follow(policy: Policy, rule: Rule, number: int, reason: str, facts: Facts) 
         passed_over=passed_over,
         call_probability={tier: float(tier in route[:1]) for tier in eligible},
         min_confidence={
-            tier: LEARNED_MIN_CONFIDENCE for tier in learned if tier in earlier and not rule.floor
-        }
-        | {
             tier: rule.min_confidence
             for tier in eligible
             if rule.min_confidence and (tier not in trusted_tiers or tier in earlier)
+        }
+        # Wherever it stands, a learned tier serves only from a threshold that someone chose.
+        | {
+            tier: rule.min_confidence or NEVER
+            for tier in learned
+            if tier in route and not rule.floor
         },
         judge=rule.judge,
         repairs=policy.repairs if rule.repairs is None else rule.repairs,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tierline_policies.decision import Decision
 from tierline_policies.facts import Facts
 from tierline_policies.policy import Policy
+from tierline_policies.quality import NEVER
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ def _part(tier: str, facts: Facts, decision: Decision) -> str:
         parts.append(f"{order}, as a last resort: {why}" if why else order)
     if principals := [name for name, others in decision.fallback.items() if tier in others]:
         parts.append(f"stands in for {' and '.join(principals)}")
-    if parts and tier in decision.min_confidence:
+    if parts and decision.min_confidence.get(tier) == NEVER:
+        parts.append("only learns, since the rule has no `floor` or `min_confidence`")
+    elif parts and tier in decision.min_confidence:
         parts.append(f"needs a confidence of {decision.min_confidence[tier]}")
     if decision.route and decision.judge and decision.judge.tier == tier:
         parts.append("judges the other tiers' answers")

@@ -7,7 +7,7 @@ from typing import Literal
 from tierline_policies.policy import Location
 from tierline_policies.space import Value
 
-Kind = Literal["unknown_name", "never_matches", "uncovered", "no_route"]
+Kind = Literal["unknown_name", "never_matches", "uncovered", "no_route", "unused_name", "unguarded"]
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class Finding:
     message: str
     example: dict[str, Value] | None = None
     """Facts that show it."""
+    is_note: bool = False
+    """It may well be what its author means, so it fails nothing."""
 
 
 def name_rules(indexes: Iterable[int]) -> str:

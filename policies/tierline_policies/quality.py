@@ -9,8 +9,8 @@ from tierline_policies.conditions import Strict
 
 Measure = Literal["min_accuracy", "max_loss", "min_agreement"]
 MEASURES: tuple[Measure, ...] = ("min_accuracy", "max_loss", "min_agreement")
-LEARNED_MIN_CONFIDENCE = 0.6
-"""For a learned tier whose rule has neither a floor nor a `min_confidence`."""
+NEVER = 2.0
+"""A threshold that no answer reaches."""
 
 
 def from_percent(share: Any) -> Any:

@@ -8,11 +8,15 @@ from tierline_policies.surroundings import Surroundings
 
 
 class Reach:
-    def __init__(self, policy: Policy, around: Surroundings) -> None:
+    def __init__(self, policy: Policy, around: Surroundings, steps: Sequence[str] = ()) -> None:
         whens = [rule.when for rule in policy.rules]
         named = dict.fromkeys([*around.tenant_bars, *(t for w in whens for t in w.tenant or [])])
         self.tenants = [unused_name(named), *(tenant for tenant in named if tenant != "*")]
+        ruled = [step for when in whens for step in when.step or []]
+        self.steps = list(dict.fromkeys([*ruled, unused_name([*ruled, *steps]), *sorted(steps)]))
         choices: dict[str, Sequence[Value]] = {
+            "step": self.steps,
+            "checked": [False, True],
             "workflow": list(around.workflows),
             "tenant": self.tenants,
             "data_class": [None, *around.data_class_bars],

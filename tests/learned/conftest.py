@@ -16,7 +16,7 @@ def open_school(shared_servers, tmp_path):
     with ExitStack() as stack:
 
         def start(rule=None, strong=topic_of, **more):
-            rules = [ROUTE | (rule or {})]
+            rules = [ROUTE | ({"min_confidence": 0.6} if rule is None else rule)]
             return stack.enter_context(School(shared_servers, tmp_path, rules, strong, **more))
 
         yield start

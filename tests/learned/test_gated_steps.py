@@ -13,10 +13,10 @@ def strong(text):
     return f"After much thought, the topic is: {topic_of(text)}"
 
 
-def run(school, tickets, count, after=lambda task_id, topic, answer: None):
+def run(school, tickets, count, after=lambda task_id, topic, answer: None, **ticket):
     for number in range(count):
         topic = TOPICS[number % 3]
-        task_id, answer = school.ask({"text": tickets.text(topic)})
+        task_id, answer = school.ask({"text": tickets.text(topic), **ticket})
         after(task_id, topic, answer)
     school.learn()
 
@@ -29,12 +29,13 @@ def tiers_asked(school, tickets, topic):
 
 def test_outcomes_teach_it_to_send_hard_steps_straight_to_the_strong_tier(open_school, tickets):
     school = open_school(GATED | {"min_confidence": 0.5}, strong, cheap=cheap)
-    assert tiers_asked(school, tickets, "login") == ["learned", "cheap"]
+    # Until it has learned, only the step's own check can accept a cheap answer.
+    assert tiers_asked(school, tickets, "billing") == ["learned", "cheap", "frontier"]
 
     def report(task_id, topic, answer):
         school.outcome(task_id, event="resolved" if topic in answer else "reopened")
 
-    run(school, tickets, 75, report)
+    run(school, tickets, 75, report, refuse="No.")
     assert tiers_asked(school, tickets, "billing") == ["learned", "cheap"]
     routes = [tiers_asked(school, tickets, "login") for _ in range(12)]
     assert routes.count(["learned", "frontier"]) >= 8

@@ -5,7 +5,6 @@ import pytest
 
 from tierline_policies.learned import ridge
 from tierline_policies.learned.head import Head, fit
-from tierline_policies.quality import LEARNED_MIN_CONFIDENCE
 
 WIDTH = 48
 
@@ -61,7 +60,7 @@ def test_answers_that_are_noise_score_low():
     topics = Topics(5)
     vectors, answers = topics.draw(600)
     head, _ = fit_labels(vectors, topics.random.permutation(answers).tolist())
-    assert np.mean(head.guess(topics.draw(500)[0]).scores >= LEARNED_MIN_CONFIDENCE) < 0.02
+    assert np.mean(head.guess(topics.draw(500)[0]).scores >= 0.6) < 0.02
 
 
 def test_left_out_votes_equal_those_of_a_fit_without_the_row():
@@ -123,7 +122,7 @@ def test_a_label_outranks_any_number_of_teacher_answers_for_the_same_input():
 def test_contradictory_labels_leave_it_unsure():
     head, _ = fit_labels(np.eye(3)[[0, 0, 1, 2]], ["a", "b", "a", "b"])
     unsure, sure = head.guess(np.eye(3)[:2]).scores
-    assert 0 < unsure < LEARNED_MIN_CONFIDENCE < sure
+    assert 0 < unsure < 0.6 < sure
 
 
 @pytest.mark.parametrize("rows", [[0], [0, 0], [0, 1]])

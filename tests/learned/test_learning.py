@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 import pytest
 
-from tests.learned.tickets import TOPICS, teach, topic_of
+from tests.learned.tickets import ROUTE, TOPICS, teach, topic_of
 from tierline.errors import ConfigError
 from tierline.steps.tutor import input_text
 from tierline.store.retention import expire
@@ -36,6 +36,20 @@ def test_it_takes_over_from_the_strong_tier_and_is_charged_its_time(open_school,
     assert teach(school, tickets, 20) <= 2
     weights = school.value("SELECT weights FROM tierline.learned_versions LIMIT 1")
     assert all(array.dtype != object for array in np.load(io.BytesIO(weights)).values())
+
+
+def test_with_no_floor_or_threshold_it_learns_and_never_serves(open_school, tickets):
+    school = open_school({})
+    assert teach(school, tickets, 30) + teach(school, tickets, 5) == 35
+    learned, _ = last_attempts(school)
+    assert learned["score"] > 0.6 and "`floor`" in learned["problem"]
+    shares = []
+    for more in ({"min_confidence": 0.6}, {}):
+        rules = [ROUTE | {"repairs": 1} | more]
+        (school.folder / "new.yaml").write_text(json.dumps({"name": "new", "rules": rules}))
+        replayed = json.loads(school.cli("policy", "replay", "new.yaml", "--json").stdout)
+        shares.append(replayed["tier_mix"]["frontier"]["candidate"]["value"])
+    assert shares[0] < shares[1] == 1
 
 
 def test_it_abstains_on_unfamiliar_input_and_is_never_given_an_open_step(open_school, tickets):

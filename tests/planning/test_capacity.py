@@ -88,6 +88,11 @@ def test_an_option_is_ruled_out_however_cheap(change, reason):
     assert made["verdict"] == "Stay on the API: $1,000.00 a month."
 
 
+def test_with_no_bar_a_step_is_not_moved_to_an_option_that_is_mostly_wrong():
+    poor = step(offer=replace(CPU, quality=0.25), calls_per_month=10**6, quality_bar=None)
+    assert plan([poor], SHARED)["verdict"].startswith("Stay on the API")
+
+
 def test_unknown_quality_is_a_prospect_and_not_an_answer():
     made = plan([step(offer=replace(CPU, quality=None), calls_per_month=10**6)], SHARED)
     assert made["steps"][0]["option"] == "api"

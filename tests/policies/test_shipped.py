@@ -8,8 +8,8 @@ from tierline_policies.decision import decide
 from tierline_policies.facts import TierFacts
 from tierline_policies.given_facts import facts_from
 
-CPU, AWAY, UNSURE = "local first", "off the CPU", "local first, if confident"
-SMALL = {"input_tokens": 8000, "max_output_tokens": 150, "queue_depth.local": 10}
+CPU, AWAY, STRONG = ["local", "gpu", "frontier"], ["gpu", "frontier"], ["frontier"]
+SMALL = {"input_tokens": 8000, "max_output_tokens": 150, "queue_depth.local": 10, "checked": True}
 
 
 def configure(desk, policy, has_gpu):
@@ -23,24 +23,22 @@ def configure(desk, policy, has_gpu):
     ("changes", "expected"),
     [
         ({}, CPU),
-        ({"input_tokens": 8001}, UNSURE),
-        ({"input_tokens": 15999}, UNSURE),
-        ({"input_tokens": 15999, "checked": True}, CPU),
-        ({"input_tokens": 16000, "checked": True}, AWAY),
-        ({"max_output_tokens": 151}, UNSURE),
-        ({"max_output_tokens": 299}, UNSURE),
+        ({"checked": False}, STRONG),
+        ({"checked": False, "kind": "classify", "max_output_tokens": 20}, STRONG),
+        ({"checked": False, "input_tokens": 16000}, STRONG),
+        ({"input_tokens": 15999}, CPU),
+        ({"input_tokens": 16000}, AWAY),
+        ({"max_output_tokens": 299}, CPU),
         ({"max_output_tokens": 300}, AWAY),
         ({"images": True}, AWAY),
         ({"queue_depth.local": 10.5}, AWAY),
-        ({"queue_depth.local": 11, "input_tokens": 9000, "checked": True}, AWAY),
     ],
 )
 def test_the_default_follows_the_rule_of_thumb(desk, has_gpu, changes, expected):
     tiers = configure(desk, "default", has_gpu)
     decision = decide(Project().policy, facts_from(SMALL | changes, tiers))
-    assert decision.route == ["local"] * (expected != AWAY) + ["gpu"] * has_gpu + ["frontier"]
-    assert ("local" in decision.min_confidence) == (expected == UNSURE)
-    assert "frontier" not in decision.min_confidence
+    assert decision.route == [tier for tier in expected if tier in tiers]
+    assert not decision.min_confidence
 
 
 @pytest.mark.parametrize(("name", "tier"), [("all-frontier", "frontier"), ("local-only", "local")])

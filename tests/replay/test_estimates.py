@@ -187,6 +187,16 @@ def test_tune_writes_a_floor_that_holds_on_the_other_half(both_asked, floor):
     assert tuning.held_out["figures"]["cost_per_task_usd"]["difference"]["bounds"][1] < 0
 
 
+@pytest.mark.parametrize("is_checked", [False, True])
+def test_tune_offers_a_cheap_tier_only_under_a_floor_or_a_check(is_checked):
+    history = world(BOTH_ASKED, 120).history()
+    for step in (task.steps[2] for task in history.tasks):
+        step.calls[0].answer, step.calls[0].score = "right", None
+        step.facts = step.facts.model_copy(update={"checked": is_checked})
+    new, _ = tuned(history, rework_usd=0, min_accuracy=0.5).policy.rules[:2]
+    assert (new.route[0], new.when.checked) == (("cheap", True) if is_checked else ("strong", None))
+
+
 def test_dear_rework_buys_more_quality_than_the_floor_asks(both_asked):
     free, dear = (tuned(both_asked, rework_usd=usd, min_accuracy=0.7) for usd in (0, 0.02))
     assert chosen(dear)["quality"] > chosen(free)["quality"]

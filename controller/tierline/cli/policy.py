@@ -29,23 +29,26 @@ def policy() -> None:
 @config_option
 @json_option
 def check(file: str | None, as_json: bool) -> None:
-    """Find dead rules, uncovered steps and steps with no usable route.
+    """Find dead rules, misspelt names, steps with no route and answers that nothing checks.
 
-    FILE is the config's policy unless given. The exit status is 1 if anything is found.
+    FILE is the config's policy unless given. The exit status is 1 if it finds more than notes.
     """
     from tierline.cli.display import harmless
     from tierline.cli.policy_sources import Sources
-    from tierline.config.policy_check import check_policy
 
     sources = Sources()
     source = sources.file(file)
-    problems = check_policy(sources.project, source)
+    found = sources.problems(source)
+    problems = [problem for problem in found if not problem.is_note]
     if as_json:
-        _print_json({"version": source.policy.version, "problems": [*map(asdict, problems)]})
-    elif problems:
-        click.echo(harmless("\n".join(map(str, problems))))
+        notes = [asdict(problem) for problem in found if problem.is_note]
+        result = {"version": source.policy.version, "problems": [*map(asdict, problems)]}
+        _print_json(result | {"notes": notes} if notes else result)
     else:
-        click.echo(f"{source.policy.version}: no problems found")
+        for problem in found:
+            click.echo(harmless(problem), err=problem.is_note)
+        if not problems:
+            click.echo(f"{source.policy.version}: no problems found")
     if problems:
         raise SystemExit(1)
 

@@ -10,16 +10,18 @@ import yaml
 
 from tierline.cli.display import harmless
 from tierline.config import environment
-from tierline.config.policy_check import check_policy
+from tierline.config.policy_check import Problem, check_policy
 from tierline.config.project import PolicyFile, Project
 from tierline.config.shipped import SHIPPED, shipped_text
 from tierline.config.yaml_file import YamlFile
-from tierline.errors import ConfigError, InvalidRequest, NotFound
+from tierline.errors import ConfigError, InvalidRequest, NotFound, Unavailable
 from tierline.store.database import Database
 from tierline.store.migrate import open_database
 from tierline.store.policies import current_version, find_version, load_policy
 from tierline.store.startup import is_deployed
+from tierline.store.usage import with_stored_names
 from tierline_policies.policy import Policy
+from tierline_policies.usage import Usage
 
 
 @dataclass(frozen=True)
@@ -59,13 +61,22 @@ class Sources:
             raise _no_such_file(name)
         return self.project.read_policy(Path(name))
 
+    def problems(self, source: PolicyFile) -> list[Problem]:
+        return check_policy(self.project, source, self._with_history)
+
+    def _with_history(self, usage: Usage) -> Usage:
+        """A check in CI has no database, or one that is not yet migrated."""
+        with suppress(ConfigError, Unavailable):
+            return with_stored_names(usage, self.database)
+        return usage
+
     def checked(self, name: str | None, refusal: str, *, force: bool) -> Policy:
-        """Prints what `policy check` finds and, unless forced, raises InvalidRequest for it."""
+        """Prints what `policy check` finds and, unless forced, raises InvalidRequest on a fault."""
         source = self.file(name)
-        problems = check_policy(self.project, source)
+        problems = self.problems(source)
         for problem in problems:
             click.echo(harmless(problem), err=True)
-        if problems and not force:
+        if any(problem.is_fault for problem in problems) and not force:
             raise InvalidRequest(f"{refusal}; mend the above, or add --force")
         return source.policy
 

@@ -1,13 +1,20 @@
 """Checks a policy against a project, and says where each finding stands."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 
 from tierline.config.project import PolicyFile, Project
+from tierline.config.tier import Tier
+from tierline.config.written_steps import written_steps
 from tierline.steps.model_facts import misfit
 from tierline_policies.analysis import analyse
 from tierline_policies.findings import Kind
+from tierline_policies.guards import unguarded_routes
 from tierline_policies.space import Value
+from tierline_policies.spelling import misspelt_names
 from tierline_policies.surroundings import Surroundings
+from tierline_policies.usage import Usage
 
 
 @dataclass(frozen=True)
@@ -16,15 +23,29 @@ class Problem:
     where: str
     message: str
     example: dict[str, Value] | None
+    is_note: bool
+
+    @property
+    def is_fault(self) -> bool:
+        """Whether some step would fail, or miss its rule. The rest is for the author to weigh."""
+        return not self.is_note and self.kind not in ("unguarded", "unused_name")
 
     def __str__(self) -> str:
-        return f"{self.where}: {self.message}"
+        return f"{self.where}: {'note: ' * self.is_note}{self.message}"
 
 
-def check_policy(project: Project, source: PolicyFile) -> list[Problem]:
+def check_policy(
+    project: Project, source: PolicyFile, with_history: Callable[[Usage], Usage] = lambda u: u
+) -> list[Problem]:
+    """`with_history` adds the names that stored tasks have used."""
+    policy, around, usage = source.policy, surroundings(project), with_history(_usage(project))
     return [
-        Problem(found.kind, source.file.where(found.location), found.message, found.example)
-        for found in analyse(source.policy, surroundings(project))
+        Problem(f.kind, source.file.where(f.location), f.message, f.example, f.is_note)
+        for f in (
+            *analyse(policy, around),
+            *misspelt_names(policy, usage),
+            *unguarded_routes(policy, around, usage),
+        )
     ]
 
 
@@ -47,4 +68,26 @@ def surroundings(project: Project) -> Surroundings:
             for tenant in config.tenants
         },
         image_bars={name: bar for name, tier in tiers if (bar := misfit(tier, 0, True))},
+        tier_ranks={name: _rank(tier) for name, tier in tiers},
+        baseline=config.baseline,
+        learned=[name for name, tier in tiers if tier.engine == "learned"],
+        hardware=[name for name, tier in tiers if tier.is_hardware],
+    )
+
+
+def _rank(tier: Tier) -> tuple[int, float]:
+    """The CPU, then own servers, then APIs by their price."""
+    if tier.is_hardware or tier.has_workers:
+        return int(not tier.has_workers), 0
+    now = datetime.now(UTC)
+    price = tier.price_at(now) or tier.listing().price(now, 0, None)
+    return 2, float(price.output_usd_per_mtok or 0)
+
+
+def _usage(project: Project) -> Usage:
+    config, caps = project.config, project.config.budgets
+    return replace(
+        written_steps(project),
+        tenants={*config.tenants, *(cap.tenant for cap in caps if cap.tenant)} - {"*"},
+        features={*project.catalog.versions(), *(cap.feature for cap in caps if cap.feature)},
     )

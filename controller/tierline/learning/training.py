@@ -14,11 +14,11 @@ from tierline.learning.seeds import Seed
 from tierline.steps.tutor import Version
 from tierline.store.database import record
 from tierline_policies.learned import gate, head
-from tierline_policies.quality import LEARNED_MIN_CONFIDENCE
 
 _FEWEST_NEW = 5
 _FEWEST_ANSWERS = 30
 _ENOUGH_ANSWERS = 500
+_SURE = 0.6
 _MOST_BOAST = 0.1
 # Under a floor a version serves only after its trial, so frequent ones would be of no use.
 _GROWTH = 0.02
@@ -152,7 +152,7 @@ def _fit_head(
         return None
     rows: list[Any] = [{"embedding": embedding} for embedding in materials.seed_embeddings]
     model, guesses = head.fit(vectors_of(rows + [row for row, _, _ in taught]), answers, origins)
-    sure = [index for index in real if guesses.scores[index] >= LEARNED_MIN_CONFIDENCE]
+    sure = [index for index in real if guesses.scores[index] >= _SURE]
     boasts = [guesses.scores[index] - (guesses.answers[index] == answers[index]) for index in sure]
     if is_first and len(real) < _ENOUGH_ANSWERS and sure and np.mean(boasts) > _MOST_BOAST:
         return None

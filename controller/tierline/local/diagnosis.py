@@ -68,7 +68,7 @@ def _check_rules(project: Project) -> list[Finding]:
         problems = check_policy(project, project.policy_file)
     except TierlineError:
         return []  # The policy or the workflows do not load, which has been said.
-    return [Finding("policy", False, str(problem)) for problem in problems]
+    return [Finding("policy", not problem.is_fault, str(problem)) for problem in problems]
 
 
 def _check_secret(project: Project, webhook: str) -> str:

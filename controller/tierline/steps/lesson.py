@@ -51,6 +51,7 @@ class Lesson:
         self._tiers = execution.config.tiers
         self._schema = call.request.output_schema or {}
         self._tutor = execution.tutor
+        self._is_checked = call.is_checked
         self._teaches = execution.task.purpose == "serve"
         self._standing = self._tutor.standing(learner, self.setup)
         # A step's id is random and outlives a crash, so a draw from it is made only once.
@@ -128,11 +129,12 @@ class Lesson:
                 chance = 0
         return answer.model_copy(update={"confidence": chance})
 
-    def lack_of_certificate(self) -> str | None:
+    def lack_of_proof(self) -> str | None:
         """Why the cheap answer cannot be served, whatever its score."""
         certificate, example = self._standing.certificate, self._example
         if not self.setup.floor:
-            return None
+            needs_gate = self.learner.kind == "gate" and self.decision.min_confidence
+            return "its gate has not yet learned" if needs_gate and not self._model() else None
         if certificate is None:
             return "its floor is not yet certified; see `tierline policy status`"
         is_gate_changed = self.learner.kind == "gate" and self._model() is None
@@ -163,11 +165,9 @@ class Lesson:
         cheap, strong = self.learner.cheap_tier, self.setup.strong_tier
         if floor is None:
             is_untrained_gate = self.learner.kind == "gate" and self._standing.version is None
-            return (
-                decision.model_copy(update={"min_confidence": {}})
-                if is_untrained_gate
-                else decision
-            )
+            if is_untrained_gate and (self._is_checked or decision.is_judged(cheap)):
+                return decision.model_copy(update={"min_confidence": {}})
+            return decision
         changes: dict[str, Any] = {}
         chance = 1.0
         if certificate:

@@ -23,6 +23,7 @@ from tierline.steps.model_call import ModelCall, Verdict
 from tierline.steps.pricing import InputSize
 from tierline.steps.tier_call import Answered, TierCall, content_of
 from tierline_policies.decision import Decision
+from tierline_policies.quality import NEVER
 
 _CUT_SHORT = {
     "length": Verdict("it was cut off at max_output_tokens"),
@@ -181,11 +182,10 @@ class Route:
         answer = answered.answer
         passed = False if verdict.problem else verdict.check_passed
         threshold = self._decision.min_confidence.get(tier)
-        doubt = (lesson and lesson.lack_of_certificate()) or _doubt(answer.confidence, threshold)
+        doubt = (lesson and lesson.lack_of_proof()) or _doubt(answer.confidence, threshold)
         if doubt and not verdict.problem:
             verdict = replace(verdict, problem=doubt, can_be_repaired=False)
-        judge = self._decision.judge
-        needs_judge = judge is not None and judge.tier != tier
+        needs_judge = self._decision.is_judged(tier)
         outcome: StepEnd | _Rejection
         if needs_judge and not verdict.problem:
             # Settled first, so that the answer and its cost are safe while the judge thinks.
@@ -326,6 +326,8 @@ class Route:
 def _doubt(confidence: float | None, threshold: float | None) -> str | None:
     if not threshold:
         return None
+    if threshold == NEVER:
+        return "its rule has no `floor` or `min_confidence` to say which answers will do"
     if confidence is None:
         return "the tier gave no token probabilities, which min_confidence needs"
     if confidence >= threshold:

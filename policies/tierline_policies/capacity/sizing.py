@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from tierline_policies.capacity.model import SECONDS_PER_MONTH, Offer, Step
 
+_BAR_FOR_A_MOVE = 0.9
+
 
 def ceil(number: float) -> int:
     """Rounding noise must not buy an instance."""
@@ -59,10 +61,8 @@ def place(step: Step, offer: Offer) -> Placement:
             f"the p95 context of {step.p95_context_tokens:,.0f} tokens "
             f"is over its {offer.context_tokens:,.0f}"
         )
-    if offer.quality is not None and offer.quality < (step.quality_bar or 0):
-        reasons.append(
-            f"its quality of {offer.quality:.1%} is below the bar of {step.quality_bar:.1%}"
-        )
+    if offer.quality is not None and offer.quality < (bar := _quality_bar(step, offer)):
+        reasons.append(f"its quality of {offer.quality:.1%} is below the bar of {bar:.1%}")
     work_s = offer.work_s(step.input_tokens, step.output_tokens) if offer.hardware else 0
     again_usd = 0 if offer is step.api else offer.rejected_share * step.api.usd_per_call
     return Placement(
@@ -73,6 +73,15 @@ def place(step: Step, offer: Offer) -> Placement:
         instance_s_per_call=work_s / offer.slots,
         token_usd_per_call=offer.usd_per_call + again_usd,
     )
+
+
+def _quality_bar(step: Step, offer: Offer) -> float:
+    """With none set, a step still does not move to what is known to answer it badly."""
+    if step.quality_bar is not None:
+        return step.quality_bar
+    if offer.name in (step.today, step.api.name):
+        return 0
+    return min(_BAR_FOR_A_MOVE, step.api.quality or 1)
 
 
 def instances_needed(placements: Sequence[Placement], joint_peak: float | None) -> float:

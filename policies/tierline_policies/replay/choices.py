@@ -7,9 +7,10 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+from tierline_policies.facts import TierFacts
 from tierline_policies.policy import Policy, Rule
-from tierline_policies.quality import Floor
-from tierline_policies.replay.curve import FEWEST_RESULTS, NEVER, Curve, Floats, Quality
+from tierline_policies.quality import NEVER, Floor
+from tierline_policies.replay.curve import FEWEST_RESULTS, Curve, Floats, Quality
 from tierline_policies.replay.floors import cheapest_threshold
 from tierline_policies.replay.guesses import Guesses
 from tierline_policies.replay.history import PastStep, agree
@@ -58,7 +59,6 @@ class Menu:
     def todays(self) -> Choice | None:
         """None if there is too little evidence to weigh any choice."""
         rule, curve = self.rule, self.curve(self.rule)
-        # A learned tier has a threshold even where the rule gives none.
         threshold = cheapest_threshold(curve, rule.floor) if rule.floor else curve.own_threshold
         choice = self._choice(rule, threshold, curve)
         return choice and replace(choice, is_todays=True)
@@ -87,17 +87,30 @@ class Menu:
             if route != self.rule.route or not self.rule.gate:
                 kept |= {"gate": None}
             plain = self.rule.model_copy(update=kept)
-            curve = self.curve(plain)
-            # No cheap answer loses its floor. A learned tier's default threshold is only a guess.
-            if route == [self.strong] or not (self.rule.floor or curve.own_threshold):
-                yield from filter(None, [self._choice(plain, curve.own_threshold, curve)])
+            # No cheap answer loses its floor, and a learned tier serves only from a threshold.
+            is_learned = self.steps[0].facts.tiers.get(route[0], TierFacts()).is_learned
+            guarded = None if self.rule.floor or is_learned else self._guarded(plain)
+            if rule := plain if route == [self.strong] else guarded:
+                yield from filter(None, [self._choice(rule, None, self.curve(rule))])
             if len(route) == 2:
                 yield from self._with_thresholds(plain)
+
+    def _guarded(self, rule: Rule) -> Rule | None:
+        """The rule, held to steps whose cheap answer a judge or a check could reject."""
+        if rule.judge and rule.judge.tier != rule.route[0]:
+            return rule
+        if all(step.facts.checked for step in self.steps):
+            return rule.model_copy(update={"when": rule.when.model_copy(update={"checked": True})})
+        return None
 
     def _with_thresholds(self, plain: Rule) -> Iterator[Choice]:
         # Steps that may not go to the strong tier would fail until the floor is certified.
         is_barred = any(step.facts.tiers[self.strong].bar for step in self.steps)
         takes_floor = bool(self.rule.floor) or not (plain.judge or is_barred)
+        if not takes_floor:
+            if (checked := self._guarded(plain)) is None:
+                return
+            plain = checked
         floor = self.floor
         if old := self.rule.floor:
             floor = floor.model_copy(update={"confidence_level": old.confidence_level})

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierline_policies.quality import Audit, Measure
+from tierline_policies.quality import NEVER, Audit, Measure
 from tierline_policies.replay.guesses import Guesses
 from tierline_policies.replay.history import Call, PastStep, Spent, agree
 from tierline_policies.replay.plans import Plan
@@ -18,8 +18,6 @@ from tierline_policies.replay.walk import Walk, follow, score_of
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
-NEVER = 2.0
-"""A threshold that no answer reaches."""
 FEWEST_AUDITS = 10
 FEWEST_RESULTS = 30
 _THRESHOLDS = 50

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tierline_policies.quality import Floor
-from tierline_policies.replay.curve import NEVER, Curve, Quality
+from tierline_policies.quality import NEVER, Floor
+from tierline_policies.replay.curve import Curve, Quality
 from tierline_policies.replay.guesses import Guesses
 from tierline_policies.replay.history import History, PastStep, StepKey
 from tierline_policies.replay.plans import Planner

@@ -16,7 +16,7 @@ def rewritten(policy: Policy, changes: Mapping[Cell, Rule], around: Surroundings
                 names = {"step": [key.step]}
                 if len(around.workflows) > 1:
                     names["workflow"] = [key.workflow]
-                update: dict[str, object] = {"when": old.when.model_copy(update=names)}
+                update: dict[str, object] = {"when": rule.when.model_copy(update=names)}
                 if not (rule.floor or rule.gate):
                     update["compare"] = None
                 rules.append(rule.model_copy(update=update))

@@ -8,10 +8,10 @@ import numpy as np
 
 from tierline_policies.analysis import analyse
 from tierline_policies.policy import Policy
-from tierline_policies.quality import Floor
+from tierline_policies.quality import NEVER, Floor
 from tierline_policies.replay.choices import Choice, Menu
 from tierline_policies.replay.consequences import harm_of_wrong_answers, rework_usd_by_workflow
-from tierline_policies.replay.curve import NEVER, Floats
+from tierline_policies.replay.curve import Floats
 from tierline_policies.replay.floors import Cell, cells_of
 from tierline_policies.replay.guesses import Guesses
 from tierline_policies.replay.history import History

@@ -6,9 +6,10 @@ from typing import Any, Literal
 import numpy as np
 
 from tierline_policies.policy import Policy
+from tierline_policies.quality import NEVER
 from tierline_policies.replay.candidate import replay
 from tierline_policies.replay.choices import Choice
-from tierline_policies.replay.curve import FEWEST_RESULTS, NEVER, Quality
+from tierline_policies.replay.curve import FEWEST_RESULTS, Quality
 from tierline_policies.replay.floors import Cell, cells_of
 from tierline_policies.replay.guesses import Guesses
 from tierline_policies.replay.history import History
@@ -40,7 +41,7 @@ class Tuning:
 def tune(
     history: History, policy: Policy, goal: Goal, around: Surroundings, *, seed: int = 0
 ) -> Tuning:
-    """`policy` passes its check, and so does the one that comes back."""
+    """`policy` has no proved fault, and nor has the one that comes back."""
     order = np.random.default_rng(seed).permutation(len(history.tasks))
     choosing, reporting = (
         replace(history, tasks=[history.tasks[i] for i in half], whole=None, notes=())

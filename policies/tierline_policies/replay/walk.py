@@ -69,8 +69,9 @@ def score_of(step: PastStep, call: Call, plan: Plan) -> float | None:
     if (then and then.tier) != (now and now.tier):
         return None
     if then and call.score is None and call.tier not in step.decision.min_confidence:
-        # The gate had not yet learned. It then lets every answer by, and under a floor none.
-        return 0.0 if plan.rule and plan.rule.floor else 1.0
+        # The gate had not yet learned. It then leaves an answer to its check or judge, if any.
+        is_guarded = step.facts.checked or plan.decision.is_judged(call.tier)
+        return float(is_guarded and not (plan.rule and plan.rule.floor))
     was_asked = call.tier in step.decision.min_confidence or (step.rule and step.rule.floor)
     return 0.0 if call.score is None and was_asked else call.score
 
@@ -188,17 +189,18 @@ class _Walker:
         return False
 
     def _is_sure_enough(self, call: Call) -> bool | None:
-        threshold = self._plan.decision.min_confidence.get(call.tier)
-        if threshold is None:
+        if (threshold := self._threshold(call.tier)) is None:
             return True
-        if self._plan.threshold is not None:
-            threshold = self._plan.threshold
         if not 0 < threshold <= 1:
             return threshold <= 0
         if (score := score_of(self._step, call, self._plan)) is None:
             self._lack("score", call.tier)
             return None
         return score >= threshold
+
+    def _threshold(self, tier: str) -> float | None:
+        own, given = self._plan.decision.min_confidence.get(tier), self._plan.threshold
+        return own if own is None or given is None else given
 
     def _passes_the_judge(self, call: Call) -> bool | None:
         judge = self._plan.decision.judge
@@ -214,7 +216,7 @@ class _Walker:
     def _guess(self, tier: str, lack: Lack, most_calls: int) -> None:
         self._lack(lack, tier)
         judge = self._plan.decision.judge
-        if tier in self._plan.decision.min_confidence and (self._plan.threshold or 0) > 1:
+        if (self._threshold(tier) or 0) > 1:
             # Whatever it answers is rejected.
             self._pay_unknown(tier)
             return

@@ -37,12 +37,18 @@ def triage(run: Run, ticket: Ticket) -> Triage:
     facts = ""
     if ticket.order_id:
         facts = f"\nOrder {ticket.order_id} is {run.call(order_status, ticket.order_id)}."
+
+    def is_fit_to_send(draft: str) -> bool:
+        """A check catches only what it tests: add what would be wrong in your replies."""
+        offers_money = "refund" in draft.lower() and topic != "refund"
+        return len(draft.split()) >= 4 and not offers_money
+
     try:
         reply = run.ask(
             "reply",
             f"The customer wrote: {ticket.text}{facts}\nWrite a reply of one sentence.",
             system="You answer customers for a shop, briefly and politely.",
-            check=lambda text: len(text.split()) >= 4,
+            check=is_fit_to_send,
             max_output_tokens=120,
         )
     except AnswerRejected:
