@@ -18,7 +18,7 @@ from tierline.api.app import create_app
 from tierline.config.retention import Retention
 from tierline.steps.engine import EngineError, ModelAnswer, Usage
 from tierline.steps.journal import LeaseLost
-from tierline.store import disk_space, retention
+from tierline.store import deliveries, disk_space, retention
 from tierline.store.bookkeeping import fold_changes
 from tierline.store.broker_messages import submit_message
 from tierline.store.submissions import Submission, submit
@@ -177,6 +177,41 @@ def examples(language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.M | re.S)
 
 
+def queued(books):
+    return books.sql("SELECT type, content FROM tierline.deliveries ORDER BY type")
+
+
+def test_a_queued_delivery_loses_each_text_when_its_task_does(talks, client):
+    talks.configure(retention={"content": "1h", "output": "3h"})
+    plant(talks, client)
+    with_nul = json.dumps({"output": f"{MARK} \x00", "error": None})
+    talks.sql("UPDATE tierline.deliveries SET content = %s WHERE type = 'completed'", with_nul)
+    age(talks, "2 hours")
+    retention.expire(talks.database)
+    completed, failed, *questions = (row["content"] for row in queued(talks))
+    assert completed == json.loads(with_nul)
+    assert (failed["error"], failed["withheld"]) == (
+        "KeyError",
+        "the text of the error has expired",
+    )
+    assert questions == [{"withheld": "the task's content has expired"}] * 2
+    age(talks, "2 hours")
+    retention.expire(talks.database)
+    assert queued(talks)[0]["content"] == {"withheld": "the task's output has expired"}
+
+
+def test_an_output_that_goes_at_the_end_is_kept_for_a_webhooks_first_try_only(talks):
+    talks.configure(retention={"content": "task_end"})
+    start(talks, only_asks=True)
+    talks.run_queued()
+    [first] = deliveries.claim_deliveries(talks.database, "desk", 9, 25)
+    assert MARK in first["content"]["output"]
+    deliveries.postpone_delivery(talks.database, first["id"], "it answered 503", 0)
+    assert found(talks) == set()
+    [second] = deliveries.claim_deliveries(talks.database, "desk", 9, 25)
+    assert second["content"] == {"withheld": "the task's output has expired"}
+
+
 def test_erasing_a_tenant_leaves_no_trace_and_spares_the_others(talks, client):
     plant(talks, client)
     plant(talks, client, "Octavia", "other")
@@ -208,7 +243,7 @@ def test_each_part_expires_on_its_own_schedule(talks, client):
     with pytest.raises(Conflict, match=r"output is gone \(expired on .*retention.output"):
         client.task(done).result()
     assert expire_after("30 days") == {"content": 2, "strays": 2}
-    assert found(talks) == {"deliveries.content"}
+    assert found(talks) == set()
     talks.configure(webhooks={})
     assert expire_after("60 days") == {"spans": 2, "strays": 5}
     assert found(talks) == set()
@@ -227,6 +262,7 @@ def test_task_end_keeps_nothing_past_it_but_the_output_if_asked(talks, client):
     assert client.task(done).result() == MARK
     sent = "SELECT content ->> 'output' FROM tierline.deliveries WHERE type = 'completed'"
     assert talks.value(sent) == MARK
+    assert [row["type"] for row in queued(talks) if MARK in str(row)] == ["completed"]
     client.task(done).erase()
     assert talks.value(sent) is None
     assert client.task(done).get()["content_gone"]["why"] == "expired"

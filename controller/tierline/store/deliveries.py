@@ -47,8 +47,8 @@ def finish_delivery(database: Database, delivery_id: UUID) -> None:
 
 def postpone_delivery(database: Database, delivery_id: UUID, problem: str, by_s: float) -> None:
     database.rows(
-        "UPDATE tierline.deliveries SET problem = :problem, next_try_at = now() + :wait "
-        "WHERE id = :id",
+        "UPDATE tierline.deliveries d SET problem = :problem, next_try_at = now() + :wait, "
+        "content = tierline.withhold_expired(d) WHERE id = :id",
         id=delivery_id,
         problem=storable(problem),
         wait=timedelta(seconds=by_s),
