@@ -35,6 +35,17 @@ UP_BACKUP, UP_RESTORE, OWN_BACKUP, OWN_RESTORE, COMPOSE_BACKUP, COMPOSE_RESTORE 
 # Runs here what Compose would run in the container, and nothing else.
 DOCKER = 'docker() { if [[ "$*" == "compose exec -T postgres "* ]]; then "${@:5}"; fi; }\n'
 NEWEST = REVISIONS[-1]
+ERASE_AND_REVOKE = """
+    WITH revoked AS (UPDATE tierline.keys SET revoked_at = now() WHERE name = 'leaked')
+    SELECT tierline.erase_task(id, false),
+        (SELECT sum(tierline.erase_refused_messages(tenant, NULL)) FROM tierline.refused_messages)
+    FROM (SELECT id FROM tierline.tasks WHERE state = 'completed' AND input IS NOT NULL LIMIT 1) t
+"""
+WHAT_IS_GONE = """
+    SELECT (SELECT count(*) FROM tierline.tasks WHERE input IS NULL),
+           (SELECT count(revoked_at) FROM tierline.keys),
+           (SELECT count(*) FROM tierline.refused_messages WHERE message = '')
+"""
 
 
 @pytest.fixture
@@ -56,6 +67,11 @@ def shell(script, **variables):
     assert done.returncode == 0, done.stderr
 
 
+def sql(url, query):
+    with psycopg.connect(url) as connection:
+        return connection.execute(query).fetchone()
+
+
 def tierline(line, status=0, **variables):
     done = CliRunner().invoke(cli, line.split()[1:], env=variables, catch_exceptions=False)
     assert done.exit_code == status, done.output
@@ -64,8 +80,15 @@ def tierline(line, status=0, **variables):
 
 def test_a_database_passes_through_every_kind_of_backup_unchanged(shared_servers, project):
     dump, original = Path("tierline.dump"), load(shared_servers, dump_of(NEWEST))
+    sql(original, "INSERT INTO tierline.keys VALUES ('a', 'leaked', 'admin') RETURNING name")
+    shell(OWN_BACKUP.replace("tierline.dump", "older.dump"), TIERLINE_DATABASE_URL=original)
+    before = sql(original, WHAT_IS_GONE)
+    sql(original, ERASE_AND_REVOKE)
+    gone = sql(original, WHAT_IS_GONE)
+    assert all(was < now for was, now in zip(before, gone, strict=True))
     shell(OWN_BACKUP, TIERLINE_DATABASE_URL=original)
     tierline(UP_RESTORE)
+    said = tierline("tierline restore older.dump --replace")
 
     Path("half.dump").write_bytes(dump.read_bytes()[:-20_000])
     with psycopg.connect(original) as connection:
@@ -90,6 +113,8 @@ def test_a_database_passes_through_every_kind_of_backup_unchanged(shared_servers
     restored = new_database(shared_servers)
     shell(OWN_RESTORE, TIERLINE_DATABASE_URL=restored)
     assert_same_figures(restored, recorded_figures(NEWEST))
+    assert sql(restored, WHAT_IS_GONE) == gone
+    assert "Tasks erased again: 1. Keys revoked again: 1." in said
     assert Path("running.dump").stat().st_size > dump.stat().st_size * 0.9
 
 

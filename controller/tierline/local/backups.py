@@ -7,12 +7,15 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from sqlalchemy.exc import DBAPIError
+
 from tierline.config import environment
-from tierline.errors import ConfigError, Conflict, InvalidRequest
+from tierline.errors import ConfigError, Conflict, InvalidRequest, Unavailable
 from tierline.local import datadir, programs
 from tierline.local.postgres import data_major, remembered_url
 from tierline.local.servers import PrivateServers, is_private_url
 from tierline.local.state import is_running, open_private, project_lock
+from tierline.store.carry_over import carry_over
 from tierline.store.database import Database
 from tierline.store.migrate import migrate
 from tierline.store.revisions import current_revision
@@ -46,6 +49,7 @@ def restore(state_dir: Path, path: Path, say: Say, *, replace: bool) -> int:
             postgres.rows(f"CREATE DATABASE {_DRAFT}")
             try:
                 _load(state_dir, f"{server}/{_DRAFT}", path)
+                _keep_erasures(url, f"{server}/{_DRAFT}", say)
                 postgres.rows("DROP DATABASE IF EXISTS replaced (FORCE)")
                 # One transaction, so that a crash leaves one database or the other in place.
                 postgres.rows(
@@ -106,6 +110,18 @@ def _load(state_dir: Path, url: str, path: Path) -> None:
         migrate(database)
         # A dump has no statistics for the planner.
         database.rows("ANALYZE")
+
+
+def _keep_erasures(present_url: str, restored_url: str, say: Say) -> None:
+    with closing(Database(present_url)) as present, closing(Database(restored_url)) as restored:
+        try:
+            tasks, keys = carry_over(present, restored)
+        except (DBAPIError, Unavailable):
+            # Damage to the present database may be the very reason for the restore.
+            say("Cannot read what was erased or revoked since the backup; do that again.")
+            return
+    if tasks or keys:
+        say(f"Tasks erased again: {tasks:,}. Keys revoked again: {keys:,}.")
 
 
 def _count_tasks(url: str) -> int:
