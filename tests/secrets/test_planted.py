@@ -1,10 +1,12 @@
 """Plants secrets, provokes failures, and searches everything that a person could then see."""
 
+import os
 import re
 import socket
 import subprocess
 from contextlib import chdir
 from pathlib import Path
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import pytest
@@ -12,12 +14,14 @@ import yaml
 from click.testing import CliRunner
 
 from tests.engines.calls import stream
-from tests.support.cluster import KEY, Cluster, eventually
+from tests.support.cluster import KEY, Cluster, clean_environment, eventually
 from tests.support.model_server import Answer, ModelServer, Raw, last_text, refusal
 from tests.support.receiver import SECRET, Receiver
 from tests.upgrade.dumps import postgres_tool
+from tierline import Client
 from tierline.broker import Broker
 from tierline.cli.main import cli
+from tierline.config import environment
 from tierline.config.project import Project
 from tierline.dashboard.pages import SECTIONS
 from tierline.errors import ConfigError, TierlineError
@@ -188,3 +192,13 @@ def test_a_draft_never_holds_the_key_however_it_is_split(size):
     for start in range(0, len(text), size):
         write(text[start : start + size])
     assert "".join(pieces) == f"Pk P{HIDDEN}{HIDDEN} Pk7."
+
+
+def test_the_admin_key_of_tierline_up_goes_to_no_other_host(tmp_path):
+    (tmp_path / ".tierline").mkdir()
+    environment.save_settings(tmp_path / ".tierline", {environment.ADMIN_KEY: KEY})
+    with chdir(tmp_path), patch.dict(os.environ, clean_environment(), clear=True):
+        with Client("http://localhost:8420") as client:
+            assert client._http.headers["Authorization"] == f"Bearer {KEY}"
+        with pytest.raises(TierlineError, match="there is no key"):
+            Client("https://elsewhere.invalid")

@@ -6,6 +6,7 @@ import os
 import random
 import time
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any, Self
 from urllib.parse import quote
@@ -55,11 +56,10 @@ class Client:
         self._patience_s = patience
         self._warn_at_s = time.monotonic()
         self.url = (url or environment.setting(environment.URL)).rstrip("/")
-        key = key or _default_key()
         try:
             self._http = httpx2.Client(
                 base_url=self.url,
-                headers={"Authorization": f"Bearer {key}"},
+                headers={"Authorization": f"Bearer {key or _default_key(self.url)}"},
                 timeout=httpx2.Timeout(60, connect=5),
                 trust_env=environment.may_use_proxy(self.url),
             )
@@ -300,13 +300,14 @@ class TaskHandle:
         self._client._send("DELETE", f"{self._path}/content", cancel=cancel)
 
 
-def _default_key() -> str:
-    try:
-        return os.environ.get("TIERLINE_KEY") or environment.setting(environment.ADMIN_KEY)
-    except Unavailable:
-        raise ConfigError(
-            "there is no key; set TIERLINE_KEY to one from `tierline key create`"
-        ) from None
+def _default_key(url: str) -> str:
+    if key := os.environ.get("TIERLINE_KEY"):
+        return key
+    # The admin key that `tierline up` saved is for its own API, and no other host may see it.
+    if os.environ.get(environment.ADMIN_KEY) or environment.is_loopback(url):
+        with suppress(Unavailable):
+            return environment.setting(environment.ADMIN_KEY)
+    raise ConfigError("there is no key; set TIERLINE_KEY to one from `tierline key create`")
 
 
 def _given(**values: Any) -> dict[str, Any]:

@@ -62,7 +62,11 @@ def for_libpq(database_url: str) -> str:
 
 def may_use_proxy(url: str | None) -> bool:
     """A proxy named in the environment cannot reach this machine's loopback."""
-    return urlsplit(url or "").hostname not in ("127.0.0.1", "localhost", "::1")
+    return not is_loopback(url or "")
+
+
+def is_loopback(url: str) -> bool:
+    return urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
 
 
 def saved_settings(folder: Path) -> dict[str, str]:
