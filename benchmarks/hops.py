@@ -74,9 +74,9 @@ def serve_near_tier(broker_url, stop):
                 message.ack()
                 asked = message.payload[1]
                 mailbox = Mailbox(broker.redis, asked["attempt_id"])
-                mailbox.take_ticket("scripted")
+                ticket = mailbox.take_ticket("scripted")
                 started_s = time.perf_counter()
-                time.sleep(float(last_text(json.loads(asked["request"]))))
+                time.sleep(float(last_text(json.loads(ticket.request))))
                 timing = Timing(inference_ms=(time.perf_counter() - started_s) * 1000)
                 usage = Usage(input_tokens=10, output_tokens=2)
                 mailbox.send_reply(

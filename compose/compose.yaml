@@ -26,7 +26,8 @@ services:
   postgres:
     image: postgres:17
     # Each runner and each API has a pool of connections.
-    command: [postgres, -c, max_connections=200]
+    # A terse log quotes no row.
+    command: [postgres, -c, max_connections=200, -c, log_error_verbosity=terse]
     # Docker's 64 MB is too little for a report's parallel queries.
     shm_size: 256mb
     environment:
@@ -42,7 +43,8 @@ services:
 
   redis:
     image: redis:7
-    command: [redis-server, --appendonly, "yes", --requirepass, "${REDIS_PASSWORD:?set it to random hex}"]
+    # No snapshots, which would hold the prompts and drafts of their moment.
+    command: [redis-server, --appendonly, "yes", --save, "", --requirepass, "${REDIS_PASSWORD:?set it to random hex}"]
     environment:
       REDISCLI_AUTH: ${REDIS_PASSWORD:?set it to random hex}
     volumes: ["redis:/data"]

@@ -13,6 +13,7 @@ from tierline.broker import Broker
 from tierline.steps.engine import EngineError, ModelRequest
 from tierline_workers.acks import outlast_lost_acks
 from tierline_workers.engines.local import LocalEngine
+from tierline_workers.forgetting import Forgetter
 from tierline_workers.mailbox import Mailbox, Reply
 
 
@@ -49,3 +50,20 @@ def test_its_reply_is_sent_again(shared_servers):
         redis.pipeline = Mock(side_effect=[ConnectionError, redis.pipeline()])
         mailbox.send_reply(reply)
         assert mailbox.wait_for_reply(1) == reply
+
+
+@pytest.mark.parametrize("fault", ["emptied", "away"])
+def test_a_worker_that_cannot_know_what_was_erased_forgets_all(shared_servers, fault):
+    redis, model = Broker(shared_servers.broker_url).redis, Mock()
+    model.forget.side_effect = lambda gone: {"read"} - gone
+    forgetter = Forgetter(redis, model)
+    with forgetter.reading(["read"]):
+        pass
+    forgetter.forget_what_is_gone()
+    model.forget.assert_called_with(set())
+    if fault == "emptied":
+        redis.delete("tierline:warm")
+    else:
+        redis.zmscore = Mock(side_effect=ConnectionError)
+    forgetter.forget_what_is_gone()
+    model.forget.assert_called_with({"read"})

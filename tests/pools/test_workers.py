@@ -96,9 +96,9 @@ def test_waiting_texts_are_embedded_together_and_charged_no_more_than_the_time_w
     mailboxes = [Mailbox(pools.broker.redis, f"together-{n}") for n in range(len(requests))]
     pools.process("embedder").send_signal(signal.SIGSTOP)
     for number, request in enumerate(requests):
-        mailboxes[number].issue_ticket(60)
+        mailboxes[number].issue_ticket(request, 60)
         traceparent = f"00-{'1' * 32}-{'2' * 16}-01"
-        message = {"attempt_id": f"together-{number}", "request": request}
+        message = {"attempt_id": f"together-{number}"}
         pools.broker.send(GENERATE, tier_queue("learned"), **message, traceparent=traceparent)
     pools.redis.lpush(tier_queue("learned"), json.dumps({"body": "not a task"}))
     pools.process("embedder").send_signal(signal.SIGCONT)
@@ -152,7 +152,7 @@ def test_an_unloaded_worker_outlasts_lost_connections(pools):
 def test_a_worker_that_cannot_load_again_leaves_and_says_why(pools):
     eventually(lambda: not pools.weights("embedder"))
     (pools.folder / "encoder.gguf").unlink()
-    pools.broker.send(GENERATE, tier_queue("learned"), attempt_id="none", request="")
+    pools.broker.send(GENERATE, tier_queue("learned"), attempt_id="none")
     assert pools.processes["embedder"].wait(60) == 1
     assert "cannot load" in pools.log("embedder").splitlines()[-1]
     assert not pools.broker.pool("learned")

@@ -1,6 +1,8 @@
 """A real llama.cpp model in a real model worker."""
 
+import signal
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 
@@ -62,6 +64,56 @@ def test_a_prompt_that_does_not_fit_goes_to_the_next_tier(cluster, server):
     # The first is seen to be too long beforehand; only the model's own tokeniser shows the second.
     assert tiers == [["strong"], ["local", "strong"]]
     assert [last_text(request) for request in server.requests] == too_long
+
+
+def read_warm(cluster, text):
+    """The task, and the tokens of its prompt that the worker still had."""
+    task = cluster.run("classify", {"text": text})
+    return task["id"], cluster.charges(task["id"])[0]["cached_input_tokens"]
+
+
+@pytest.mark.parametrize("how", ["erased", "erased while away", "expired"])
+def test_a_worker_forgets_a_prompt_whose_content_is_gone(cluster, how):
+    secret, other = f"{how}: Zebediah " + "pays late, " * 8, f"Not {how}: " + "a lost box, " * 8
+    ids, warm = zip(*(read_warm(cluster, text) for text in (secret, other, secret)), strict=True)
+    assert warm[2] > warm[0] + 20
+    if how == "erased":
+        cluster.client.task(ids[0]).erase()
+        assert cluster.cli("erase", "--task", ids[2], "--yes").stderr == ""
+    elif how == "erased while away":
+        cluster.processes["local"].send_signal(signal.SIGSTOP)
+        try:
+            for task_id in ids[::2]:
+                cluster.client.task(task_id).erase()
+        finally:
+            cluster.processes["local"].send_signal(signal.SIGCONT)
+    else:
+        attempts = "SELECT id::text FROM tierline.attempts WHERE task_id IN (%s, %s)"
+        gone = [row["id"] for row in cluster.sql(attempts, *ids[::2])]
+        cluster.sql("SELECT tierline.drop_content(%s), tierline.drop_content(%s)", *ids[::2])
+        eventually(lambda: not any(cluster.redis.zmscore("tierline:warm", gone)))
+    assert read_warm(cluster, secret)[1] < warm[0] + 5
+    assert read_warm(cluster, other)[1] > warm[1] + 20
+
+
+def test_no_prompt_or_answer_stays_in_redis_or_its_files(cluster):
+    folder = Path(cluster.redis.config_get("dir")["dir"])
+
+    def on_disk():
+        return b"".join(file.read_bytes() for file in folder.rglob("*.aof"))
+
+    task = cluster.run("classify", {"text": "Wombat"})
+    attempt_id = cluster.value(
+        "SELECT id::text FROM tierline.attempts WHERE task_id = %s", task["id"]
+    )
+    written = on_disk().partition(attempt_id.encode())[2]
+    assert written and b"finish_reason" not in written and b"Wombat" not in written
+    # Celery encodes a message's body, but not the `kwargsrepr` in its headers.
+    assert b"kwargsrepr" in written and b"'request'" not in written
+    assert not cluster.redis.keys("tierline:re[qp]*")
+    assert cluster.cli("retention", "run", "--compact").stderr == ""
+    eventually(lambda: not cluster.redis.info()["aof_rewrite_in_progress"])
+    assert b"kwargsrepr" not in on_disk()
 
 
 def test_a_killed_model_workers_step_is_tried_again(cluster, server):

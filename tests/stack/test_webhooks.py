@@ -28,6 +28,8 @@ def test_a_tasks_end_is_sent_signed_to_those_who_listen(cluster, receiver):
     [message] = eventually(lambda: receiver.got("/all", task_id=failed["id"]))
     assert (message["type"], message["data"]["error"]) == ("failed", "ValueError: broken")
     assert not receiver.got("/inbox")
+    assert "failed with ValueError" in cluster.log("runner")
+    assert "broken" not in cluster.log("runner")
 
 
 def test_a_question_is_sent_with_its_text_only_where_its_data_may_go(cluster, receiver):

@@ -17,6 +17,7 @@ from tierline.store.bookkeeping import fold_changes, resolve_silent_tasks
 from tierline.store.canary import watch_canary
 from tierline.store.database import Database
 from tierline.store.hardware import local_today, note_workers, post_hardware
+from tierline.store.redis_erasure import revoke_warm_prompts
 from tierline.store.retention import expire
 from tierline_workers.celery_worker import repeat
 
@@ -29,6 +30,7 @@ _REST_PER_SECOND_OF_LEARNING = 2
 _COUNT_WORKERS_S = 1
 _POST_HARDWARE_S = 300
 _EXPIRE_S = 10
+_TEND_WARM_PROMPTS_S = 1
 # Between batches, so that a backlog leaves the database to the tasks most of the time.
 _EXPIRY_PAUSE_S = 0.25
 # So that calls which were running at midnight have been settled.
@@ -55,6 +57,9 @@ def keep_books(database: Database, broker: Broker, config: Config, until: thread
     def expire_content() -> None:
         expire(database, pause=lambda: until.wait(_EXPIRY_PAUSE_S))
 
+    def tend_warm_prompts() -> None:
+        revoke_warm_prompts(database, broker.redis)
+
     def judge_canary() -> None:
         while watch_canary(database) and not until.is_set():
             pass
@@ -63,6 +68,8 @@ def keep_books(database: Database, broker: Broker, config: Config, until: thread
     repeat(expire_content, _EXPIRE_S, until)
     repeat(fold, _FOLD_S, until)
     repeat(post_past_days, _POST_HARDWARE_S, until)
+    if any(tier.engine == "llama.cpp" for tier in config.tiers.values()):
+        repeat(tend_warm_prompts, _TEND_WARM_PROMPTS_S, until)
     if pools:
         repeat(count_workers, _COUNT_WORKERS_S, until)
 

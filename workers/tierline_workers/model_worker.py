@@ -18,6 +18,7 @@ from tierline_workers.celery_worker import (
 )
 from tierline_workers.cores import CoreClaim, claim_for_tier
 from tierline_workers.drafts import DraftWriter
+from tierline_workers.forgetting import Forgetter
 from tierline_workers.models.files import resolve_model
 from tierline_workers.processor import this_processor
 from tierline_workers.reserve import Reserve
@@ -30,6 +31,7 @@ from tierline_workers.watchdog import exit_unless_done
 log = logging.getLogger(__name__)
 
 _HEARTBEAT_S = 1
+_FORGET_EVERY_S = 1
 _PRESUMED_DEAD_AFTER_S = 5
 # An unloaded worker notices a request within this time.
 _TEND_EVERY_S = 0.1
@@ -77,10 +79,12 @@ def _serve(
         lapses_after_s=_PRESUMED_DEAD_AFTER_S,
     )
     seat = Seat(model, cores, reserve, tier.unload_after)
+    forgetter = Forgetter(broker.redis, model)
     server = Server(
         broker.redis,
         model,
         DraftWriter(broker.redis, project.config),
+        forgetter,
         worker_id,
         span_name=f"generate {tier.model}",
         span_attributes={"tierline.tier": tier_name, "tierline.worker": name},
@@ -119,6 +123,7 @@ def _serve(
 
     def announce() -> None:
         repeat(heartbeat, _HEARTBEAT_S, until=exited)
+        repeat(forgetter.forget_what_is_gone, _FORGET_EVERY_S, until=exited)
         log.info("tier '%s' is served by %s", tier_name, model.path.name)
 
     outlast_lost_acks()

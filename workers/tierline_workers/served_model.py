@@ -5,7 +5,7 @@ import gc
 import hashlib
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,10 +39,11 @@ class Question:
     request: ModelRequest
     timeout_s: float
     on_text: Callable[[str], None] | None = None
+    attempt_id: str | None = None
 
 
 class ServedModel:
-    """For one thread."""
+    """For one thread, but for `forget`."""
 
     def __init__(self, path: Path, tier: Tier, threads: int, *, is_shared: bool = False) -> None:
         self._is_shared = is_shared
@@ -55,6 +56,17 @@ class ServedModel:
     @property
     def is_loaded(self) -> bool:
         return self._model is not None
+
+    @property
+    def keeps_prompts(self) -> bool:
+        return self._tier.engine != "learned"
+
+    def forget(self, attempt_ids: Container[str | None]) -> set[str]:
+        """Drops these attempts' prompts and answers. Returns the attempts that are still warm."""
+        from tierline_workers.models.llama import LlamaModel
+
+        model = self._model
+        return model.forget(attempt_ids) if isinstance(model, LlamaModel) else set()
 
     def load(self, *, warm: bool = True) -> None:
         """Raises ConfigError."""
@@ -117,6 +129,7 @@ class ServedModel:
                 on_text=question.on_text,
                 sampling=sampling,
                 tenant=request.tenant,
+                attempt_id=question.attempt_id,
             )
         except EngineError as error:
             return error

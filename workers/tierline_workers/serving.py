@@ -13,6 +13,7 @@ from tierline.steps.engine import EngineError, ModelAnswer, ModelRequest
 from tierline.traces.context import context_from
 from tierline.traces.tracer import columns_of, tracer
 from tierline_workers.drafts import DraftWriter
+from tierline_workers.forgetting import Forgetter
 from tierline_workers.mailbox import Mailbox, Reply
 from tierline_workers.served_model import Question, ServedModel
 
@@ -32,6 +33,7 @@ class Server:
     redis: Redis
     model: ServedModel
     drafts: DraftWriter
+    forgetter: Forgetter
     worker_id: str
     span_name: str
     span_attributes: Mapping[str, str]
@@ -41,23 +43,25 @@ class Server:
         for message in messages:
             attempt_id, traceparent = message.get("attempt_id", ""), message.get("traceparent", "")
             mailbox = Mailbox(self.redis, attempt_id)
-            if (left_s := mailbox.take_ticket(self.worker_id)) is None:
+            if (ticket := mailbox.take_ticket(self.worker_id)) is None:
                 continue
             span = tracer.start_span(
                 self.span_name, context_from(traceparent), SpanKind.SERVER, self.span_attributes
             )
             call = _Call(attempt_id, mailbox, span, bool(traceparent))
             try:
-                request = ModelRequest.model_validate_json(message.get("request", ""))
+                request = ModelRequest.model_validate_json(ticket.request)
             except ValueError as error:
                 self._reply(call, EngineError("worker_error", one_line(error)))
                 continue
             calls.append(call)
-            questions.append(Question(request, left_s, partial(self.drafts.write, attempt_id)))
+            on_text = partial(self.drafts.write, attempt_id)
+            questions.append(Question(request, ticket.left_s, on_text, attempt_id))
         unanswered = dict(enumerate(calls))
         try:
-            for place, outcome in self.model.answer(questions):
-                self._reply(unanswered.pop(place), outcome)
+            with self.forgetter.reading([call.attempt_id for call in calls]):
+                for place, outcome in self.model.answer(questions):
+                    self._reply(unanswered.pop(place), outcome)
         except Exception as error:
             log.exception("attempt %s failed", ", ".join(call.attempt_id for call in calls))
             for call in unanswered.values():

@@ -9,7 +9,7 @@ from opentelemetry import context
 
 from tierline.broker import Broker
 from tierline.config.project import Project
-from tierline.errors import Unavailable, one_line
+from tierline.errors import Unavailable
 from tierline.steps.engine import Engine
 from tierline.steps.execution import Execution
 from tierline.steps.journal import LeaseLost, Parked, RunnerStopping
@@ -21,11 +21,14 @@ from tierline.store.policies import load_policy
 from tierline.store.tutor import PostgresTutor
 from tierline.traces.tool_spans import listen_to_users_spans
 from tierline.workflows.execute import execute
+from tierline_workers.celery_worker import repeat
 from tierline_workers.drafts import DraftWriter
 from tierline_workers.engines.local import LocalEngine
 from tierline_workers.engines.remote import RemoteEngine
 
 log = logging.getLogger(__name__)
+
+_FORGET_EVERY_S = 10
 
 
 class TaskRunner:
@@ -43,6 +46,7 @@ class TaskRunner:
         self._stopping = stopping
         self._monitor = PostgresMonitor(database, project.config, leases.runner_id)
         self._tutor = PostgresTutor(database)
+        repeat(self._tutor.forget_withdrawn_versions, _FORGET_EVERY_S, until=stopping)
         listen_to_users_spans()
         # A version never changes.
         self._policy = lru_cache(maxsize=64)(partial(load_policy, database))
@@ -89,5 +93,10 @@ class TaskRunner:
         except (LeaseLost, RunnerStopping):
             raise
         except BaseException as error:
-            log.warning("task %s failed: %s", lease.task.id, one_line(error))
+            # Its message may be a user's text, and no erasure reaches a log.
+            log.warning(
+                "task %s failed with %s; `tierline show` says why",
+                lease.task.id,
+                type(error).__name__,
+            )
             journal.fail(error)

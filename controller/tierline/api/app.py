@@ -31,9 +31,9 @@ from tierline.metrics.scrape import CONTENT_TYPE, Scraper
 from tierline.store import broker_messages, erasure, signals, submissions, task_control, tasks
 from tierline.store.backlog import Backlog
 from tierline.store.database import Database
-from tierline.store.draft_erasure import erase_drafts
 from tierline.store.keys import Keyring
 from tierline.store.outcomes import OutcomeRecord, record_outcome
+from tierline.store.redis_erasure import erase_copies
 from tierline.store.task_control import RetryOptions
 from tierline.store.tenancy import require_allowed_budget, require_own_question, require_own_task
 from tierline.validation import Strict
@@ -148,7 +148,7 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
         scope = erasure.task_scope(database, own_id)
         task_control.cancel_task(database, own_id)
         # Its content may expire while a call is still in flight.
-        after.add_task(erase_drafts, database, scope, lambda: broker)
+        after.add_task(erase_copies, database, scope, lambda: broker)
         return reply({"id": task_id, "state": "cancelled"})
 
     @app.post("/v1/tasks/{task_id}/retry", status_code=202)
@@ -164,7 +164,7 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
 
     def erased(scope: erasure.Scope, cancel: bool) -> Response:
         done = erasure.erase(database, scope, cancel=cancel)
-        erase_drafts(database, scope, lambda: broker)
+        erase_copies(database, scope, lambda: broker)
         return reply(vars(done))
 
     @app.delete("/v1/tasks/{task_id}/content")

@@ -27,8 +27,8 @@ def erase(
     from tierline.cli.display import harmless
     from tierline.config import environment
     from tierline.store import erasure as store
-    from tierline.store.draft_erasure import erase_drafts
     from tierline.store.migrate import open_database
+    from tierline.store.redis_erasure import erase_copies
     from tierline.store.tasks import parse_task_id
     from tierline.wire import to_json
 
@@ -58,7 +58,7 @@ def erase(
         what = harmless(f"{_amount(*amount)} of tenant {scope.tenant}")
         click.confirm(f"Erase the content of {what}? It cannot be undone.", abort=True, err=True)
     erasure = store.erase(database, scope, cancel=cancel)
-    erase_drafts(database, scope, lambda: Broker(environment.setting(environment.BROKER_URL)))
+    erase_copies(database, scope, lambda: Broker(environment.setting(environment.BROKER_URL)))
     if as_json:
         click.echo(to_json(vars(erasure), indent=2))
     else:
@@ -98,10 +98,13 @@ def run(compact: bool, as_json: bool) -> None:
     """Expire what is due, and free its space. Runners do the same in the background."""
     from rich.filesize import decimal
 
+    from tierline.broker import Broker
+    from tierline.config import environment
     from tierline.config.project import Project
     from tierline.store import disk_space
     from tierline.store import retention as store
     from tierline.store.migrate import open_database
+    from tierline.store.redis_erasure import compact_redis
     from tierline.store.startup import is_deployed
     from tierline.wire import to_json
 
@@ -114,6 +117,8 @@ def run(compact: bool, as_json: bool) -> None:
     before_bytes = disk_space.size_bytes(database)
     expired = store.expire(database)
     (disk_space.compact if compact else disk_space.vacuum)(database)
+    if compact:
+        compact_redis(lambda: Broker(environment.setting(environment.BROKER_URL)))
     after_bytes = disk_space.size_bytes(database)
     if as_json:
         counts = {name: expired[name] for name in (*store.PARTS, "strays")}

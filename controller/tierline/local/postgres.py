@@ -23,6 +23,8 @@ _SETTINGS = {
     "max_connections": "200",
     "fsync": "on",
     "timezone": "UTC",
+    # An error's DETAIL and CONTEXT quote rows, and no erasure reaches a log.
+    "log_error_verbosity": "terse",
 }
 _PID_FILE_STATUS_LINE = 7
 

@@ -123,6 +123,17 @@ class PostgresTutor(Tutor):
                 tier=tier_fingerprint,
             )
 
+    def forget_withdrawn_versions(self) -> None:
+        """A version holds its examples' embeddings, and is withdrawn when one of them is erased."""
+        if self._versions:
+            with self._loading:
+                kept = self._database.rows(
+                    "SELECT id FROM tierline.learned_versions "
+                    "WHERE id = ANY (:ids) AND weights IS NOT NULL",
+                    ids=list(self._versions),
+                )
+                self._versions = {row["id"]: self._versions[row["id"]] for row in kept}
+
     def _version(self, version_id: int) -> Version | None:
         if version := self._versions.get(version_id):
             return version
@@ -130,7 +141,6 @@ class PostgresTutor(Tutor):
             version = self._versions.get(version_id) or load_version(self._database, version_id)
             if version is None:
                 return None
-            # What no step asks for any more may hold erased content.
             in_use = {row["version_id"] for _, row in list(self._standings.values())}
             kept = {key: other for key, other in self._versions.items() if key in in_use}
             while kept and sum(v.size_bytes for v in kept.values()) > _MOST_BYTES_IN_MEMORY:

@@ -61,7 +61,7 @@ class LocalEngine:
     def _exchange(self, request: str, attempt_id: str, timeout_s: float, wait: "_Wait") -> Reply:
         pool = self._live_pool(wait)
         mailbox = Mailbox(self._broker.redis, attempt_id)
-        mailbox.issue_ticket(timeout_s)
+        mailbox.issue_ticket(request, timeout_s)
         sent_to: frozenset[str] | None = None
         try:
             while True:
@@ -71,7 +71,6 @@ class LocalEngine:
                         GENERATE,
                         tier_queue(self._tier_name),
                         attempt_id=attempt_id,
-                        request=request,
                         **current_headers(),
                     )
                     wait.note_queued()

@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +18,7 @@ from tierline_workers.models.prefixes import Prefix, PrefixStore, Text
 DEFAULT_CONTEXT_TOKENS = 8192
 # A deadline is checked between batches, so a batch must not take long on a CPU.
 BATCH_TOKENS = 256
+_NO_TEXT = Text(np.empty(0, dtype=np.int32))
 
 
 class Context:
@@ -71,23 +72,38 @@ class Context:
             llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
         )
         self.tokens: list[int] = []
-        self._prompt = Text(np.empty(0, dtype=np.int32))
+        self._prompt = _NO_TEXT
         """The latest. `tokens` belong to its tenant."""
         self._store = PrefixStore(budget_tokens=context_tokens)
 
     def close(self) -> None:
         self._store.clear()
+        self.tokens, self._prompt = [], _NO_TEXT
         self._free()
 
+    def forget(self, attempt_ids: Container[str | None]) -> set[str]:
+        """Drops all that these attempts brought. Returns those of which something is left."""
+        if self._prompt.attempt_id in attempt_ids:
+            llama_cpp.llama_memory_clear(self._memory, True)
+            self.tokens, self._prompt = [], _NO_TEXT
+        left = self._store.forget(attempt_ids) | {self._prompt.attempt_id}
+        return {attempt_id for attempt_id in left if attempt_id}
+
     def reuse(
-        self, prompt: list[int], *, tenant: str | None = None, instruction_tokens: int = 0
+        self,
+        prompt: list[int],
+        *,
+        tenant: str | None = None,
+        instruction_tokens: int = 0,
+        attempt_id: str | None = None,
     ) -> int:
         """Leave in the cache the longest start of `prompt` known to `tenant`; return its length."""
         if not self.can_step_back:
             self._truncate(0)
+            self._prompt = replace(_NO_TEXT, attempt_id=attempt_id)
             return 0
         # The last token is always read again, for its logits.
-        wanted = Text(np.array(prompt[:-1], dtype=np.int32), tenant, instruction_tokens)
+        wanted = Text(np.array(prompt[:-1], dtype=np.int32), tenant, instruction_tokens, attempt_id)
         live = replace(self._prompt, tokens=np.array(self.tokens, dtype=np.int32))
         shared = wanted.shared_with(live)
         # Found before saving, which may evict it.

@@ -3,7 +3,7 @@
 import codecs
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -113,6 +113,11 @@ class LlamaModel:
             self._is_closed = True
             self._context.close()
 
+    def forget(self, attempt_ids: Container[str | None]) -> set[str]:
+        """Drop these attempts' prompts and answers. Returns the attempts that are still warm."""
+        with self._lock:
+            return set() if self._is_closed else self._context.forget(attempt_ids)
+
     @property
     def context_tokens(self) -> int:
         return self._context.size_tokens
@@ -125,6 +130,7 @@ class LlamaModel:
         on_text: Callable[[str], None] | None = None,
         sampling: SamplingParams | None = None,
         tenant: str | None = None,
+        attempt_id: str | None = None,
     ) -> ModelAnswer:
         """Raises EngineError.
 
@@ -159,7 +165,7 @@ class LlamaModel:
                 drafter = self._drafter(sampler, prompt, tenant)
                 draft = self._draft(drafter, request.max_output_tokens)
                 draft = [] if drafter.ends_reply else draft
-                draft = self._read_prompt(generation, tokens, draft, tenant)
+                draft = self._read_prompt(generation, tokens, draft, tenant, attempt_id)
                 finished = self._write_reply(
                     generation, sampler, drafter, draft, request.max_output_tokens
                 )
@@ -193,12 +199,17 @@ class LlamaModel:
         return draft if drafter.ends_reply or self._context.can_step_back else []
 
     def _read_prompt(
-        self, generation: _Generation, tokens: list[int], draft: list[int], tenant: str | None
+        self,
+        generation: _Generation,
+        tokens: list[int],
+        draft: list[int],
+        tenant: str | None,
+        attempt_id: str | None,
     ) -> list[int]:
         """Returns as `_read` does."""
         instruction_tokens = self._vocabulary.count_instructions(generation.prompt.turns, tokens)
         generation.input_tokens = generation.cached_tokens = self._context.reuse(
-            tokens, tenant=tenant, instruction_tokens=instruction_tokens
+            tokens, tenant=tenant, instruction_tokens=instruction_tokens, attempt_id=attempt_id
         )
         try:
             draft = self._read(generation, tokens[generation.cached_tokens :], draft)

@@ -6,7 +6,7 @@ recent ones, whose tokens are remembered long after their states are gone.
 
 import mmap
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -38,6 +38,8 @@ class Text:
     tenant: str | None = None
     instruction_tokens: int = 0
     """How many come before the first word of the user."""
+    attempt_id: str | None = None
+    """The call that brought them, by which they are forgotten."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -83,6 +85,13 @@ class PrefixStore:
         self.prefixes.clear()
         self._recent.clear()
         self._went_on.clear()
+
+    def forget(self, attempt_ids: Container[str | None]) -> set[str | None]:
+        """Returns the attempts of which something is left."""
+        self.prefixes = [p for p in self.prefixes if p.text.attempt_id not in attempt_ids]
+        recent = [text for text in self._recent if text.attempt_id not in attempt_ids]
+        self._recent = deque(recent, maxlen=_RECENT_PROMPTS)
+        return {text.attempt_id for text in (*recent, *(p.text for p in self.prefixes))}
 
     def note(self, prompt: Text) -> None:
         """Call for each prompt, once the state that it replaces has been dealt with."""

@@ -9,8 +9,8 @@ from tierline.dashboard.pages.product.typed_form import checked, read_label
 from tierline.errors import InvalidRequest
 from tierline.steps.payloads import fingerprint
 from tierline.store import erasure, task_control
-from tierline.store.draft_erasure import erase_drafts
 from tierline.store.outcomes import OutcomeRecord, record_outcome
+from tierline.store.redis_erasure import erase_copies
 from tierline.store.task_records import find_step_to_label
 from tierline.store.tenancy import require_allowed_budget, require_own_task
 
@@ -22,7 +22,7 @@ def own_task_id(visit: Visit) -> UUID:
 def _cancel(visit: Visit) -> str:
     scope = erasure.task_scope(visit.database, task_id := own_task_id(visit))
     task_control.cancel_task(visit.database, task_id)
-    erase_drafts(visit.database, scope, lambda: visit.broker)
+    erase_copies(visit.database, scope, lambda: visit.broker)
     return "Cancelled. A call in flight finishes, and is charged."
 
 
