@@ -243,6 +243,13 @@ def test_the_flag_overrules_the_guess(batch):
     assert len(file.notes[0]) < 200
 
 
+def test_a_total_is_not_a_task(batch):
+    file = batch("text,amount\nHi,1.50\nTotal,1.50\n")
+    assert (len(inputs(file)), file.notes) == (1, ["Skipped line 3, which is a total."])
+    assert len(inputs(batch("text,order_id\nHi,A\nTotal,B\n"))) == 2
+    assert len(inputs(batch("text\nHi\nTotal\n"))) == 2
+
+
 def test_in_a_file_of_one_column_separators_are_text(batch):
     lines = ["a, b", "c; d", "e | f", "g\th"]
     assert [i["text"] for i in inputs(batch("\n".join(["text", *lines])))] == lines

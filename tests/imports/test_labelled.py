@@ -1,4 +1,8 @@
+import json
+
 from tests.support.school import School
+from tierline.config.project import Project
+from tierline.learning.seeds import read_examples
 
 RULES = [{"route": ["learned", "frontier"], "floor": {"min_accuracy": 0.9}}]
 
@@ -17,3 +21,13 @@ def test_a_complaint_mends_a_complaint_and_leaves_evidence_alone(shared_servers,
         labels_after("complaint", "b,first")
         assert labels_after("complaint", "a,second", "b,second") == ["first", "second"]
         assert labels_after("sample", "a,third") == ["third", "second"]
+
+
+def test_a_configs_examples_name_their_encoding(tmp_path, caplog):
+    (tmp_path / "in.csv").write_bytes("text,label\nGdzie jest przesyłka?,a\n".encode("cp1250"))
+    examples = {"guessed": "in.csv", "given": {"file": "in.csv", "encoding": "cp1252"}}
+    (tmp_path / "tierline.yaml").write_text(json.dumps({"learning": {"examples": examples}}))
+    texts = [read_examples(Project(tmp_path), key)[0].text for key in examples]
+    assert texts == ["Gdzie jest przesyłka?", "Gdzie jest przesy³ka?"]
+    assert "cp1250, and line 2 reads 'Gdzie jest przesyłka?,a'" in caplog.text
+    assert "give `encoding: NAME`" in caplog.text

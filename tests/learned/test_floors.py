@@ -8,6 +8,7 @@ import pytest
 from tests.learned.tickets import TOPICS, teach, topic_of
 from tierline.learning.examples import evidence_from
 from tierline.steps.tutor import Setup
+from tierline.store.submissions import Submission, submit
 from tierline_policies.floors.evidence import known_results
 from tierline_policies.quality import Floor
 
@@ -315,7 +316,12 @@ def test_a_verdict_on_the_cheap_answer_says_nothing_of_a_strong_one_that_differs
 
 def test_a_misnamed_label_and_a_barred_strong_tier_are_pointed_out(open_school, tickets):
     school = open_school(ACCURACY, residency={"pii": ["onprem"]})
-    school.outcome(school.ask(tickets.make())[0], step="clasify", label="login", source="census")
+    # Before any task has run there is no name to hold it against.
+    task = submit(
+        school.database, school.project, Submission(workflow="sort", input=tickets.make())
+    )
+    school.outcome(task.id, step="clasify", label="login", source="census")
+    school.run_queued()
     assert "labels for 'clasify' are not used" in school.cli("policy", "status").stdout
     assert "pii" in school.cli("policy", "check").stdout
 

@@ -9,7 +9,7 @@ from typing import Any
 from tierline.batches.cells import FieldType, resolve
 from tierline.batches.dates import DateOrder
 from tierline.batches.numbers import DecimalMark
-from tierline.batches.rows import BadFile, Row, check_cell, plain_name
+from tierline.batches.rows import BadFile, Row, check_cell, is_total, plain_name
 from tierline.batches.source import read_source
 from tierline.batches.spelling import Spelling
 from tierline.batches.table import Table
@@ -61,6 +61,8 @@ class BatchFile:
         self.notes += source.notes
         try:
             table = source.table
+            if table and len(table.rows) > 1 and _is_sums(table.rows[-1]):
+                self.notes.append(f"Skipped line {table.rows.pop().line}, which is a total.")
             entries = self._read_table(table) if table else self._read_json(source.rows)
         except BadFile as error:
             raise InvalidRequest(f"{self.path}:{error.line}: {error}") from None
@@ -157,6 +159,12 @@ class BatchFile:
                     raise ValueError(f"'{column}' is empty; fill it in")
                 shaped[name] = None
         return shaped
+
+
+def _is_sums(row: Row) -> bool:
+    """A task's own text may be the word, so the other cells must be figures."""
+    cells = [cell for cell in (row.value or {}).values() if cell.strip()]
+    return len(cells) > 1 and is_total(cells[0]) and not any(map(str.isalpha, "".join(cells[1:])))
 
 
 def _option_in(fields: Any, column: str) -> str:

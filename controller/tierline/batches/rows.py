@@ -26,6 +26,10 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).casefold()
 
 
+def is_total(cell: str) -> bool:
+    return bool(re.fullmatch(r"(grand )?totals?:?", cell.strip(), re.IGNORECASE))
+
+
 class ExactNumber(str):
     """A number that its file stored as one, so that its decimal mark is not in doubt."""
 

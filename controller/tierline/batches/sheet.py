@@ -12,7 +12,7 @@ from typing import Any, Literal
 from tierline.batches.dates import DateOrder
 from tierline.batches.json_rows import json_or_text
 from tierline.batches.numbers import DecimalMark, bare_amount
-from tierline.batches.rows import ExactNumber, Row, check_cell, plain_name
+from tierline.batches.rows import ExactNumber, Row, check_cell, is_total, plain_name
 from tierline.batches.source import Source, read_source
 from tierline.batches.spelling import Spelling
 from tierline.errors import InvalidRequest
@@ -20,7 +20,6 @@ from tierline.errors import InvalidRequest
 Kind = Literal["text", "number", "money", "moment", "day", "month", "json"]
 
 _NUMBER = re.compile(r"-?\d{0,30}\.?\d{1,40}(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
-_TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 # What databases and data frames write for no value. In a text column it may be meant.
 _NO_VALUE = ("", "null", "none", "n/a", "na", "\\n", "-")
 
@@ -198,7 +197,7 @@ def _with_plain_names(row: Row) -> Row:
 
 def _is_total(record: Row) -> bool:
     cells = (_as_cell(value).strip() for value in (record.value or {}).values())
-    return bool(_TOTAL.fullmatch(next(filter(None, cells), "")))
+    return is_total(next(filter(None, cells), ""))
 
 
 def _as_cell(value: Any) -> str:
