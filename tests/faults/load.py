@@ -55,7 +55,7 @@ class Load:
             self._insist(partial(act, key))
 
     def _signal(self, key, client):
-        client.task(self.accepted[key]["id"]).signal("go", key)
+        client.task(self.accepted[key]["id"]).signal("go", key, id=key)
 
     def _cancel(self, key, client):
         self.accepted[key]["may_be_cancelled"] = True

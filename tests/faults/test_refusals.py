@@ -30,7 +30,7 @@ def test_a_value_past_a_limit_of_postgres_is_no_outage(books):
 @pytest.mark.parametrize(("limit", "most"), [("_MOST_UNTAKEN", 2), ("_MOST_UNTAKEN_BYTES", 25)])
 def test_signals_that_nothing_waits_for_are_limited(books, monkeypatch, limit, most):
     def send(name, value):
-        body = signals.SignalBody(value=value)
+        body = signals.SignalBody(value=value, id=value)
         return signals.send_signal(books.database, task_id, name, body).recorded
 
     monkeypatch.setattr(signals, limit, most)

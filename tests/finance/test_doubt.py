@@ -11,7 +11,7 @@ from tests.support import fee_flows
 from tests.support.books import Books, api_tier, ask
 from tests.support.model_server import PRICE
 from tierline.steps.engine import EngineError, ModelAnswer
-from tierline.steps.journal import MoneyHeld
+from tierline.steps.journal import Charge, MoneyHeld
 from tierline.store.bookkeeping import fold_changes
 from tierline.store.change_log import list_changes
 from tierline.store.invariants import check_invariants
@@ -35,6 +35,7 @@ def books(shared_servers, tmp_path_factory):
     folder = tmp_path_factory.mktemp("books")
     flows = ["tests.support.books", "tests.support.fee_flows"]
     with Books(shared_servers, folder, RULES, budgets=caps, tiers=tiers, workflows=flows) as books:
+        books.sql("SET jit = off")
         yield books
         assert [each for each in check_invariants(books.database, 600) if not each.ok] == []
 
@@ -79,6 +80,13 @@ def test_a_server_that_gives_no_usage_cannot_pass_a_cap(books):
         task_id = books.run(*steps, **limit)
         assert error_of(books, task_id).startswith("BudgetExceeded")
         assert len(doubts_of(books, task_id)) == 2
+
+
+def test_an_estimate_from_the_servers_own_counts_keeps_no_hold(books, monkeypatch):
+    metered = Charge("model", "estimated", Decimal("0.001"), is_metered=True)
+    monkeypatch.setattr("tierline.steps.pricing.charge_for", lambda *_, **__: metered)
+    task_id = books.run(ask("long", (4000, 10)), budget_usd=1)
+    assert read_task(books.database, task_id)["budget_remaining_usd"] == Decimal("0.999")
 
 
 def figures(books, tenant):

@@ -40,8 +40,8 @@ def test_a_parked_task_holds_no_thread_and_outlasts_its_runner(cluster):
     assert times["controller_ms"] >= 0
 
 
-def test_signals_that_come_early_twice_or_out_of_turn_count_once(cluster):
-    handle = cluster.client.submit("converse", {"n": 3, "gate": "early"})
+def test_signals_that_come_early_twice_or_out_of_turn_count_once_by_their_id(cluster):
+    handle = cluster.client.submit("converse", {"n": 4, "gate": "early"})
     path = f"/v1/tasks/{handle.id}/signals"
     sent = [
         ("other", {"value": 1}),
@@ -53,9 +53,9 @@ def test_signals_that_come_early_twice_or_out_of_turn_count_once(cluster):
         ("reply", {"value": {"text": "one"}, "id": "m3"}),
     ]
     statuses = [cluster.http.post(f"{path}/{name}", json=body).status_code for name, body in sent]
-    assert statuses == [202, 202, 200, 202, 202, 200, 202]
+    assert statuses == [202, 202, 200, 202, 202, 202, 202]
     cluster.write("early.open", "")
-    assert handle.result(60) == ["one", "two", "one"]
+    assert handle.result(60) == ["one", "two", "two", "one"]
     shown = cluster.cli("show", handle.id).stdout
     assert "other is not taken" in shown
     assert "reply was rejected" in shown
@@ -79,9 +79,9 @@ def test_a_wrong_value_is_refused_and_the_task_waits_on(cluster):
     # Only the model's own validator can see this one.
     handle.signal("reply", {"text": "spam"})
     assert "that is spam" in eventually(lambda: handle.get()["signals"][0]["rejection"])
-    handle.signal("reply", {"text": "nul \x00"})
+    handle.signal("reply", {"text": "nul \x00"}, id="last")
     assert handle.result(60) == ["nul \x00"]
-    assert not handle.signal("reply", {"text": "nul \x00"})
+    assert not handle.signal("reply", {"text": "nul \x00"}, id="last")
     with pytest.raises(Conflict, match="has completed"):
         handle.signal("reply", {"text": "Too late."})
     with pytest.raises(NotFound):

@@ -21,7 +21,7 @@ _minutes_option = click.option(
 @click.argument("value", required=False)
 @_text_option
 @_minutes_option
-@click.option("--id", "signal_id", help="Counts the signal once.  [default: its value]")
+@click.option("--id", "signal_id", help="Counts the signal once, however often it is sent.")
 def signal(
     task_id: str,
     name: str,
@@ -40,7 +40,7 @@ def signal(
         is_new = handle.signal(name, _read(value, text), id=signal_id, human_minutes=minutes)
         task = handle.get(steps=False)
     state = f"waiting for {task['waiting_for']}" if task["state"] == "waiting" else task["state"]
-    repeat = "Already sent; to send the same value again, give a new --id."
+    repeat = "Already sent under that --id."
     click.echo(harmless(f"Sent. The task is {state}.") if is_new else repeat)
 
 

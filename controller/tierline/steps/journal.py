@@ -145,6 +145,8 @@ class Step:
     prompt_fingerprint: str | None = None
     facts: Facts | None = None
     decision: Decision | None = None
+    usual_minutes: Decimal | None = None
+    """What a question is charged if its answer gives none."""
 
 
 @dataclass(frozen=True)
@@ -157,6 +159,8 @@ class Charge:
     busy_ms: Decimal | None = None
     doubt: str | None = None
     """Why it is an estimate."""
+    is_metered: bool = False
+    """The server's own final counts are behind it, so caps count an estimate at its cost."""
 
 
 @dataclass(frozen=True)
@@ -216,13 +220,10 @@ class Settlement:
 class Signal:
     id: int
     value: Any
-    human_minutes: Decimal | None = None
 
 
 @dataclass(frozen=True)
 class PersonsWork:
-    minutes: Decimal | None
-    is_estimate: bool
     is_rework: bool
     draft_step_id: UUID | None = None
 

@@ -63,7 +63,8 @@ def run_wait_step(
     if end is None:
         takes_draft = bool(question and question.sets_type)
         request |= {"schema": output.json_schema(), "takes_draft": takes_draft}
-        step = Step(recorded.id, place, kind, recorded.fingerprint, request)
+        minutes = question.usual_minutes if question else None
+        step = Step(recorded.id, place, kind, recorded.fingerprint, request, usual_minutes=minutes)
         if case := case_of(execution.task):
             end = _from_case(case, step, read, timeout_s)
             execution.journal.end_step(step, end)
@@ -118,10 +119,8 @@ def _next_signal(
             work = None
             if question:
                 is_rework = _is_edit(step.request["draft"], value, read)
-                is_estimate = news.human_minutes is None
-                minutes = question.usual_minutes if is_estimate else news.human_minutes
                 source = execution.sources.of(step.request["draft"], step.place.scope)
-                work = PersonsWork(minutes, is_estimate, is_rework, source)
+                work = PersonsWork(is_rework, source)
             if journal.take_signal(step, replace(news, value=kept), work):
                 return StepEnd(result={"value": kept})
     if news is None:

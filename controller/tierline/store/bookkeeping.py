@@ -18,6 +18,11 @@ def adopt_prices(database: Database, config: Config) -> None:
     """Tell SQL the time zone and the prices that the finance relations use."""
     _adopt_timezone(database, config.timezone)
     adopt_machines(database, config)
+    rates = [
+        {"from": rate.first_day, "usd_per_hour": rate.usd_per_hour}
+        for rate in config.human_usd_per_hour or []
+    ]
+    database.rows("UPDATE tierline.settings SET human_rates = :rates", rates=record(rates))
     price_unpriced_minutes(database, config)
     database.rows(
         """

@@ -57,6 +57,10 @@ _UNHEARD_ENDINGS = {
     "connection_lost": "the connection broke, and the call may have been billed in full",
     "timeout": "the call timed out, and may have been billed in full",
 }
+_TOKEN_COUNTS = (
+    *("input_tokens", "cached_input_tokens", "cache_write_tokens"),
+    *("output_tokens", "reasoning_tokens"),
+)
 _LOST = "the runner was lost before the answer came"
 _NO_FEE = "the tool called a model, and has no fee"
 
@@ -260,28 +264,16 @@ class PostgresJournal:
         if news["status"] == "fenced":
             raise LeaseLost
         if news["status"] == "signal":
-            minutes = news["human_minutes"]
-            return Signal(news["id"], news["value"], minutes and Decimal(minutes))
+            return Signal(news["id"], news["value"])
         return StepEnd() if news["status"] == "timed_out" else None
 
     def take_signal(self, step: Step, signal: Signal, work: PersonsWork | None) -> bool:
-        charge = None
-        if work:
-            cost_usd, price = self._config.human_charge(work.minutes)
-            basis = "estimated" if work.is_estimate else "computed"
-            charge = {
-                "basis": "unpriced" if cost_usd is None else basis,
-                "cost_usd": cost_usd,
-                "price": price,
-                "is_rework": work.is_rework,
-                "draft_step_id": work.draft_step_id,
-            }
         status = self._write(
             "take_signal",
             step_id=step.id,
             signal_id=signal.id,
             result=payload({"value": signal.value}),
-            work=record(charge),
+            work=record(work and vars(work)),
         )
         if status == "fenced":
             raise LeaseLost
@@ -350,6 +342,7 @@ def _step_columns(step: Step) -> Jsonb | None:
             "kind": step.kind,
             "fingerprint": step.fingerprint,
             "prompt_fingerprint": step.prompt_fingerprint,
+            "usual_minutes": step.usual_minutes,
             "facts": step.facts and step.facts.model_dump(exclude_defaults=True),
             "decision": step.decision and step.decision.model_dump(exclude_defaults=True),
         }
@@ -365,4 +358,5 @@ def _as_lost(charge: Charge | None, attempt: Attempt, doubt: str) -> Charge | No
 def _charge_columns(charge: Charge | None) -> dict[str, Any] | None:
     if charge is None:
         return None
-    return vars(charge) | {"usage": None} | (vars(charge.usage) if charge.usage else {})
+    tokens = {name: getattr(charge.usage, name) for name in _TOKEN_COUNTS if charge.usage}
+    return vars(charge) | {"usage": None} | tokens

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from typing import Any
-from uuid import UUID
+from uuid import UUID, uuid4
 
 from pydantic import Field
 
@@ -19,6 +19,7 @@ _MOST_UNTAKEN_BYTES = 64 * 2**20
 
 class Approval(Strict):
     human_minutes: Minutes | None = None
+    id: Name | int | None = Field(default=None, description="The same id again is a repeat.")
 
 
 class Answer(Approval):
@@ -26,7 +27,7 @@ class Answer(Approval):
 
 
 class SignalBody(Answer):
-    id: Name | int | None = None
+    pass
 
 
 class QuestionFilter(Strict):
@@ -56,7 +57,7 @@ def send_signal(database: Database, task_id: UUID, name: str, body: SignalBody) 
         task_id=task_id,
         name=name,
     )
-    once_key = None if body.id is None else f"id:{body.id}"
+    once_key = str(uuid4()) if body.id is None else f"id:{body.id}"
     signal = {"name": name, "once_key": once_key}
     return _send(database, task_id, signal, body, [wait["request"] for wait in waits])
 
@@ -72,7 +73,7 @@ def answer_question(database: Database, question_id: str, answer: Approval) -> S
         draft = step["request"]["draft"]
         if draft is None or _misfit(draft, step["request"]):
             raise InvalidRequest(f"'{step['path']}' asks for more than approval; give a value")
-        answer = Answer(value=draft, human_minutes=answer.human_minutes)
+        answer = Answer(value=draft, **dict(answer))
     signal = {"name": step["path"], "for_step_id": step["id"]}
     return _send(database, step["task_id"], signal, answer, [step["request"]])
 
@@ -92,26 +93,32 @@ def _send(
     except ValueError as error:
         raise InvalidRequest(f"the value is not valid JSON ({error}); mend it") from None
     problems = [_misfit(value, request) for request in requests]
-    if problems and all(problems):
-        raise InvalidRequest(f"the value does not fit '{signal['name']}': {problems[0]}")
-    once_key = signal.get("once_key") or fingerprint([value, signal.get("for_step_id")])
-    if not requests:
+    problem = problems[0] if problems and all(problems) else None
+    # A question takes one answer, so the same one again is a repeat unless its id says otherwise.
+    ids = [] if answer.id is None else [answer.id]
+    once_key = signal.get("once_key") or fingerprint([value, signal.get("for_step_id"), *ids])
+    if not requests or (problem and answer.human_minutes):
         _require_room(database, task_id, signal["name"], once_key, len(json.dumps(value)))
+    given = {"once_key": once_key, "human_minutes": answer.human_minutes, "rejection": problem}
     sent = database.call(
         "send_signal",
         task_id=task_id,
-        signal=record(signal | {"once_key": once_key, "human_minutes": answer.human_minutes}),
-        value=payload(value),
+        signal=record(signal | given),
+        value=payload(None if problem else value),
     )
     if sent is None:
         raise no_such_task(task_id)
+    charged = " (the minutes are charged all the same)" if answer.human_minutes else ""
+    if sent["status"] == "misfit":
+        once = " (its minutes are charged, and count once if sent again)" if charged else ""
+        raise InvalidRequest(f"the value does not fit '{signal['name']}'{once}: {problem}")
     if sent["status"] == "closed" and sent["state"] == "completed":
         raise Conflict(
-            f"task {task_id} has completed, so nothing waits for this; submit a new task"
+            f"task {task_id} has completed, so nothing waits for this{charged}; submit a new task"
         )
     if sent["status"] == "closed":
         raise Conflict(
-            "that question has been answered, has expired, or its task has ended; "
+            f"that question has been answered, has expired, or its task has ended{charged}; "
             f"see `tierline show {task_id}`"
         )
     return SignalReceipt(task_id, sent["state"], recorded=sent["status"] == "recorded")

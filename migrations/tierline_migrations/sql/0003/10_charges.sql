@@ -58,7 +58,8 @@ BEGIN
     END IF;
     cost_usd := trim_scale(coalesce(charge.cost_usd, 0));
     IF charge.kind IN ('model', 'tool') THEN
-        charge.capped_usd := CASE WHEN charge.basis IN ('estimated', 'unpriced')
+        charge.capped_usd := CASE
+            WHEN charge.basis IN ('estimated', 'unpriced') AND (p_charge -> 'is_metered')::boolean IS NOT TRUE
             THEN greatest(cost_usd, attempt.hold_usd) ELSE cost_usd END;
     END IF;
     charge.over_hold := charge.capped_usd IS NOT NULL AND cost_usd > attempt.hold_usd;

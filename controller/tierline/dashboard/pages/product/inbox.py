@@ -4,6 +4,7 @@ The list is live and so has no buttons: one could move under a click, and approv
 """
 
 from typing import Any
+from uuid import uuid4
 
 from tierline.access import Right
 from tierline.dashboard.blocks import Block, Column, Empty, Part, Row, Table
@@ -96,6 +97,7 @@ def show_question(visit: Visit) -> list[Block]:
     context = {
         "question": question,
         "form": _form(question),
+        "form_id": uuid4(),
         "why_closed": _why_closed(question),
         "clipped": clipped,
         "next_url": others and visit.url(f"/inbox/{others[0]['id']}"),
@@ -108,9 +110,9 @@ def _answer(visit: Visit) -> str:
     if question["is_content_gone"]:
         raise _too_late(question)
     value = _form(question).read(visit.form)
-    minutes = checked(Approval, human_minutes=visit.form.get("human_minutes")).human_minutes
+    work = checked(Approval, **{name: visit.form.get(name) for name in Approval.model_fields})
     try:
-        answer = Answer(value=value, human_minutes=minutes)
+        answer = Answer(value=value, **dict(work))
         receipt = answer_question(visit.database, str(question["id"]), answer)
     except Conflict:
         raise _too_late(_own_question(visit)) from None
