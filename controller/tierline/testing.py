@@ -3,9 +3,9 @@
 import copy
 import difflib
 import json
-import warnings
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -94,7 +94,12 @@ def run_workflow(
             f"{workflow!r:.60} is not a workflow; put @workflow on it, or on its caller"
         )
     stand_ins = {_name_of(tool): stand_in for tool, stand_in in (tools or {}).items()}
-    script = _Script(answers or {})
+    for name, stand_in in stand_ins.items():
+        if not callable(stand_in):
+            raise TypeError(
+                f"the stand-in for '{name}' is not a function; write `lambda *_, **__: result`"
+            )
+    script = _Script(answers or {}, stand_ins, [key for key in tools or {} if isinstance(key, str)])
     # One tier for each scripted answer, so that a rejected one escalates to the next.
     tiers = [f"answer-{number + 1}" for number in range(script.longest)]
     tier = {
@@ -126,10 +131,7 @@ def run_workflow(
         except WorkflowFault as fault:
             raise AssertionError(str(fault)) from None
 
-    try:
-        completion = run_once()
-    finally:
-        _warn_of_misspelt(set(stand_ins), script.steps.values())
+    completion = run_once()
     script.is_replay = True
     run_once()
     resolved = completion.resolution.resolved
@@ -137,15 +139,13 @@ def run_workflow(
     return Result(completion.output, outcome, list(script.steps.values()), script.reworked)
 
 
-def _warn_of_misspelt(stand_ins: set[str], steps: Iterable[StepRecord]) -> None:
-    """Not an error: an unused stand-in may be for a tool on another path."""
-    called = {step.path.rpartition("/")[2] for step in steps if step.kind == "tool"}
-    for name in sorted(called - stand_ins):
-        if close := difflib.get_close_matches(name, stand_ins - called, n=1):
-            message = (
-                f"tool '{name}' really ran; was the unused stand-in '{close[0]}' meant for it?"
-            )
-            warnings.warn(message, stacklevel=3)
+def _is_users_function(name: str) -> bool:
+    spaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+    return any(
+        callable(space.get(name))
+        and not (space.get("__file__") or sys.prefix).startswith((sys.prefix, sys.base_prefix))
+        for space in spaces
+    )
 
 
 class _Anywhere(Config):
@@ -161,7 +161,11 @@ class _Anywhere(Config):
 class _Script:
     """Both the journal and every tier's engine."""
 
-    def __init__(self, answers: Mapping[str, Any]) -> None:
+    def __init__(
+        self, answers: Mapping[str, Any], stand_ins: Collection[str], typed_names: Sequence[str]
+    ) -> None:
+        self._stand_ins = stand_ins
+        self._typed_names = typed_names
         self._answers = answers
         self._times_asked: Counter[str] = Counter()
         self._recorded: dict[tuple[str, int], Recorded] = {}
@@ -180,6 +184,18 @@ class _Script:
     def open(self, step: Step, attempt: Attempt) -> None:
         self.begin_step(step)
         self._step_of_attempt[str(attempt.id)] = step
+        if step.kind == "tool" and step.place.name not in self._stand_ins:
+            self._refuse_misspelt_stand_ins(step.place.name)
+
+    def _refuse_misspelt_stand_ins(self, tool: str) -> None:
+        """Before the real tool runs. A like name may also be that of a tool on another path."""
+        for name in difflib.get_close_matches(tool, self._typed_names, cutoff=0.75):
+            called = (step.path.rpartition("/")[2] for step in list(self.steps.values()))
+            if name not in called and not _is_users_function(name):
+                raise WorkflowFault(
+                    f"the stand-in '{name}' names no known function, and tool '{tool}' would "
+                    "really run; mend the name, or use its tool itself as the key"
+                )
 
     def settle(
         self, step: Step, attempt: Attempt, settlement: Settlement, end: StepEnd | None

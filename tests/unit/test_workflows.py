@@ -1,6 +1,7 @@
 """The step loop, through the same harness that users test their workflows with."""
 
 import random
+import re
 import threading
 import time
 from contextlib import suppress
@@ -8,6 +9,7 @@ from datetime import date
 from decimal import Decimal
 from uuid import UUID, uuid4
 
+import numpy as np
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
@@ -15,6 +17,7 @@ from tests.support.flows import Order, Ticket, answer, assist, find_order, priva
 from tierline import (
     AgentStopped,
     AnswerRejected,
+    BranchesFailed,
     ConfigError,
     InvalidRequest,
     ToolError,
@@ -84,14 +87,87 @@ def test_a_stand_in_given_by_the_tool_itself_keeps_the_real_one_from_running():
     assert result.output == lost
 
 
-def test_a_misspelt_stand_in_is_pointed_out():
-    with pytest.warns(UserWarning, match="'find_order' really ran; .* 'find_ordr'"):
-        run(lambda run: run.call(find_order, "1"), tools={"find_ordr": print})
+def test_a_tool_does_not_run_for_want_of_a_misspelt_stand_in():
+    paid = []
+
+    def pay_out():
+        paid.append(1)
+
+    def pay_outs():
+        pass
+
+    with pytest.raises(AssertionError, match=r"stand-in 'pay_ot' .* 'pay_out'"):
+        run(lambda run: run.call(pay_out), tools={"pay_ot": print})
+    assert not paid
+    # Each of these is the name of another tool, on a path that is not taken.
+    run(lambda run: run.call(pay_out), tools={pay_outs: print})
+    run(lambda run: run.call(find_orders), tools={"find_order": print})
+    assert paid == [1]
 
 
-def test_resolving_with_a_word_that_means_the_opposite_warns():
-    with pytest.warns(UserWarning, match="counts as true; pass False"):
-        run_workflow(workflow(lambda run, _: run.resolve("unresolved")), {})
+def find_orders():
+    pass
+
+
+@pytest.mark.parametrize(
+    ("said", "outcome"),
+    [
+        *((said, "unresolved") for said in ("unresolved", " Unresolved", "no", "False", "0")),
+        *((said, "unresolved") for said in (False, None, 0, np.False_)),
+        *((said, "resolved") for said in ("resolved", "yes", True, 1, np.True_)),
+    ],
+)
+def test_resolve_records_what_was_meant(said, outcome):
+    assert run(lambda run: run.resolve(said)).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    "said", ["pending", "reopened", "failed", "12.50", 12.5, [False], {"resolved": False}, print]
+)
+def test_resolve_refuses_what_is_no_yes_or_no(said):
+    with pytest.raises(TypeError, match="pass True or False"):
+        run(lambda run: run.resolve(said))
+
+
+def test_a_refused_resolve_records_nothing():
+    def body(run):
+        with suppress(ValueError):
+            run.resolve(value_usd="a lot")
+
+    assert run(body).outcome == "pending"
+
+
+async def is_kind(text):
+    return False
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda text: (False, "it is rude"),
+        lambda text: [True, False],
+        lambda text: (word in text for word in ["please"]),
+        lambda text: text.isdigit,
+        lambda text: ValueError("it is rude"),
+        lambda text: is_kind(text),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_a_check_passes_nothing_by_giving_what_is_always_true(check):
+    with pytest.raises(AnswerRejected):
+        run(lambda run: run.ask("a", "Hi", check=check), answers={"a": "Go away"})
+
+
+@pytest.mark.parametrize(
+    "check", [str.strip, str.split, re.compile("a").search, lambda _: (True, "")]
+)
+def test_a_check_may_give_what_it_found(check):
+    assert run(lambda run: run.ask("a", "Hi", check=check), answers={"a": "Go away"}).output
+
+
+def test_return_exceptions_is_not_switched_on_by_a_word_for_off():
+    with pytest.raises(BranchesFailed):
+        run(lambda run: run.map("m", lambda run, n: 1 / n, [0], return_exceptions="false"))
 
 
 @pytest.mark.parametrize(
@@ -101,6 +177,11 @@ def test_resolving_with_a_word_that_means_the_opposite_warns():
         (lambda run: run.agent("a", "Hi", tools=find_order), r"tools=\[find_order\]"),
         (lambda run: run.call(find_order, "1", "2"), "tool 'find_order': too many"),
         (lambda run: workflow("refund"), "write name='refund'"),
+        (lambda run: tool("0.01"), "@tool takes its options by name"),
+        (lambda run: run.ask("a", "Hi", check=is_kind), "plain `def`"),
+        (lambda run: run.agent("a", "Hi", tools=[], check=False), "plain `def`"),
+        (lambda run: run.map("m", lambda run, item: item, "abc"), "pass a list"),
+        (lambda run: run_workflow(answer, TICKET, tools={"pay": "done"}), "not a function"),
         (lambda run: run_workflow(print, {}), "put @workflow on it"),
     ],
 )

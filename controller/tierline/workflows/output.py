@@ -1,7 +1,8 @@
 """A step's output type: the schema that a tier is given, and how its answer is read."""
 
+import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -63,7 +64,7 @@ class OutputType:
         if check is None:
             return Verdict(text=kept)
         try:
-            passed = bool(check(value))
+            passed = _is_a_pass(check(value))
         except Exception as error:
             # An odd answer often breaks a check; the call is paid for either way.
             return Verdict(f"its check raised {one_line(error)}", check_passed=False)
@@ -96,6 +97,16 @@ class OutputType:
             # Cut from the text, not written again, so that a number keeps every digit.
             return text[text.index(":") + 1 : text.rindex("}")]
         return text
+
+
+def _is_a_pass(found: object) -> bool:
+    """Truthiness, but for what is true whatever it holds. Raises TypeError."""
+    if isinstance(found, Awaitable | Iterator | BaseException) or inspect.isroutine(found):
+        raise TypeError(f"it gave a {type(found).__name__}, which is always true; return a bool")
+    # As in `(False, "too short")` and `[is_kind, is_short]`.
+    if isinstance(found, tuple | list) and any(item is False for item in found):
+        return False
+    return bool(found)
 
 
 def unusable_json(text: str) -> str | None:

@@ -1,6 +1,6 @@
 """`Run`: what a workflow is handed, and makes every step through."""
 
-import warnings
+import inspect
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 from uuid import UUID, uuid4
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from tierline.durations import Duration, to_seconds
 from tierline.steps.engine import ModelAnswer, ModelRequest
@@ -34,7 +34,8 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 DEFAULT_MAX_OUTPUT_TOKENS = 1024
-_WORDS_THAT_DO_NOT_RESOLVE = ("unresolved", "pending", "reopened", "false", "no")
+_OUTCOMES = {"resolved": True, "unresolved": False}
+_BOOL = TypeAdapter(bool)
 _USD: TypeAdapter[Decimal | None] = TypeAdapter(Usd | None)
 _MINUTES: TypeAdapter[Decimal | None] = TypeAdapter(Minutes | None)
 
@@ -118,6 +119,7 @@ class Run:
         Raises AnswerRejected, TierUnavailable or BudgetExceeded.
         """
         with self._scope.stepping():
+            _require_plain_function(check)
             wanted = output_type(output)
             request = ModelRequest(
                 messages=to_messages(prompt, system),
@@ -174,6 +176,7 @@ class Run:
         with self._scope.stepping():
             if callable(tools):
                 raise TypeError(f"`tools` is a list; write tools=[{as_tool(tools).name}]")
+            _require_plain_function(check)
             usable = [as_tool(tool) for tool in tools]
             return Agent(self._scope, step, usable, output_type(output), check).run(
                 to_messages(prompt, system),
@@ -198,6 +201,9 @@ class Run:
         """
         if isinstance(items, set | frozenset):
             raise TypeError("a set has no fixed order to replay; pass sorted(items)")
+        if isinstance(items, str | bytes):
+            raise TypeError("each character would be an item; pass a list, such as [text]")
+        keeps_errors = _yes_or_no("return_exceptions", return_exceptions)
         listed = list(items)
 
         def branch(scope: Scope, item: Item) -> T:
@@ -205,7 +211,7 @@ class Run:
 
         with self._scope.stepping():
             at_once = _at_least_one("concurrency", concurrency)
-            return run_map(self._scope, name, branch, listed, at_once, return_exceptions)
+            return run_map(self._scope, name, branch, listed, at_once, keeps_errors)
 
     def wait(self, name: str, *, output: Any = Any, timeout: Duration | None = None) -> Any:
         """Park the task until it gets the signal `name`. Returns its value, or None on timeout."""
@@ -266,7 +272,7 @@ class Run:
         return self._transport(step, max_output_tokens).async_client()
 
     def resolve(
-        self, resolved: bool = True, *, value_usd: str | Decimal | float | None = None
+        self, resolved: bool | str | None = True, *, value_usd: str | Decimal | float | None = None
     ) -> None:
         """Say whether the task helped. Without this its outcome stays pending."""
         with self._scope.stepping():
@@ -275,15 +281,11 @@ class Run:
                     "a branch of `run.map` called `run.resolve`, but a task has one outcome; "
                     "return what the branch found, and resolve after the map"
                 )
-            word: object = resolved
-            if isinstance(word, str) and word.lower() in _WORDS_THAT_DO_NOT_RESOLVE:
-                warnings.warn(
-                    f"{word!r} counts as true; pass False, or leave `run.resolve` out to keep "
-                    "the outcome pending",
-                    stacklevel=2,
-                )
-            self._resolution.resolved = bool(resolved)
-            self._resolution.value_usd = _USD.validate_python(value_usd)
+            if isinstance(resolved, str):
+                word = resolved.strip().lower()
+                resolved = _OUTCOMES.get(word, word)
+            said = _yes_or_no("resolved", resolved), _USD.validate_python(value_usd)
+            self._resolution.resolved, self._resolution.value_usd = said
 
     def _fixed(self, name: str, make: Callable[[], str]) -> str:
         with self._scope.stepping():
@@ -299,6 +301,24 @@ class Run:
 
 def _limit(timeout: Duration | None) -> float | None:
     return None if timeout is None else to_seconds(timeout)
+
+
+def _yes_or_no(name: str, said: object) -> bool:
+    """Not by truthiness, to which "no" is a yes. None, as from a wait that timed out, is a no."""
+    try:
+        return said is not None and _BOOL.validate_python(said)
+    except ValidationError:
+        raise TypeError(
+            f"{name}={said!r:.60} is no yes or no; pass True or False, and other options by name"
+        ) from None
+
+
+def _require_plain_function(check: object) -> None:
+    """Before any answer is paid for."""
+    if check is not None and (not callable(check) or inspect.iscoroutinefunction(check)):
+        raise TypeError(
+            f"check={check!r:.60} cannot judge an answer; pass a plain `def` or a lambda"
+        )
 
 
 def _at_least_one(name: str, count: int) -> int:
