@@ -1,8 +1,22 @@
 """Remote tools, images and redaction: what may leave, and what it costs."""
 
+import json
 from decimal import Decimal
+from pathlib import Path
 
+import psutil
 import pytest
+
+from tests.support.cluster import eventually
+from tierline.local.processes import is_alive
+
+STRAY_FLOWS = (Path(__file__).parents[1] / "support" / "stray_flows.py").read_text()
+AS_IT_LOADS = """
+if multiprocessing.current_process().name == "MainProcess" and "-c" not in sys.argv:
+    book(__file__ + ".loaded")
+    _early = _start_process("fork")
+    WAYS["early process"] = lambda *call: _ask(_early, *call)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -11,7 +25,13 @@ def cluster(start_cluster, module_model_server):
         "cheap": module_model_server.tier(model="cheap", region="eu"),
         "strong": module_model_server.tier(model="strong", images=True),
     }
-    return start_cluster(tiers=tiers, redactions=[{"of": "pii", "to": "public"}])
+    return start_cluster(
+        tiers=tiers,
+        redactions=[{"of": "pii", "to": "public"}],
+        workflows=["flows", "long_flows", "stray_flows"],
+        files={"stray_flows.py": STRAY_FLOWS + AS_IT_LOADS},
+        evals={"strays": {"workflow": "stray", "file": "strays.jsonl", "concurrency": 8}},
+    )
 
 
 def test_a_remote_tool_is_a_hop_and_reports_its_own_fee(cluster):
@@ -75,3 +95,36 @@ def test_a_redaction_that_the_config_does_not_allow_sends_nothing(
     task = cluster.run("redact", {"as": lower}, data_class=submitted)
     assert "under `redactions`" in task["error"]
     assert not server.requests
+
+
+@pytest.mark.parametrize("way", ["queue", "early process"])
+def test_a_runner_refuses_as_step_where_it_cannot_be_journalled(cluster, tmp_path, way):
+    task = cluster.run("stray", {"way": way, "tool": "book", "path": str(tmp_path / "booked")})
+    assert "tool 'book' was called without its task" in (task["error"] or task["output"])
+    assert not (tmp_path / "booked").exists()
+
+
+def test_no_way_leads_an_eval_to_a_real_tool_and_production_goes_on_beside_it(cluster, tmp_path):
+    def job(way, name):
+        return {"way": way, "tool": "refund", "path": str(tmp_path / name)}
+
+    ways = ["queue", "early process", "fork", "spawn", "bare command", "later"]
+    cases = [job(way, way) | {"expected": "acted"} for way in ways]
+    cluster.write("strays.jsonl", "\n".join(map(json.dumps, cases)))
+    cluster.start("eval", "eval", "--json")
+    ended = "SELECT 1 FROM tierline.tasks WHERE input::text ~ 'later' AND finished_at IS NOT NULL"
+    eventually(lambda: cluster.sql(ended))
+    (tmp_path / "later.go").touch()
+    said = tmp_path / "later.said"
+    assert "an eval does not run" in eventually(lambda: said.exists() and said.read_text())
+    assert "tierline_runners 1.0" in cluster.http.get("/metrics").text
+    for way in ways[:3]:
+        assert cluster.run("stray", job(way, f"real {way}"))["output"] == "acted"
+    cluster.processes.pop("eval").wait()
+    [report] = json.loads(cluster.log("eval")[cluster.log("eval").index("{") :])["runs"]
+    assert all("an eval does not run" in case["why"] for case in report["results"][:-1])
+    assert [way for way in ways if (tmp_path / way).exists()] == []
+
+    family = psutil.Process(cluster.processes["runner"].pid).children(recursive=True)
+    cluster.kill("runner")
+    eventually(lambda: not any(map(is_alive, family)))

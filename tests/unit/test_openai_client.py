@@ -334,3 +334,13 @@ def test_as_step_refuses_a_frameworks_context():
 
     with pytest.raises(AssertionError, match="not something that JSON can hold"):
         run_agent(weather, calls(weather, city="Oslo"))
+
+
+def test_the_client_takes_nothing_from_the_sdks_variables(monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID", "WEBHOOK_SECRET"):
+        monkeypatch.setenv(f"OPENAI_{name}", "planted")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway-Key: planted")
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://planted.invalid/v2")
+    result = run_body(create)
+    assert result.output.choices[0].message.content == "Hi."
+    assert "planted" not in repr(result)

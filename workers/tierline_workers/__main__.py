@@ -15,7 +15,8 @@ from tierline.logs import hide_secrets_in_crashes, log_to_stderr
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tierline_workers")
-    parser.add_argument("job", choices=["runner", "model", "fetch-models", "check-tiers", "bench"])
+    jobs = ["runner", "evals", "model", "fetch-models", "check-tiers", "bench"]
+    parser.add_argument("job", choices=jobs)
     parser.add_argument("--config", type=Path)
     parser.add_argument("--tier")
     parser.add_argument("--model")
@@ -50,6 +51,11 @@ def _do(job: str, project: Project, tier_name: str) -> None:
         from tierline_workers.model_worker import run_model_worker
 
         return run_model_worker(project, broker, tier_name)
+    if job == "evals":
+        from tierline.store.migrate import open_database
+        from tierline_workers.eval_runner import run_evals
+
+        return run_evals(project, open_database(project.path, check_connections=False), broker)
     from tierline.store.startup import open_and_publish
     from tierline_workers.runner import Runner
 

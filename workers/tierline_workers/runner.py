@@ -2,8 +2,6 @@
 
 import logging
 import math
-import os
-import threading
 import time
 from contextlib import suppress
 from typing import Any
@@ -12,29 +10,24 @@ from tierline.broker import BROKER_ERRORS, SUBMIT, WAKE, Broker
 from tierline.config.project import Project
 from tierline.errors import Unavailable
 from tierline.garbage import collect_by_the_clock
-from tierline.steps.tool_call import count_abandoned_calls
 from tierline.store.broker_messages import refuse_message, submit_message
 from tierline.store.database import Database, outlast_outage
-from tierline.store.leases import Leases, sweep, unpark_due_tasks
+from tierline.store.leases import sweep, unpark_due_tasks
 from tierline_workers.acks import outlast_lost_acks
 from tierline_workers.bookkeeper import keep_books, keep_counters, keep_learning, keep_schedule
 from tierline_workers.celery_worker import repeat, run_worker, worker_name
-from tierline_workers.crew import Crew
+from tierline_workers.eval_runner import EvalProcess
+from tierline_workers.leaseholder import Leaseholder
 from tierline_workers.span_exporter import SpanExporter
-from tierline_workers.task_runner import TaskRunner
 from tierline_workers.unreadable import set_aside_unreadable
-from tierline_workers.watchdog import exit_unless_called_again
 from tierline_workers.webhooks import WebhookSender
 
 log = logging.getLogger(__name__)
 
 _SWEEP_S = 1
 _OUTBOX_POLL_S = 0.5
-_MOST_ABANDONED_CALLS = 200
 _INTAKE_THREADS = 4
 _MOST_PASSES = 8
-_RENEWALS_PER_LEASE = 4
-_EXIT_TO_BE_RESTARTED = 75
 _REFUSED = "refused a broker message; `tierline list --refused` says why"
 
 
@@ -45,23 +38,14 @@ class Runner:
         self._broker = broker
         self._settings = project.config.runner
         self._name = worker_name("runner")
-        self._leases = Leases(
-            database,
-            self._name,
-            project.catalog.versions(),
-            self._settings.lease,
-            self._settings.threads,
-        )
-        self._stopping = threading.Event()
-        self._exited = threading.Event()
-        self._tasks = TaskRunner(project, database, broker, self._leases, self._stopping)
+        self._holder = Leaseholder(project, database, broker, self._name, "serve")
+        self._stopping = self._holder.stopping
+        self._evals = EvalProcess(project, self._holder.leases, self._stopping)
         self._senders: list[WebhookSender | SpanExporter] = [
             *(WebhookSender(project, database, name) for name in project.config.webhooks),
             *(SpanExporter(project, database, name) for name in project.config.traces.export),
         ]
-        self._crew = Crew(self._leases, self._tasks.run, self._settings.threads, self._stopping)
         self._others_have_room = False
-        self._recycle_at_s: float | None = None
         self._last_reached_s = self._reachable_since_s = time.monotonic()
 
     def run(self) -> None:
@@ -84,10 +68,7 @@ class Runner:
                 message = {n: task.request.get(n) for n in ("traceparent", "tracestate")} | message
             self._take_in(message)
 
-        self._renew_leases()
-        repeat(self._renew_leases, self._settings.lease / _RENEWALS_PER_LEASE, until=self._exited)
-        repeat(self._show_signs_of_life, _SWEEP_S, until=self._exited)
-        try:
+        with self._holder.at_work():
             run_worker(
                 app,
                 on_ready=self._start_sweeping,
@@ -98,26 +79,25 @@ class Runner:
                 concurrency=_INTAKE_THREADS,
                 prefetch_multiplier=16,
             )
-        finally:
-            self._stopping.set()
-            self._crew.join()
-            self._exited.set()
-            with suppress(Unavailable):
-                self._leases.resign()
+        self._evals.stop(wait=True)
 
     def _start_sweeping(self) -> None:
         log.info("runner is ready, with workflows %s", self._project.catalog.versions())
         collect_by_the_clock()
         repeat(self._sweep, _SWEEP_S, until=self._stopping)
+        repeat(self._evals.start_if_needed, _SWEEP_S, until=self._stopping)
         keep_books(self._database, self._broker, self._project.config, until=self._stopping)
         keep_counters(self._database, self._broker, self._project, until=self._stopping)
-        keep_learning(self._database, self._project, self._tasks.engines, until=self._stopping)
+        keep_learning(
+            self._database, self._project, self._holder.tasks.engines, until=self._stopping
+        )
         keep_schedule(self._database, self._broker, self._project, until=self._stopping)
         for sender in self._senders:
             repeat(sender.send_due, _OUTBOX_POLL_S, until=self._stopping)
 
     def _stop(self) -> None:
         self._stopping.set()
+        self._evals.stop(wait=False)
         log.info("runner is stopping, once its steps in flight have finished")
 
     def _take_in(self, message: Any) -> None:
@@ -133,35 +113,11 @@ class Runner:
         except Unavailable as error:
             log.warning("dropped a broker message (%s), and %s", reason, error)
 
-    def _show_signs_of_life(self) -> None:
-        exit_unless_called_again(self._settings.step_timeout + self._settings.lease)
-
     def _wake(self, passes: int = 0) -> None:
         """A busy runner passes the wake-up on. If all are busy, the first to finish claims."""
-        if not self._crew.wake() and self._others_have_room and passes < _MOST_PASSES:
+        if not self._holder.crew.wake() and self._others_have_room and passes < _MOST_PASSES:
             with suppress(*BROKER_ERRORS):
                 self._broker.send(WAKE, WAKE, passes=str(passes + 1))
-
-    def _renew_leases(self) -> None:
-        held = list(self._crew.held)
-        healthy = [lease for lease in held if not lease.is_overdue()]
-        if len(healthy) < len(held):
-            hung = ", ".join(str(lease.task.id) for lease in held if lease not in healthy)
-            self._begin_recycling(f"task {hung} is past its step's deadline")
-        elif count_abandoned_calls() > _MOST_ABANDONED_CALLS:
-            self._begin_recycling("too many tool calls are still running after their timeout")
-        if self._recycle_at_s and (not healthy or time.monotonic() > self._recycle_at_s):
-            # A thread cannot be killed, and a normal exit would wait for it.
-            with suppress(Unavailable):
-                self._leases.resign()
-            os._exit(_EXIT_TO_BE_RESTARTED)
-        self._leases.renew([lease.task.id for lease in healthy])
-
-    def _begin_recycling(self, why: str) -> None:
-        if self._recycle_at_s is None:
-            log.error("%s; this runner will restart", why)
-            self._recycle_at_s = time.monotonic() + self._settings.step_timeout
-            self._stopping.set()
 
     def _sweep(self) -> None:
         unpark_due_tasks(self._database)
@@ -172,6 +128,5 @@ class Runner:
         # After an outage every lease looks lapsed. Live runners need time to renew and settle.
         if now_s - self._reachable_since_s >= self._settings.lease * 3 / 4:
             sweep(self._database)
-        for _ in range(self._leases.count_claimable(self._crew.free_threads)):
-            self._crew.wake()
-        self._others_have_room = self._leases.others_have_room()
+        self._holder.wake_for_queued()
+        self._others_have_room = self._holder.leases.others_have_room()

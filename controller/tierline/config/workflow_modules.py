@@ -7,7 +7,9 @@ from pathlib import Path
 
 from tierline.config.yaml_file import YamlFile
 from tierline.errors import ConfigError, TierlineError, one_line
+from tierline.steps.stray_calls import calling_as
 from tierline.workflows.definition import Workflow
+from tierline.workflows.sdk_uploads import stop_sdk_uploads
 
 _TIERLINE = Path(__file__).parent.parent
 
@@ -17,8 +19,10 @@ def import_workflows(file: YamlFile, folder: Path, index: int, module_name: str)
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
     location = ("workflows", index)
+    stop_sdk_uploads()
     try:
-        module = importlib.import_module(module_name)
+        with calling_as(None):
+            module = importlib.import_module(module_name)
     except Exception as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         if missing and f"{module_name}.".startswith(f"{missing}."):

@@ -24,6 +24,7 @@ _PROGRESS = """
            bool_or(t.state = 'waiting' AND t.due_at > now() + interval '10 s') AS awaits_money,
            bool_or(t.state = 'queued' AND t.due_at < now() - :patience AND NOT EXISTS (
                SELECT FROM tierline.runners WHERE expires_at > now()
+                 AND purpose IS DISTINCT FROM 'serve'
                  AND tierline.runnable_version(t, workflow_versions) IS NOT NULL)
                OR t.state = 'running' AND t.lease_expires_at < now() - :patience) AS is_stranded
     FROM tierline.eval_runs r
@@ -33,7 +34,7 @@ _PROGRESS = """
 """
 _PROBLEMS = {
     "awaits_money": "a case waits for room under a cap; see `tierline budget list`",
-    "is_stranded": "no runner is left for its cases; start one, and run the eval again",
+    "is_stranded": "no runner is left for its cases; start one or see its log, and try again",
     "is_late": "it did not end in time; raise `timeout` or `concurrency`",
 }
 

@@ -3,8 +3,10 @@
 import sys
 from pathlib import Path
 
+# That of the tasks that a process runs, or that its parent does: `serve` or `eval`.
+PURPOSE = "TIERLINE_TASK_PURPOSE"
 # A set of strings then has one order in every runner, so a prompt made from one replays.
-WORKER_ENV = {"PYTHONHASHSEED": "0"}
+WORKER_ENV = {"PYTHONHASHSEED": "0", PURPOSE: "serve"}
 
 
 def python_module(module: str) -> list[str]:

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from tierline.errors import ToolError
 from tierline.steps.journal import Place, Task, WorkflowFault
 from tierline_policies.answers import comparable, unwrapped
 
@@ -29,10 +28,8 @@ class Case:
     signals: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.is_running = False
         self._answers: dict[str, str] = {}
         self._skipped_waits: list[str] = []
-        self._refusal: str | None = None
 
     def result_of(self, tool: str, arguments: Mapping[str, Any]) -> dict[str, Any] | None:
         """The first entry that fits the call."""
@@ -42,14 +39,6 @@ class Case:
             if entry["tool"] == tool and all(k in plain and plain[k] == v for k, v in wanted):
                 return entry
         return None
-
-    def refuse_plain_call(self, tool: str) -> NoReturn:
-        self._refusal = (
-            f"an eval does not run tool '{tool}', which was called as a plain function or on "
-            "another thread; use `run.call`, or declare it with `@tool(safe_in_evals=True)`"
-        )
-        # An Exception, so that an enclosing tool is still settled.
-        raise ToolError(self._refusal)
 
     def count_skipped_wait(self, path: str) -> None:
         self._skipped_waits.append(path)
@@ -63,9 +52,8 @@ class Case:
         self._answers[place.path] = text
 
     def verdict(self, output: Any, resolved: bool | None) -> str:
-        faults = [self._refusal]
         plain = to_jsonable_python(output, by_alias=True, fallback=str)
-        faults += [self._difference("the output", plain, wanted) for wanted in self.output]
+        faults = [self._difference("the output", plain, wanted) for wanted in self.output]
         for step, wanted in self.steps.items():
             paths = [path for path in self._answers if path.rpartition("/")[2] == step]
             paths = [step] if step in self._answers else sorted(paths)

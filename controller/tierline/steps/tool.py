@@ -21,8 +21,8 @@ from pydantic_core import to_json
 from tierline.durations import Duration, Seconds
 from tierline.errors import ConfigError, one_line
 from tierline.steps.engine import ToolSpec
-from tierline.steps.eval_threads import current_case
 from tierline.steps.payloads import refuse_hidden_fields, to_json_value
+from tierline.steps.stray_calls import refuse_in_eval
 from tierline.validation import Name, Strict, Usd, describe
 
 P = ParamSpec("P")
@@ -58,9 +58,17 @@ class Tool(Generic[P, R]):
             raise ConfigError(f"tool '{self.name}': {describe(error, _Options)}") from None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
-        if not self.options.safe_in_evals and (case := current_case()):
-            case.refuse_plain_call(self.name)
+        self.refuse_in_eval()
         return self.function(*args, **kwargs)
+
+    def refuse_in_eval(self) -> None:
+        """For a call that is no step. Raises ToolError."""
+        if not self.options.safe_in_evals:
+            refuse_in_eval(
+                f"an eval does not run tool '{self.name}', which a case called as a plain "
+                "function, or on another thread or process; use `run.call`, or declare it with "
+                "`@tool(safe_in_evals=True)`"
+            )
 
     def __get__(self, instance: object, owner: type | None = None) -> "Tool[Any, R]":
         """On a method, binds it."""
@@ -180,6 +188,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Give a function, plain or async, a fee, a timeout, retries or a region."""
     if function is None:
         return functools.partial(Tool, **options)
+    if not callable(function):
+        raise ConfigError("@tool takes its options by name, as in @tool(cost_usd=0.01)")
     return Tool(function, **options)
 
 

@@ -20,6 +20,7 @@ _FAIL_AFTER_CRASHES = 2 * SUSPECT_AFTER_CRASHES
 _CLAIM_WAS_LOST = "its runner never heard that it had the task"
 # Past this the task itself is the likely cause, so its lease is left to lapse.
 _MOST_LOST_CLAIMS = 4
+_HAS_PURPOSE = {None: "true", "serve": "purpose = 'serve'", "eval": "purpose = 'eval'"}
 
 
 @dataclass(eq=False)
@@ -60,7 +61,10 @@ class Leases:
         versions: Mapping[str, list[int]],
         lease_s: float,
         threads: int = 1,
+        purpose: str | None = None,
     ) -> None:
+        """With a `purpose`, it claims only the tasks that have it."""
+        self._purpose = purpose
         self._threads = threads
         self._database = database
         self._name = name
@@ -77,7 +81,11 @@ class Leases:
         if time.monotonic() > self._trusted_until_s:
             return None
         row = self._database.call_in_group(
-            "claim_task", runner_id=self.runner_id, versions=self._versions, lease=self._lease
+            "claim_task",
+            runner_id=self.runner_id,
+            versions=self._versions,
+            lease=self._lease,
+            purpose=self._purpose,
         )
         if row is None:
             return None
@@ -101,8 +109,9 @@ class Leases:
         rows = self._database.rows(
             """
             WITH alive AS (
-                INSERT INTO tierline.runners (id, name, workflow_versions, threads, expires_at)
-                VALUES (:runner_id, :name, :versions, :threads, now() + :lease)
+                INSERT INTO tierline.runners
+                    (id, name, workflow_versions, threads, purpose, expires_at)
+                VALUES (:runner_id, :name, :versions, :threads, :purpose, now() + :lease)
                 ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at),
             renewed AS (
                 UPDATE tierline.tasks SET lease_expires_at = now() + :lease
@@ -112,6 +121,7 @@ class Leases:
             runner_id=self.runner_id,
             name=self._name,
             threads=self._threads,
+            purpose=self._purpose,
             versions=self._versions,
             lease=self._lease,
             task_ids=list(task_ids),
@@ -153,25 +163,23 @@ class Leases:
         query = """
             SELECT EXISTS (
                 SELECT FROM tierline.runners r
-                WHERE id <> :id AND expires_at > now() AND threads > (
-                    SELECT count(*) FROM tierline.tasks
-                    WHERE state = 'running' AND runner_id = r.id))
+                WHERE id <> :id AND expires_at > now() AND purpose IS DISTINCT FROM 'eval'
+                  AND threads > (SELECT count(*) FROM tierline.tasks
+                                 WHERE state = 'running' AND runner_id = r.id))
         """
         return bool(self._database.value(query, id=self.runner_id))
 
-    def count_claimable(self, at_most: int) -> int:
-        return int(
-            self._database.value(
-                """
-                SELECT count(*) FROM (
-                    SELECT FROM tierline.tasks t
-                    WHERE state = 'queued' AND tierline.runnable_version(t, :versions) IS NOT NULL
-                    ORDER BY queue_rank LIMIT :at_most) due
-                """,
-                versions=self._versions,
-                at_most=at_most,
-            )
-        )
+    def count_claimable(self, at_most: int, purpose: str | None = None) -> int:
+        # In the text, so that a plan for evals may use their index.
+        wanted = _HAS_PURPOSE[purpose or self._purpose]
+        query = f"""
+            SELECT count(*) FROM (
+                SELECT FROM tierline.tasks t
+                WHERE state = 'queued' AND {wanted}
+                  AND tierline.runnable_version(t, :versions) IS NOT NULL
+                ORDER BY queue_rank LIMIT :at_most) due
+        """
+        return int(self._database.value(query, versions=self._versions, at_most=at_most))
 
 
 def sweep(database: Database) -> None:
@@ -196,7 +204,11 @@ def unpark_due_tasks(database: Database) -> None:
 
 
 def count_live_runners(database: Database) -> int:
-    return int(database.value("SELECT count(*) FROM tierline.runners WHERE expires_at > now()"))
+    query = """
+        SELECT count(*) FROM tierline.runners
+        WHERE expires_at > now() AND purpose IS DISTINCT FROM 'eval'
+    """
+    return int(database.value(query))
 
 
 def stranded_versions(database: Database) -> list[tuple[str, int, int]]:

@@ -9,6 +9,7 @@ from contextvars import copy_context
 from typing import Any, ParamSpec, TypeVar, cast
 
 from tierline.steps.payloads import fingerprint, refuse_iterators, to_json_value
+from tierline.steps.stray_calls import has_live_context, refuse_if_any_tasks
 from tierline.steps.tool import as_tool
 from tierline.steps.tool_call import is_inside_tool
 from tierline.steps.tool_step import ToolStep
@@ -26,8 +27,22 @@ async def off_the_loop(step: Callable[[], R]) -> R:
 
 
 def as_step(function: Callable[P, R]) -> Callable[P, R]:
-    """In a task, each call is a tool step. Outside one, or inside a tool, it is a plain call."""
+    """In a task, each call is a tool step. Inside a tool, or where no task runs, it is plain.
+
+    A call that may be a task's, but has lost its context, raises ToolError.
+    """
     tool = as_tool(function)
+
+    def scope_of_call() -> Scope | None:
+        if has_live_context():
+            return None if is_inside_tool() else current_scope.get()
+        tool.refuse_in_eval()
+        refuse_if_any_tasks(
+            f"tool '{tool.name}' was called without its task, so it cannot be journalled and was "
+            "not run. On a thread, call it by `asyncio.to_thread` or `contextvars.copy_context()"
+            ".run`; for another process, put `@as_step` on the function that starts the work"
+        )
+        return None
 
     def step(scope: Scope, loop: asyncio.AbstractEventLoop | None, args: Any, kwargs: Any) -> Any:
         arguments = tool.signature.bind(*args, **kwargs)
@@ -44,12 +59,12 @@ def as_step(function: Callable[P, R]) -> Callable[P, R]:
             return tool.load_result(ToolStep(scope.execution, place, tool, arguments, loop).run())
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if (scope := current_scope.get()) is None or is_inside_tool():
+        if (scope := scope_of_call()) is None:
             return tool(*args, **kwargs)
         return step(scope, None, args, kwargs)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        if (scope := current_scope.get()) is None or is_inside_tool():
+        if (scope := scope_of_call()) is None:
             return await tool(*args, **kwargs)
         # On the caller's loop, which any client that the tool uses may be bound to.
         loop = asyncio.get_running_loop()

@@ -5,14 +5,15 @@ from typing import Any
 from uuid import UUID
 
 from tierline.steps.eval_case import VERDICT_STEP, case_of
-from tierline.steps.eval_threads import running_case
 from tierline.steps.execution import Execution
 from tierline.steps.journal import WorkflowFault
 from tierline.steps.payloads import to_json_value
+from tierline.steps.stray_calls import calling_as
 from tierline.steps.wait_step import run_value_step
 from tierline.workflows.definition import Workflow
 from tierline.workflows.run import Resolution, Run
 from tierline.workflows.scope import Scope
+from tierline.workflows.sdk_uploads import stop_sdk_uploads
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,9 @@ def execute(workflow: Workflow, execution: Execution) -> Completion:
     resolution = Resolution()
     scope = Scope(execution)
     task_input = workflow.parse_input(execution.task.input)
-    with running_case(case := case_of(execution.task)):
+    case = case_of(execution.task)
+    stop_sdk_uploads()
+    with calling_as("eval" if case else "serve", scope.note_fault):
         output = scope.run_body(lambda: workflow.function(Run(scope, resolution), task_input))
     if case:
         # Judged here, since retention may drop the answers as the task ends.

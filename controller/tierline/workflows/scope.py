@@ -1,5 +1,6 @@
 """Numbers the steps of a workflow or of one branch, and guards what replay depends on."""
 
+import os
 import re
 import sys
 import threading
@@ -43,6 +44,7 @@ class Scope:
         self.trail = trail
         self._positions_used = 0
         self._thread = threading.current_thread()
+        self._pid = os.getpid()
         self._is_in_step = False
         self._parked: Parked | None = None
         self._swallows = 0
@@ -74,6 +76,7 @@ class Scope:
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """Wraps every use of `run` that takes the next position."""
+        self._refuse_forks()
         self._stay_interrupted(may_be_unwinding=sys.exception() is not None)
         if threading.current_thread() is not self._thread and not is_inside_tool():
             self.fault(
@@ -93,6 +96,7 @@ class Scope:
     @contextmanager
     def unordered_place(self, name: str, input_fingerprint: str) -> Iterator[Place]:
         """For another framework's calls, which come from any thread and in any order."""
+        self._refuse_forks()
         self._stay_interrupted(may_be_unwinding=True)
         if is_inside_tool() or (self._is_in_step and threading.current_thread() is self._thread):
             self._refuse_nesting()
@@ -112,8 +116,12 @@ class Scope:
                 self._unordered_in_flight -= 1
 
     def fault(self, message: str) -> NoReturn:
+        raise self.note_fault(message)
+
+    def note_fault(self, message: str) -> Interrupt:
+        """The task fails at its next step, or its end."""
         self.execution.interrupt = self.execution.interrupt or WorkflowFault(message)
-        raise self.execution.interrupt
+        return self.execution.interrupt
 
     @property
     def _interrupt(self) -> Interrupt | None:
@@ -132,8 +140,15 @@ class Scope:
             self.fault(_SWALLOWED)
         raise interrupt.with_traceback(None)
 
+    def _refuse_forks(self) -> None:
+        """A fork shares the runner's connections, and its steps would take the task's places."""
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                "`run` was used in another process; make its steps in the workflow, or `run.map`"
+            )
+
     def _refuse_nesting(self) -> NoReturn:
-        self.execution.interrupt = self.execution.interrupt or WorkflowFault(_NESTED)
+        self.note_fault(_NESTED)
         # An Exception, so that the enclosing tool or check is still settled.
         raise RuntimeError(_NESTED)
 
