@@ -42,6 +42,6 @@ def unit_cost_factors(sums: Mapping[str, Any]) -> tuple[float, float] | None:
 
 def student_t(freedom: int) -> float:
     # scipy is slow to import.
-    from scipy.special import stdtrit
+    from scipy.special import stdtrit  # type: ignore[import-untyped]
 
     return float(stdtrit(freedom, 0.975))

@@ -223,9 +223,10 @@ def _spread(line: Line, groups: list[RowMapping], side: Side) -> Iterator[dict[s
         yield nobody | {"cost_usd": line.difference_usd}
         return
     # An estimate is what a lower bill most likely left out, so its payer is credited first.
-    guessed_usd = sum(payer["estimated_usd"] for payer in payers)
-    unsettled_usd = max(guessed_usd + min(line.posted_before_usd, 0), 0)
-    first_usd = max(min(line.difference_usd, 0), -unsettled_usd)
+    zero = Decimal(0)
+    guessed_usd: Decimal = sum((payer["estimated_usd"] for payer in payers), zero)
+    unsettled_usd = max(guessed_usd + min(line.posted_before_usd, zero), zero)
+    first_usd = max(min(line.difference_usd, zero), -unsettled_usd)
     rate = first_usd / guessed_usd if first_usd else 0
     firsts = [payer["estimated_usd"] * rate for payer in payers]
     weights = [payer["cost_usd"] + usd for payer, usd in zip(payers, firsts, strict=True)]
