@@ -137,6 +137,7 @@ def apply() -> None:
     """Put the config's `budgets` into force, and wake the tasks that wait for money."""
     from tierline.config.project import Project
     from tierline.store.budgets import note_configs_caps, publish_caps
+    from tierline.store.configs import note_applied
     from tierline.store.migrate import open_database
     from tierline.store.startup import is_deployed
     from tierline.store.tasks import TaskFilter, list_tasks
@@ -147,6 +148,7 @@ def apply() -> None:
     has_changed = publish_caps(database, budgets)
     if is_deployed(database, project):
         note_configs_caps(database, budgets)
+        note_applied(database, project, "budgets")
     click.echo("Now in force:" if has_changed else "Already in force:")
     click.echo("\n".join(f"  {cap}" for cap in budgets) or "  no cap")
     for field in ("tenant", "feature"):

@@ -24,6 +24,7 @@ def up(port: int) -> None:
     with stop_on_signals():
         from tierline.config.project import Project
         from tierline.local.stack import running_stack
+        from tierline.store.configs import describe_outdated, outdated_parts
         from tierline.store.policies import current_version
 
         project = Project()
@@ -34,6 +35,8 @@ def up(port: int) -> None:
             command = "submit" if names else "traces import"
             for name, warning in stack.core_warnings().items():
                 say(f"{name}: {warning}")
+            if outdated := outdated_parts(stack.database, project):
+                say(describe_outdated(project, outdated))
             say(f"Tierline is up at {stack.url}" + (f", with policy {version}" if version else ""))
             say(f"Workflows: {names or 'none'}. Logs: {logs}")
             say(f"Dashboard: {stack.sign_in_link()}")

@@ -36,7 +36,7 @@ class YamlFile:
             self._root = root
             self._count_values(root, {})
             self._refuse_repeated_keys(root, set())
-            self._content = loader.construct_document(root)
+            self.content = loader.construct_document(root)
         except yaml.MarkedYAMLError as error:
             raise ConfigError(f"{path}:{_explain_syntax(error, text)}") from None
         except ReaderError as error:
@@ -50,7 +50,7 @@ class YamlFile:
 
     def parse(self, model: type[Model]) -> Model:
         try:
-            return model.model_validate(self._content)
+            return model.model_validate(self.content)
         except ValidationError as error:
             raise self.error(*first_problem(error, model)) from None
 

@@ -11,12 +11,13 @@ from tierline.broker import Broker
 from tierline.config import environment
 from tierline.config.policy_check import check_policy
 from tierline.config.project import Project
-from tierline.errors import Forbidden, TierlineError, Unavailable
+from tierline.errors import ConfigError, Forbidden, TierlineError, Unavailable
 from tierline.health import find_obstacles
 from tierline.local import servers
 from tierline.local.programs import POSTGRES, REDIS, Finding
 from tierline.local.state import is_running
 from tierline.local.workers import worker_command
+from tierline.store.configs import describe_outdated, outdated_parts
 from tierline.store.database import Database
 from tierline.store.deliveries import failing_webhooks
 from tierline.store.invariants import check_invariants
@@ -115,6 +116,11 @@ def _check_services(project: Project, is_thorough: bool) -> Iterator[Finding]:
         project.require_tiers(load_policy(database, version), version)
         return version
 
+    def config_in_force() -> str:
+        if outdated := outdated_parts(database, project):
+            raise ConfigError(describe_outdated(project, outdated))
+        return "none is newer than this one"
+
     def workers() -> str:
         if obstacles := find_obstacles(project.config, database, broker):
             raise Unavailable(". ".join(obstacles))
@@ -137,6 +143,7 @@ def _check_services(project: Project, is_thorough: bool) -> Iterator[Finding]:
     if reachable[0].ok:
         yield from _check_books(project, database, is_thorough)
     if all(finding.ok for finding in reachable):
+        yield _check("config in force", config_in_force)
         yield _check("policy in force", policy_in_force)
         yield _check("workers", workers)
         yield _check("API", api)

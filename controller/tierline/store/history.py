@@ -59,7 +59,8 @@ _TASKS = """
                             SELECT coalesce(sum(cost_usd), 0) AS usd,
                                    max(cache_write_tokens) AS cache_write_tokens,
                                    max(price ->> 'service_tier') AS service_tier,
-                                   bool_and(basis = 'computed' OR kind = 'hardware') AS is_by_list
+                                   bool_and(basis = 'computed' AND price -> 'extras' IS NULL
+                                            OR kind = 'hardware') AS is_by_list
                             FROM tierline.charges WHERE task_id = t.id AND attempt_id = a.id) c
                         WHERE a.task_id = t.id AND a.step_id = s.id) a) AS attempts
                 FROM tierline.steps s

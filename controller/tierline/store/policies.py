@@ -1,6 +1,7 @@
 """Policy versions, and which one is in force."""
 
 import logging
+import socket
 from dataclasses import asdict
 from typing import Any
 
@@ -41,9 +42,14 @@ class _InTransaction(Database):
         return list(result.mappings()) if result.returns_rows else []
 
 
-def adopt_file(database: Database, policy: Policy) -> None:
+def adopt_file(database: Database, policy: Policy, *, is_shipped: bool = False) -> None:
     """Only a changed file is put into force, so that a restart undoes no apply or rollback."""
-    if policy.version == _file_version(activations(database)):
+    last = file_version(activations(database))
+    if policy.version == last:
+        return
+    is_new_release = is_shipped and last and last.partition("@")[0] == policy.name
+    if is_new_release and last != current_version(database):
+        # Nobody edited it, so it replaces only its old self.
         return
     if _went_to_a_canary(database, policy):
         log.warning(
@@ -64,7 +70,7 @@ def activate_policy(database: Database, policy: Policy) -> None:
 def apply_policy(database: Database, policy: Policy, file: Policy | None, note: str | None) -> None:
     """`file` is the policy that the deployed config names, if it can be read."""
     canary_id = running_canary(database)
-    if file and _file_version(activations(database)) is None:
+    if file and file_version(activations(database)) is None:
         # Or else the first start would take the file for a change.
         activate_policy(database, file)
     notice_file(database, file)
@@ -228,7 +234,7 @@ def load_policy(database: Database, version: str) -> Policy:
     return Policy.model_validate(body)
 
 
-def _file_version(entries: list[Activation]) -> str | None:
+def file_version(entries: list[Activation]) -> str | None:
     """What the config's file last was."""
     return next((entry.version for entry in reversed(entries) if entry.source == "start"), None)
 
@@ -237,6 +243,8 @@ def notice_file(database: Database, file: Policy | None) -> None:
     """A file that has been in force is no longer a change for the next start to act on."""
     if file and file.version == current_version(database):
         adopt_file(database, file)
+        parts = record({"policy": file.version})
+        database.call("note_applied", host=socket.gethostname(), parts=parts)
 
 
 def _went_to_a_canary(database: Database, file: Policy) -> bool:
