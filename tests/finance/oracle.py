@@ -96,10 +96,12 @@ def verdict(tries, now):
 
 
 def cause_of_rework(task, named=None):
-    complaints = [r for r in task.records if r.get("step")]
+    calls, has_failed = calls_of(task)
+    ran = {call["step"] for call in calls}
+    named = named if named in ran else None
+    complaints = [r for r in task.records if r.get("step") in ran]
     if complaints and not named:
         named = min(complaints, key=lambda r: (-r["at"].timestamp(), r["step"]))["step"]
-    calls, has_failed = calls_of(task)
     tier_of = {call["step"]: call["tier"] for call in calls if call["kind"] == "model"}
     step = named or (None if has_failed else task.returns) or next(reversed(tier_of), None)
     return (step, tier_of.get(step)) if named or task.finished_at else (None, None)

@@ -17,7 +17,7 @@ RELATIONS = {
     "tasks": (
         ["key"],
         "task_id tenant feature workflow submitted_at finished_at state redo_of original_task_id "
-        "purpose",
+        "purpose estimated_charges unpriced_charges",
     ),
     "cost_per_resolved_task": (GROUP, ""),
     "margin": (GROUP[:3], ""),
@@ -82,7 +82,9 @@ def invent_records(rng, task, now):
         }
         record = {name: value for name, value in record.items() if value} or {"value_usd": 1}
         record["at"] = rng.choice(times)
-        record |= rng.choice([{}, {}, {"step": "reply"}, {"step": "look_up"}])
+        # One that fails, or has not run, lacks some of these.
+        steps = [{"step": step.get("name", "look_up")} for step in task.steps]
+        record |= rng.choice([{}, {}, *steps])
         record |= rng.choice([{}, {"id": f"record-{number}"}])
         if record not in task.records:
             task.records.append(record)
