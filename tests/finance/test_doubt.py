@@ -73,6 +73,14 @@ def test_a_charge_in_doubt_says_why_and_an_exact_one_does_not(books):
     assert correction == ("computed", None)
 
 
+def test_a_tasks_cost_is_not_passed_on_as_exact(books):
+    books.sql("""INSERT INTO tierline.webhooks VALUES ('desk', '["failed"]')""")
+    task_id = run_with(books, time_out)
+    sent = books.value("SELECT details FROM tierline.deliveries WHERE task_id = %s", task_id)
+    for told in (sent, books.task(task_id), read_task(books.database, task_id)):
+        assert (told["estimated_charges"], told["unpriced_charges"]) == (1, 0)
+
+
 def test_a_server_that_gives_no_usage_cannot_pass_a_cap(books):
     # Each may be billed 4,000 tokens in and 999 out, which is $0.016, though it wrote few.
     steps = [ask(f"step{number}", (4000, 999), has_usage=False) for number in range(9)]

@@ -101,8 +101,9 @@ def latency(fires, tasks, breached):
     return case("LatencyTargetMissed", fires, series, FLOW)
 
 
-def cap(fires, spent, limit):
+def cap(fires, spent, limit, doubtful=None):
     series = {"budget_spent_usd": f"{spent}x90", "budget_limit_usd": f"{limit}x90"}
+    series |= {} if doubtful is None else {"budget_doubtful_usd": f"{doubtful}x90"}
     return case("CapNearlyUsed", fires, series, {"tenant": "acme", "per": "day"})
 
 
@@ -162,6 +163,7 @@ def cases():
     yield latency(False, 10, 0.4)
     yield latency(False, 0.25, 0.25)
     yield cap(True, 91, 100)
+    yield cap(True, 60, 100, doubtful=31)
     yield cap(False, 60, 100)
     yield cap(False, 1, 0)
     yield case("NoRunner", True, {"runners": "2x80 0x9", "queued_tasks": "1x90"})

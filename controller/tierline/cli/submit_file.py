@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from tierline.batches.file_limits import MAX_BATCH_ROWS
 from tierline.cli.display import harmless, progress_bars
 from tierline.cli.submit_wait import as_they_end, noting_ctrl_c
 from tierline.errors import Conflict, Forbidden, InvalidRequest, Unavailable
-from tierline.reports.figures import usd
+from tierline.reports.step_lines import cost_of
 from tierline.steps.payloads import fingerprint
 
 
@@ -78,8 +77,7 @@ def _describe_ends(tasks: list[dict[str, Any]]) -> str:
     states = Counter(task["state"] for task in tasks)
     ended = ", ".join(f"{count} {state}" for state, count in states.most_common())
     resolved = sum(task["outcome"] == "resolved" for task in tasks)
-    cost_usd = sum((Decimal(task["cost_usd"]) for task in tasks), Decimal(0))
-    return f"{ended}; {resolved} resolved, for {usd(cost_usd)}. See `tierline report`."
+    return f"{ended}; {resolved} resolved, for {cost_of(*tasks)}. See `tierline report`."
 
 
 class _Submitter:

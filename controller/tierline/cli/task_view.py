@@ -9,8 +9,14 @@ import click
 
 from tierline.cli.display import harmless, print_table
 from tierline.cli.waterfall import waterfall
-from tierline.reports.figures import duration, usd
-from tierline.reports.step_lines import StepLine, describe_budget, describe_doubt, step_lines
+from tierline.reports.figures import duration
+from tierline.reports.step_lines import (
+    StepLine,
+    cost_of,
+    describe_budget,
+    describe_doubt,
+    step_lines,
+)
 from tierline.reports.waterfall import describe_breach
 from tierline.wire import LATENCY_PARTS
 
@@ -30,7 +36,7 @@ def print_task(task: dict[str, Any], questions: Sequence[dict[str, Any]] = ()) -
         "state": f"{task['state']}, {task['outcome']}" + (", reworked" if task["reworked"] else ""),
         "redo of": task["redo_of"],
         "waits for": task["waiting_for"],
-        "cost": "~" * bool(task["doubts"]) + usd(task["cost_usd"]) + budget,
+        "cost": cost_of(task) + budget,
         "time": f"{duration(latency['total_ms'])} ({', '.join(parts)}); hops: {latency['hops']}",
         "trace": task["trace_id"],
         "content": content_gone and f"{content_gone}: input, prompts, answers and errors' text",

@@ -33,7 +33,7 @@ def list_tasks(limit: int, refused: bool, as_json: bool, **filters: str | None) 
     """List tasks, newest first."""
     from tierline.api.client import Client
     from tierline.cli.display import print_table
-    from tierline.reports.figures import usd
+    from tierline.reports.step_lines import cost_of
 
     with Client() as client:
         rows = (
@@ -59,7 +59,7 @@ def list_tasks(limit: int, refused: bool, as_json: bool, **filters: str | None) 
             [
                 (
                     *(row[name] for name in names),
-                    usd(row["cost_usd"]),
+                    cost_of(row),
                     _to_second(row["submitted_at"]),
                 )
                 for row in rows

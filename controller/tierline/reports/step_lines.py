@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from tierline.reports.figures import usd
@@ -56,6 +57,12 @@ def lines_of(step: Mapping[str, Any], is_gone: bool) -> Iterator[StepLine]:
         cost = usd(step["cost_usd"]) if step["cost_usd"] is not None else "unpriced"
         result = _result_word(step, is_gone)
         yield StepLine(step, name, step["kind"], result, step["duration_ms"], cost, step["error"])
+
+
+def cost_of(*tasks: Mapping[str, Any]) -> str:
+    """With `~` unless every charge is exact."""
+    has_doubt = any(task["estimated_charges"] or task["unpriced_charges"] for task in tasks)
+    return "~" * has_doubt + usd(sum((Decimal(task["cost_usd"]) for task in tasks), Decimal(0)))
 
 
 def describe_doubt(doubt: Mapping[str, Any]) -> str:

@@ -17,7 +17,8 @@ State = Literal["queued", "running", "waiting", "completed", "failed", "cancelle
 
 _SUMMARY = """
     t.id, t.key, t.tenant, t.feature, t.workflow, t.workflow_version, t.policy_version, t.state,
-    t.outcome, t.reworked, t.error, f.cost_usd, t.submitted_at, t.finished_at, t.purpose
+    t.outcome, t.reworked, t.error, f.cost_usd, t.submitted_at, t.finished_at, t.purpose,
+    f.estimated_charges, f.unpriced_charges
 """
 _TASKS = "tierline.tasks t JOIN finance.tasks f ON f.task_id = t.id"
 

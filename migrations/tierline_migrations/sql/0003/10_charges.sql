@@ -16,17 +16,18 @@ CREATE TRIGGER give_doubt BEFORE INSERT ON tierline.charges FOR EACH ROW
     WHEN (NEW.basis IN ('estimated', 'unpriced') AND NEW.doubt IS NULL)
     EXECUTE FUNCTION tierline.give_doubt();
 
--- Charges in doubt that nothing has corrected, so one for each call or piece of work.
 CREATE INDEX charges_doubtful ON tierline.charges (incurred_at) WHERE basis IN ('estimated', 'unpriced');
+CREATE INDEX charges_corrections ON tierline.charges (corrects_id, id) WHERE corrects_id IS NOT NULL;
+
+-- One row for each call or piece of work whose last charge is in doubt, with the sums of them all.
 CREATE VIEW tierline.doubts AS
-SELECT coalesce(c.corrects_id, c.id) AS charge_id, c.task_id, c.attempt_id, c.tenant, c.feature,
-       c.workflow, c.step, c.tier, c.basis, coalesce(c.doubt, 'no reason is on record') AS doubt,
-       c.incurred_at, whole.cost_usd, whole.capped_usd, c.id AS row_id
-FROM tierline.charges c, LATERAL (
-    SELECT max(id) AS last_id, trim_scale(sum(cost_usd)) AS cost_usd, sum(capped_usd) AS capped_usd
-    FROM tierline.charges
-    WHERE task_id = c.task_id AND coalesce(corrects_id, id) = coalesce(c.corrects_id, c.id)) whole
-WHERE c.basis IN ('estimated', 'unpriced') AND c.id = whole.last_id;
+SELECT first_id AS charge_id, c.id AS row_id, task_id, attempt_id, tenant, feature, workflow, step, tier,
+       basis, coalesce(doubt, 'no reason is on record') AS doubt, incurred_at,
+       (SELECT trim_scale(sum(cost_usd)) FROM tierline.charges WHERE first_id IN (id, corrects_id)) AS cost_usd,
+       (SELECT sum(capped_usd) FROM tierline.charges WHERE first_id IN (id, corrects_id)) AS capped_usd
+FROM (SELECT *, coalesce(corrects_id, id) AS first_id FROM tierline.charges) c
+WHERE basis IN ('estimated', 'unpriced')
+  AND NOT EXISTS (SELECT FROM tierline.charges WHERE corrects_id = c.first_id AND id > c.id OFFSET 0);
 
 -- Releases an open attempt's hold and posts p_charge, which is null for a free attempt.
 -- For an attempt already charged as lost, posts the difference as a correction.

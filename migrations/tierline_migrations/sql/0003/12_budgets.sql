@@ -14,7 +14,7 @@ BEGIN
         FROM tierline.charges c, LATERAL (
             SELECT sum(cost_usd) AS usd, (array_agg(basis ORDER BY id DESC))[1] AS basis
             FROM tierline.charges
-            WHERE task_id = c.task_id AND c.corrects_id IN (id, corrects_id) AND id < c.id) before
+            WHERE c.corrects_id IN (id, corrects_id) AND id < c.id) before
         WHERE c.id = p_correction_id);
 END $$;
 

@@ -19,6 +19,7 @@ _COLUMNS = (
     Column("state", tone=lambda row: TONES.get(row["state"])),
     Column("outcome", tone=lambda row: TONES.get(row["outcome"])),
     Column("cost_usd"),
+    Column("doubt", "Cost is partly", blank=""),
     Column("workflow"),
     Column("tenant"),
     Column("feature"),
@@ -45,8 +46,8 @@ def show(visit: Visit) -> list[Block]:
         title = "No task matches" if visit.is_filtered else "No task yet"
         return [Empty(title, "Submit one with `tierline submit`, or `POST /v1/tasks`.")]
     rows = [_row(task) for task in found.tasks]
-    has_errors = any(row["error"] for row in rows)
-    hidden = {"tenant" if visit.caller.tenant else "", "" if has_errors else "error"}
+    hidden = {name for name in ("error", "doubt") if not any(row[name] for row in rows)}
+    hidden |= {"tenant"} if visit.caller.tenant else set()
     about = ""
     if found.stopped_at:
         zone = ZoneInfo(visit.project.config.timezone)
@@ -70,7 +71,9 @@ def show(visit: Visit) -> list[Block]:
 
 
 def _row(task: Row) -> dict[str, Any]:
-    return {"task": task["key"] or str(task["id"]), **task, "error": gist(task["error"])}
+    doubts = [basis for basis in ("estimated", "unpriced") if task[f"{basis}_charges"]]
+    said = {"error": gist(task["error"]), "doubt": " and ".join(doubts) or None}
+    return {"task": task["key"] or str(task["id"]), **task, **said}
 
 
 PAGE = Page(
