@@ -268,3 +268,27 @@ def test_spans_join_a_task_that_ran_here_only_with_its_tenants_key(site):
     for tenant, joined in [("acme", 0), ("other", 1)]:
         assert rejected(site, site.new_key("submit", tenant), span) == 1 - joined
         assert site.books.value(query, task_id) == joined
+
+
+def test_an_empty_key_or_address_is_not_taken_for_the_default(site, monkeypatch):
+    monkeypatch.setenv("TIERLINE_ADMIN_KEY", ADMIN_KEY)
+    monkeypatch.setenv("TIERLINE_URL", site.url)
+    for url, key in ((site.url, ""), ("", ADMIN_KEY)):
+        with pytest.raises(ConfigError, match="is empty"):
+            Client(url, key)
+
+
+@pytest.mark.parametrize(
+    ("headers", "is_secure"),
+    [
+        ({"Origin": "https://testserver"}, True),
+        ({"X-Forwarded-Proto": "https, http"}, True),
+        ({"Forwarded": "for=192.0.2.1;proto=https"}, True),
+        ({"Origin": "http://testserver"}, False),
+    ],
+)
+def test_a_session_that_began_over_tls_is_never_sent_without(site, headers, is_secure):
+    signed_in = TestClient(site.app).post(
+        "/sign-in", data={"key": ADMIN_KEY}, headers=headers, follow_redirects=False
+    )
+    assert ("Secure" in signed_in.headers["set-cookie"]) == is_secure

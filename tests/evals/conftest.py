@@ -29,6 +29,8 @@ class _Engine:
     def call(self, request, *, attempt_id, timeout_s):
         last = request.messages[-1]
         rest = {"usage": Usage(input_tokens=10, output_tokens=5), "timing": Timing(inference_ms=36)}
+        if "usage" in self._errs_on:
+            del rest["usage"]
         if "all" in self._errs_on:
             raise EngineError("connection", "it is down", retryable=True)
         if "busy" in self._errs_on and last["content"].endswith("1"):

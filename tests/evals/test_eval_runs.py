@@ -12,6 +12,7 @@ from tests.support.books import CHEAP_PRICE, api_tier
 from tierline.errors import InvalidRequest
 from tierline.evals.schedule import keep_evals
 from tierline.store.bookkeeping import fold_changes
+from tierline.store.leases import Leases
 from tierline.store.submissions import Submission, submit
 from tierline.store.task_control import retry_task
 from tierline.store.tasks import TaskFilter, list_tasks
@@ -137,6 +138,34 @@ def test_nothing_acts_waits_or_tells_anyone(evals, monkeypatch):
     evals.define("way,expected\npoll,x\n", workflow="acting")
     done = evals.cli("eval")
     assert (done.exit_code, "comes round without end" in done.stdout) == (2, True)
+
+
+def test_a_cost_that_is_not_known_is_not_shown_as_exact(evals):
+    assert evals.eval()[0]["inexact_charges"] == 0
+    evals.errs_on["frontier"] = ["usage"]
+    [run] = evals.eval()
+    assert run["inexact_charges"] == 10
+    shown = evals.cli("eval", "--show", str(run["run"])).stdout
+    assert "~$" in shown and "10 of its charges are estimated or unpriced" in shown
+    assert evals.cli("eval", "--history").stdout.count("~$") == 1
+
+
+def test_an_evals_process_takes_no_other_task_and_lets_its_tenants_go_first(evals):
+    def leases(purpose):
+        return Leases(evals.database, purpose, evals.project.catalog.versions(), 60, 1, purpose)
+
+    evals.define("text,expected\na,A\n", every="1d", budget_usd=1)
+    keep_evals(evals.database, Mock(), evals.project)
+    evals.sql("UPDATE tierline.eval_schedules SET last_at = last_at - interval '1 day'")
+    keep_evals(evals.database, Mock(), evals.project)
+    assert leases("serve").claim() is None
+    for tenant in ("default", "other"):
+        job = Submission(workflow="triage", input={"text": "a"}, tenant=tenant)
+        submit(evals.database, evals.project, job)
+    assert leases("eval").claim() is None
+    assert leases("serve").claim().task.tenant == "default"
+    assert leases("eval").claim().task.purpose == "eval"
+    assert leases("eval").claim() is None
 
 
 def test_evals_are_in_the_books_and_not_in_productions_figures(evals):

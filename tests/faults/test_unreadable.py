@@ -2,6 +2,7 @@
 
 import base64
 import json
+from unittest.mock import Mock
 from uuid import uuid4
 
 import kombu
@@ -10,6 +11,8 @@ from celery import Celery
 from kombu.transport import redis as transport
 from redis import Redis
 
+from tierline.errors import Unavailable
+from tierline_workers.runner import Runner
 from tierline_workers.unreadable import set_aside_unreadable
 
 SUBMISSION = {"workflow": "echo", "key": "first"}
@@ -71,3 +74,9 @@ def test_what_celery_can_read_or_is_not_ours_passes(first_taken, prefix, headers
 )
 def test_headers_that_celery_would_fail_on_are_refused_and_the_content_kept(first_taken, headers):
     assert first_taken("tierline.", headers, PROTOCOL_2) == ([[], {}, {}], [SUBMISSION])
+
+
+def test_what_is_refused_while_postgres_is_away_is_kept_once_it_is_back():
+    database = Mock(**{"rows.side_effect": [Unavailable("Postgres is away"), []]})
+    Runner._refuse(Mock(_database=database), SUBMISSION, "it is no task")
+    assert [call.kwargs["key"] for call in database.rows.call_args_list] == ["first", "first"]

@@ -108,7 +108,7 @@ def test_no_way_leads_an_eval_to_a_real_tool_and_production_goes_on_beside_it(cl
     def job(way, name):
         return {"way": way, "tool": "refund", "path": str(tmp_path / name)}
 
-    ways = ["queue", "early process", "fork", "spawn", "bare command", "later"]
+    ways = ["queue", "early process", "fork", "spawn", "bare command", "task", "later"]
     cases = [job(way, way) | {"expected": "acted"} for way in ways]
     cluster.write("strays.jsonl", "\n".join(map(json.dumps, cases)))
     cluster.start("eval", "eval", "--json")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from tierline import Run, as_step, tool, workflow
+from tierline import Client, Run, as_step, tool, workflow
 
 
 class Job(BaseModel):
@@ -109,6 +109,9 @@ WAYS = {
     "command": _by_command,
     "bare command": lambda *call: _by_command(*call, env={}),
     "later": _later,
+    "task": lambda name, path: (
+        Client().submit("stray", Job(way="pool", tool=name, path=path)).result()
+    ),
 }
 
 

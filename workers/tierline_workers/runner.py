@@ -8,7 +8,6 @@ from typing import Any
 
 from tierline.broker import BROKER_ERRORS, SUBMIT, WAKE, Broker
 from tierline.config.project import Project
-from tierline.errors import Unavailable
 from tierline.garbage import collect_by_the_clock
 from tierline.store.broker_messages import refuse_message, submit_message
 from tierline.store.database import Database, outlast_outage
@@ -107,11 +106,9 @@ class Runner:
             log.warning(_REFUSED)
 
     def _refuse(self, message: Any, reason: str) -> None:
-        try:
-            refuse_message(self._database, message, reason)
-            log.warning(_REFUSED)
-        except Unavailable as error:
-            log.warning("dropped a broker message (%s), and %s", reason, error)
+        # It has left Redis, so this is its only record.
+        outlast_outage(lambda: refuse_message(self._database, message, reason), math.inf)
+        log.warning(_REFUSED)
 
     def _wake(self, passes: int = 0) -> None:
         """A busy runner passes the wake-up on. If all are busy, the first to finish claims."""

@@ -26,6 +26,7 @@ from tierline.errors import (
 )
 from tierline.limits import Overloaded
 from tierline.steps.payloads import to_json_value
+from tierline.steps.stray_calls import refuse_in_eval
 from tierline.traces.context import current_headers
 from tierline.wire import FINAL_STATES
 
@@ -53,6 +54,9 @@ class Client:
     def __init__(
         self, url: str | None = None, key: str | None = None, *, patience: float = 300
     ) -> None:
+        if "" in (url, key):
+            # As from a variable that is not set. The default key may be the admin's.
+            raise ConfigError("the client's URL or key is empty; give it, or None for the default")
         self._patience_s = patience
         self._warn_at_s = time.monotonic()
         self.url = (url or environment.setting(environment.URL)).rstrip("/")
@@ -144,6 +148,11 @@ class Client:
         return bool(self._send("POST", path, body).json()["recorded"])
 
     def _send(self, method: str, path: str, body: Any = None, /, **query: Any) -> httpx2.Response:
+        if method != "GET":
+            refuse_in_eval(
+                "an eval does not run or change real tasks, as a case's `Client` was about to; "
+                "make that call in a tool, and give the case its result"
+            )
         try:
             content = None if body is None else json.dumps(to_json_value(body))
         except ValueError as error:

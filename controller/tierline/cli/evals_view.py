@@ -36,7 +36,7 @@ def print_past(set_names: list[str], run_id: int | None, as_json: bool) -> None:
                     _to_minute(run["started_at"]),
                     *(run[name] for name in ("set", "digest", "target", "policy_version")),
                     f"{run['right']}/{run['cases']}",
-                    usd(run["cost_usd"]),
+                    _doubt_mark(run) + usd(run["cost_usd"]),
                     run["state"] + (", baseline" if run["baseline"] else ""),
                 )
                 for run in runs
@@ -65,10 +65,14 @@ def _row(report: Report) -> list[str]:
         report["target"],
         f"{figures['right']}/{report['cases']}",
         _with_interval(figures["accuracy"], percent),
-        _with_interval(figures["cost_per_case_usd"], usd),
+        _doubt_mark(report) + _with_interval(figures["cost_per_case_usd"], usd),
         _with_interval(figures["latency_ms"], duration),
         duration(figures["latency_p95_ms"]),
     ]
+
+
+def _doubt_mark(report: Report) -> str:
+    return "~" if report["inexact_charges"] else ""
 
 
 def _account(report: Report) -> list[str]:

@@ -1,6 +1,7 @@
 """Signs browsers in, and keeps other sites from acting through them."""
 
 import hmac
+import re
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -12,6 +13,9 @@ from tierline.errors import Forbidden
 from tierline.store import sign_ins
 from tierline.store.database import Database
 from tierline.store.keys import Keyring, digest_of
+
+_TELL_OF_TLS = ("x-forwarded-proto", "forwarded", "origin")
+_HTTPS = re.compile(r'(^|proto="?)https\b', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,8 @@ def cookie_name(request: Request, purpose: str) -> str:
 
 
 def set_cookie(request: Request, response: Response, purpose: str, value: str, age_s: int) -> None:
-    scheme = request.headers.get("x-forwarded-proto", request.url.scheme)
+    # Whichever tells of TLS: a proxy may add no header, but the browser names a form's origin.
+    headers = (request.headers.get(name, "") for name in _TELL_OF_TLS)
+    is_tls = any(_HTTPS.search(said) for said in (request.url.scheme, *headers))
     name = cookie_name(request, purpose)
-    response.set_cookie(name, value, age_s, httponly=True, samesite="lax", secure=scheme == "https")
+    response.set_cookie(name, value, age_s, httponly=True, samesite="lax", secure=is_tls)

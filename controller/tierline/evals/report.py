@@ -13,7 +13,9 @@ Report = dict[str, Any]
 _RUN = """
     id AS run, set_name AS set, digest, target, policy_version, state, problem,
     is_scheduled AS scheduled, is_accepted AS accepted, is_baseline AS baseline,
-    to_json(started_at) AS started_at
+    to_json(started_at) AS started_at,
+    (SELECT count(*) FROM tierline.eval_cases c JOIN tierline.charges USING (task_id)
+     WHERE c.run_id = r.id AND basis IN ('estimated', 'unpriced')) AS inexact_charges
 """
 # Why a case was wrong is content, so it is read from its task for as long as that keeps it.
 _RESULTS = """
@@ -46,6 +48,10 @@ def report_of(database: Database, run_id: int) -> Report:
         return report
     results = [Result.model_validate(result) for result in listed]
     figures, change = figures_of(results), None
+    if count := report["inexact_charges"]:
+        report["notes"].append(
+            f"Its cost is not exact: {count:,} of its charges are estimated or unpriced."
+        )
     if baseline:
         since = baseline.model_dump(mode="json", include={"run", "policy_version", "started_at"})
         change = {"since": since} | change_of(baseline.results, results)
@@ -60,7 +66,7 @@ def history(database: Database, set_names: list[str], limit: int) -> list[Report
     rows = database.rows(
         f"""
         SELECT * FROM (
-            SELECT {_RUN} FROM tierline.eval_runs
+            SELECT {_RUN} FROM tierline.eval_runs r
             WHERE cardinality(CAST(:names AS text[])) = 0 OR set_name = ANY (:names)
             ORDER BY id DESC LIMIT :limit) r,
         LATERAL (
@@ -78,7 +84,7 @@ def history(database: Database, set_names: list[str], limit: int) -> list[Report
 def _baseline(database: Database, run_id: int | None, given: Report | None) -> SavedRun | None:
     if run_id is None:
         return SavedRun.model_validate(given) if given else None
-    [run] = database.rows(f"SELECT {_RUN} FROM tierline.eval_runs WHERE id = :id", id=run_id)
+    [run] = database.rows(f"SELECT {_RUN} FROM tierline.eval_runs r WHERE id = :id", id=run_id)
     return SavedRun.model_validate({**run, "results": _results(database, run_id)})
 
 
