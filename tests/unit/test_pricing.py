@@ -68,9 +68,33 @@ def test_a_hold_covers_a_token_for_every_byte_at_the_dearest_rate():
     assert pricing.hold_usd(dear, size, 50) >= charge(dear, usage=worst).cost_usd
 
 
-def test_zero_usage_costs_nothing_and_is_no_estimate():
-    zero = charge(tier(**RATES), text="x" * 40, usage=Usage(input_tokens=0, output_tokens=0))
-    assert (zero.basis, zero.cost_usd) == ("computed", 0)
+def test_zero_usage_costs_nothing_unless_there_is_an_answer():
+    zeros = Usage(input_tokens=0, output_tokens=0)
+    silent, answered = (charge(tier(**RATES), text=text, usage=zeros) for text in ("", "x" * 40))
+    assert (silent.basis, silent.cost_usd) == ("computed", 0)
+    assert (answered.basis, answered.cost_usd) == ("estimated", Decimal("0.00028"))
+
+
+def test_a_hold_covers_every_rate_and_fee_that_a_tier_writes():
+    dear = tier(
+        **RATES,
+        cache_write_1h_usd_per_mtok=4,
+        audio_output_usd_per_mtok=60,
+        service_tier_multipliers={"flex": 0.5, "priority": 2},
+        region_multipliers={"us": 1.1},
+        server_tool_usd={"web_search": 0.01},
+    )
+    worst = Usage(
+        input_tokens=400,
+        cache_write_tokens=400,
+        output_tokens=50,
+        parts={"cache_write_1h": 400, "audio_output": 50},
+        server_tools={"web_search": 1},
+        service_tier="priority",
+        billed_region="us",
+    )
+    assert charge(dear, usage=worst).cost_usd == Decimal("0.02012")
+    assert pricing.hold_usd(dear, SIZE, 50) >= Decimal("0.02012")
 
 
 def test_a_cut_stream_is_estimated_with_its_reasoning():
@@ -120,6 +144,35 @@ def test_a_hold_covers_the_dearest_service_tier_unless_the_tier_names_one():
     assert pricing.hold_usd(listed("gpt-5.6-sol"), SIZE, 50, at=at) == Decimal("0.008")
     flex = listed("gpt-5.6-sol", params={"service_tier": "flex"})
     assert pricing.hold_usd(flex, SIZE, 50, at=at) == Decimal("0.004")
+
+
+def test_a_request_for_a_long_cache_is_held_and_charged_at_its_rate():
+    part = {"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral", "ttl": "1h"}}
+    request = ModelRequest(messages=[{"role": "user", "content": [part]}], max_output_tokens=50)
+    size = pricing.InputSize.of(request)
+    claude = listed("claude-opus-5", "https://api.anthropic.com/v1")
+    usage = Usage(input_tokens=100, cache_write_tokens=100, output_tokens=50)
+    charged = pricing.charge_for(claude, size, ModelAnswer(usage=usage), 50)
+    assert (charged.basis, charged.cost_usd) == ("estimated", Decimal("0.00225"))
+    assert pricing.hold_usd(claude, size, 50) >= Decimal(size.most_text_tokens * 10 + 1250) / 10**6
+    quoted = ModelRequest(
+        messages=[{"role": "user", "content": '"ttl": "1h"'}], max_output_tokens=1
+    )
+    assert not pricing.InputSize.of(quoted).parts
+
+
+@pytest.mark.parametrize(
+    ("base_url", "keys", "usd", "basis"),
+    [
+        ("https://api.openai.com/v1", {"region": "us"}, "0.208", "computed"),
+        ("https://eu.api.openai.com/v1", {}, "0.2288", "estimated"),
+        ("https://desk.openai.azure.com/openai/v1", {}, "0.208", "computed"),
+        ("https://api.openai.com/v1", {"params": {"web_search_options": {}}}, "0.218", "computed"),
+    ],
+)
+def test_a_list_price_follows_the_region_and_a_search(base_url, keys, usd, basis):
+    charged = listed_charge(listed("gpt-4.1", base_url, **keys), "2026-12-01T00:00Z")
+    assert (charged.cost_usd, charged.basis) == (Decimal(usd), basis)
 
 
 def test_a_hold_covers_a_call_that_ends_after_the_cheap_hours():

@@ -6,11 +6,33 @@ from decimal import Decimal
 from itertools import pairwise
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import Field, NonNegativeInt, PlainValidator, TypeAdapter, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeInt,
+    PlainValidator,
+    TypeAdapter,
+    model_validator,
+)
 
-from tierline.validation import Strict, Usd
+from tierline.validation import Name, Strict, Usd, rounded
 
 PRICE_FORMS = "`{usd_per_hour: 0.08}` or `{input_usd_per_mtok: 2, output_usd_per_mtok: 8}`"
+
+# Tokens that may have a rate of their own, NAME_usd_per_mtok, and the counts that include them.
+# A part stands before any other that includes it.
+TOKEN_PARTS = {
+    "cached_audio": ("cached_input", "audio_input", "input"),
+    "cache_write_1h": ("cache_write", "input"),
+    "cache_write_12h": ("cache_write", "input"),
+    "audio_input": ("input",),
+    "image_input": ("input",),
+    "video_input": ("input",),
+    "audio_output": ("output",),
+    "image_output": ("output",),
+}
+
+Multiplier = Annotated[Decimal, Field(gt=0, le=100, allow_inf_nan=False), AfterValidator(rounded)]
 
 _DAYS_PER_YEAR = 365
 # The keys that each form needs, and those that it may add.
@@ -19,7 +41,8 @@ _FORMS: list[tuple[set[str], set[str]]] = [
     ({"purchase_usd", "lifetime_years"}, {"running_usd_per_hour"}),
     (
         {"input_usd_per_mtok", "output_usd_per_mtok"},
-        {"cached_input_usd_per_mtok", "cache_write_usd_per_mtok"},
+        {f"{kind}_usd_per_mtok" for kind in ("cached_input", "cache_write", *TOKEN_PARTS)}
+        | {"server_tool_usd", "service_tier_multipliers", "region_multipliers"},
     ),
 ]
 
@@ -38,6 +61,20 @@ class Price(_Dated):
     cached_input_usd_per_mtok: Usd | None = None
     cache_write_usd_per_mtok: Usd | None = None
     output_usd_per_mtok: Usd | None = None
+    cache_write_1h_usd_per_mtok: Usd | None = None
+    cache_write_12h_usd_per_mtok: Usd | None = None
+    audio_input_usd_per_mtok: Usd | None = None
+    cached_audio_usd_per_mtok: Usd | None = None
+    audio_output_usd_per_mtok: Usd | None = None
+    image_input_usd_per_mtok: Usd | None = None
+    image_output_usd_per_mtok: Usd | None = None
+    video_input_usd_per_mtok: Usd | None = None
+    server_tool_usd: dict[Name, Usd] | None = None
+    """For each use of a tool that the provider runs, such as `web_search`."""
+    service_tier_multipliers: dict[Name, Multiplier] | None = None
+    """Of every token rate, by the service tier that a reply names, such as `flex`."""
+    region_multipliers: dict[Name, Multiplier] | None = None
+    """Of every token rate, by the region that a reply names, such as `us`."""
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
@@ -54,6 +91,11 @@ class Price(_Dated):
     @property
     def is_hardware(self) -> bool:
         return self.input_usd_per_mtok is None
+
+    def rate(self, kind: str) -> Decimal | None:
+        """Dollars for a million tokens of a kind, such as `input` or `audio_output`."""
+        rate: Decimal | None = getattr(self, f"{kind}_usd_per_mtok")
+        return rate
 
 
 class HumanRate(_Dated):

@@ -48,7 +48,15 @@ class Usage(_Frozen):
     cached_input_tokens: NonNegativeInt = 0
     cache_write_tokens: NonNegativeInt = 0
     reasoning_tokens: NonNegativeInt = 0
+    parts: dict[str, NonNegativeInt] = {}
+    """Other tokens within those counts that may have a rate of their own, such as `audio_input`."""
+    server_tools: dict[str, NonNegativeInt] = {}
+    """How often the provider ran each of its own tools, such as `web_search`."""
+    service_tier: str | None = None
+    billed_region: str | None = None
     reported_usd: Decimal | None = None
+    doubts: tuple[str, ...] = ()
+    """Why these figures may not be what is billed."""
 
 
 class Timing(_Frozen):

@@ -1,9 +1,13 @@
 """Providers' list prices, from genai-prices. It is slow to load, so import this only on need."""
 
+import re
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
+from itertools import takewhile
+from typing import Any
+from urllib.parse import urlsplit
 
 import genai_prices
 from genai_prices.data_snapshot import get_snapshot
@@ -13,6 +17,30 @@ from tierline.config.prices import Price
 
 # A call is billed for these too, and a Price cannot hold them.
 _OTHER_CHARGES = ("requests_kcount", "output_reasoning_mtok", "output_citation_mtok")
+# Our name for each kind of token and each server's tool, and the catalogue's.
+_TOKEN_RATES = {
+    "input": "input_mtok",
+    "output": "output_mtok",
+    "cached_input": "cache_read_mtok",
+    "cache_write": "cache_write_mtok",
+    "cache_write_1h": "cache_write_1h_mtok",
+    "audio_input": "input_audio_mtok",
+    "cached_audio": "cache_audio_read_mtok",
+    "audio_output": "output_audio_mtok",
+    "image_input": "input_image_mtok",
+    "image_output": "output_image_mtok",
+    "video_input": "input_video_mtok",
+}
+_TOOL_RATES = {"web_search": "web_searches_kcount", "file_search": "storage_searches_kcount"}
+# The catalogue has the rates of each provider's global service. Keeping a call in one region
+# costs a tenth more. Anthropic's replies name the region; elsewhere only the address tells.
+_REGIONAL_MULTIPLIER = Decimal("1.1")
+_REGIONAL_HOST = re.compile(
+    r"\w+\.api\.openai\.com|(?!global-)[\w-]+-aiplatform\.googleapis\.com"
+    r"|aiplatform\.\w+\.rep\.googleapis\.com"
+)
+_SAME_IN_EVERY_REGION = re.compile("gemini-[12]|claude-3")
+_REGIONAL_DOUBT = "the catalogue has no regional rates, so a tenth is added to the global ones"
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,80 +49,142 @@ class Listing:
 
     provider_id: str
     model: ModelInfo
-    service_tiers: frozenset[str]
+    is_own: bool
+    """False for a model that the catalogue has only under its maker."""
+    is_regional: bool
+
+    @cached_property
+    def service_tiers(self) -> frozenset[str]:
+        conditions = (variant.when for variant in self.model.price_variants or [])
+        return frozenset(when["service_tier"] for when in conditions if "service_tier" in when)
 
     @property
-    def source(self) -> dict[str, str]:
+    def doubts(self) -> list[str]:
+        return [_REGIONAL_DOUBT] if self.is_regional else []
+
+    def source(self, service_tier: str | None) -> dict[str, str]:
         return {
             "source": f"genai-prices {genai_prices.__version__}",
             "provider": self.provider_id,
             "model": self.model.id,
-        }
-
-    def depends_on_size(self, minute: datetime, service_tier: str | None) -> bool:
-        rates = _rates(self, minute, service_tier if service_tier in self.service_tiers else None)
-        each = (rates.input_mtok, rates.cache_read_mtok, rates.cache_write_mtok, rates.output_mtok)
-        return any(isinstance(rate, TieredPrices) for rate in each)
+        } | ({"service_tier": service_tier} if service_tier else {})
 
     def price(
         self, at: datetime, input_tokens: int, service_tier: str | None, *, or_fewer: bool = False
     ) -> Price:
         """`or_fewer` gives the dearest rates up to this size: a few lists fall as size grows."""
-        known_tier = service_tier if service_tier in self.service_tiers else None
-        rates = _rates(self, at.replace(second=0, microsecond=0), known_tier)
+        minute = at.replace(second=0, microsecond=0)
+        # Past a size tier's start, every token is at that tier's rate.
+        passed = [start for start in self._size_tiers if input_tokens > start]
+        return _price(self, minute, max(passed, default=-1) + 1, service_tier, or_fewer)
 
-        def for_size(rate: Decimal | TieredPrices | None) -> Decimal | None:
-            if not isinstance(rate, TieredPrices):
-                return rate
-            # Past a size tier's start, every token is at that tier's rate.
-            passed = [rate.base, *(tier.price for tier in rate.tiers if input_tokens > tier.start)]
-            return max(passed) if or_fewer else passed[-1]
+    @cached_property
+    def _size_tiers(self) -> set[int]:
+        variants = [variant.prices for variant in self.model.price_variants or []]
+        rates = (rate for each in _periods(self.model) + variants for rate in vars(each).values())
+        return {t.start for rate in rates if isinstance(rate, TieredPrices) for t in rate.tiers}
 
-        return Price.model_construct(
-            input_usd_per_mtok=for_size(rates.input_mtok) or Decimal(0),
-            cached_input_usd_per_mtok=for_size(rates.cache_read_mtok),
-            cache_write_usd_per_mtok=for_size(rates.cache_write_mtok),
-            output_usd_per_mtok=for_size(rates.output_mtok) or Decimal(0),
-        )
+
+@lru_cache(maxsize=4096)
+def _price(
+    listing: Listing, minute: datetime, input_tokens: int, service_tier: str | None, or_fewer: bool
+) -> Price:
+    # The catalogue files batch under `processing`, and Anthropic's fast mode under `speed`.
+    conditions = [
+        variant.when
+        for variant in listing.model.price_variants or []
+        if list(variant.when.values()) == [service_tier]
+        and (variant.constraint is None or variant.constraint.active(minute))
+    ]
+    listed = listing.model.get_prices(minute, conditions[0] if conditions else None)
+
+    def rate(key: str, multiplier: Decimal | int = 1) -> Decimal | None:
+        given = getattr(listed, key)
+        if isinstance(given, TieredPrices):
+            passed = [given.base, *(t.price for t in given.tiers if input_tokens > t.start)]
+            given = max(passed) if or_fewer else passed[-1]
+        return None if given is None else Decimal(given * multiplier)
+
+    multiplier = _REGIONAL_MULTIPLIER if listing.is_regional else 1
+    rates = {kind: rate(key, multiplier) for kind, key in _TOKEN_RATES.items()}
+    rates |= {side: rates[side] or Decimal(0) for side in ("input", "output")}
+    if listing.provider_id == "google" and rates["audio_input"] is None:
+        # Google lists a rate for audio only where it differs.
+        rates["audio_input"] = rates["input"]
+    fees = {tool: rate(key) for tool, key in _TOOL_RATES.items()}
+    is_known = service_tier and conditions and listing.is_own
+    is_anthropic = listing.provider_id == "anthropic"
+    keys: dict[str, Any] = {f"{kind}_usd_per_mtok": usd for kind, usd in rates.items()}
+    return Price.model_construct(
+        server_tool_usd={tool: usd / 1000 for tool, usd in fees.items() if usd is not None},
+        # The rates above are that service tier's already.
+        service_tier_multipliers={service_tier: Decimal(1)} if is_known and service_tier else None,
+        region_multipliers={"us": _REGIONAL_MULTIPLIER} if is_anthropic else None,
+        **keys,
+    )
 
 
 @cache
 def find_listing(
-    model_name: str, provider_id: str | None, base_url: str, is_input_only: bool = False
+    model_name: str, provider_id: str | None, host_url: str, is_input_only: bool = False
 ) -> Listing:
     """Raises LookupError, with a reason for the user. An embedding has no output to price."""
+    provider_id = provider_id or provider_of(url=host_url)
+    if provider_id is None:
+        raise LookupError("genai-prices knows no provider at its `base_url`")
     snapshot = get_snapshot()
     try:
         # Given the model's name, it would price a model of your own as somebody's hosted one.
-        provider = snapshot.find_provider(None, provider_id, None if provider_id else base_url)
+        provider = snapshot.find_provider(None, provider_id, None)
     except LookupError:
-        who = f"provider '{provider_id}'" if provider_id else "provider at its `base_url`"
-        raise LookupError(f"genai-prices knows no {who}") from None
+        raise LookupError(f"genai-prices knows no provider '{provider_id}'") from None
     model = provider.find_model(model_name.lower(), all_providers=snapshot.providers)
     if model is None:
         raise LookupError(f"genai-prices knows no model '{model_name}' at {provider.id}")
     if not _is_priced_by_the_token(model, is_input_only):
         raise LookupError(f"{provider.id} does not bill '{model_name}' by input and output alone")
-    # A model found under another provider has that provider's service tiers, not this one's.
-    is_own = any(model is own for own in provider.models)
-    variants = (model.price_variants or []) if is_own else []
-    service_tiers = {v.when["service_tier"] for v in variants if "service_tier" in v.when}
-    return Listing(provider.id, model, frozenset(service_tiers))
+    is_regional = bool(
+        _REGIONAL_HOST.fullmatch(urlsplit(host_url).hostname or "")
+        and not _SAME_IN_EVERY_REGION.match(model.id)
+    )
+    return Listing(provider.id, model, any(model is own for own in provider.models), is_regional)
+
+
+def extract_usage(provider_id: str, body: dict[str, Any], said: dict[str, Any]) -> dict[str, Any]:
+    """Reads usage in a provider's own shape. `said` is `body` flattened; what is not read stays."""
+    provider = get_snapshot().find_provider(None, provider_id, None)
+    extractor = next(each for each in provider.extractors or [] if each.api_flavor == "default")
+    try:
+        counts = vars(extractor.extract({str(extractor.root): body})[1])
+    except (ValueError, TypeError, ArithmeticError):
+        return {}
+    paths = (
+        [each.path] if isinstance(each.path, str) else each.path for each in extractor.mappings
+    )
+    # A path through a list stands for all of that list.
+    read = tuple(".".join(map(str, takewhile(lambda key: type(key) is str, p))) for p in paths)
+    return {name: value for name, value in said.items() if not name.startswith(read)} | counts
 
 
 def provider_of(
     *, url: str | None = None, name: str | None = None, model: str | None = None
 ) -> str | None:
     """The id of the provider at a URL, with a name, or that makes a model."""
+    if url and (urlsplit(url).hostname or "").endswith(".api.openai.com"):
+        return "openai"
     try:
         return get_snapshot().find_provider(model and model.lower(), name, url).id
     except LookupError:
         return None
 
 
-def _is_priced_by_the_token(model: ModelInfo, is_input_only: bool) -> bool:
+def _periods(model: ModelInfo) -> list[ModelPrice]:
     prices = model.prices
-    periods = [prices] if isinstance(prices, ModelPrice) else [each.prices for each in prices]
+    return [prices] if isinstance(prices, ModelPrice) else [each.prices for each in prices]
+
+
+def _is_priced_by_the_token(model: ModelInfo, is_input_only: bool) -> bool:
+    periods = _periods(model)
     if any(getattr(rates, key) for rates in periods for key in _OTHER_CHARGES):
         return False
     # An empty price may mean "unknown", which must not be booked as free.
@@ -103,9 +193,3 @@ def _is_priced_by_the_token(model: ModelInfo, is_input_only: bool) -> bool:
         and all(rates.input_mtok is not None for rates in periods)
         and (is_input_only or all(rates.output_mtok is not None for rates in periods))
     )
-
-
-@lru_cache(maxsize=1024)
-def _rates(listing: Listing, minute: datetime, service_tier: str | None) -> ModelPrice:
-    context = {"service_tier": service_tier} if service_tier else None
-    return listing.model.get_prices(minute, context)

@@ -2,16 +2,25 @@
 
 import json
 import math
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
-from tierline.config.prices import Price
+from tierline.config.prices import TOKEN_PARTS, Price
 from tierline.config.tier import Tier
 from tierline.steps.engine import ModelAnswer, ModelRequest, Usage
-from tierline.steps.journal import Basis, Charge
-from tierline.validation import rounded
+from tierline.steps.journal import Charge
+from tierline.steps.rates import (
+    LONG_CACHE_WRITES,
+    SHARED_MACHINE,
+    charge_for_time,
+    charge_for_usage,
+    stored_rates,
+    worst_usd,
+)
+from tierline.steps.usage import with_search
 
 _BYTES_PER_TOKEN = 4
 _LIKELY_IMAGE_TOKENS = 1000
@@ -21,7 +30,14 @@ _TOOL_TEMPLATE_TOKENS = 512
 # Rough CPU rates. They only price a call whose runner died before it could say how long it took.
 _PREFILL_TOKENS_PER_S = 100
 _DECODE_TOKENS_PER_S = 20
-_SMALLEST_USD = Decimal("1e-12")
+# In a request's JSON, where the quotes of a user's own text are escaped.
+_ASKS_FOR_PART = re.compile(r'"(?:ttl|type)": "(1h|12h|input_audio|video_url)"')
+_PARTS = {
+    "1h": "cache_write_1h",
+    "12h": "cache_write_12h",
+    "input_audio": "audio_input",
+    "video_url": "video_input",
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +45,8 @@ class InputSize:
     likely_tokens: int
     most_text_tokens: int
     images: int = 0
+    parts: frozenset[str] = frozenset()
+    """The kinds of token with a rate of their own that the request may be billed for."""
 
     @classmethod
     def of(cls, request: ModelRequest) -> "InputSize":
@@ -42,15 +60,17 @@ class InputSize:
                 message = message | {"content": rest}
             messages.append(message)
         parts = [messages, request.output_schema, [vars(tool) for tool in request.tools]]
-        size_bytes = sum(
-            len(json.dumps(part, ensure_ascii=False).encode(errors="replace"))
-            for part in parts
-            if part
-        )
+        written = "".join(json.dumps(part, ensure_ascii=False) for part in parts if part)
+        size_bytes = len(written.encode(errors="replace"))
         template_tokens = _TOOL_TEMPLATE_TOKENS if request.tools else _TEMPLATE_TOKENS
         # No tokeniser makes more than one token of a byte.
         likely_tokens = math.ceil(size_bytes / _BYTES_PER_TOKEN) + images * _LIKELY_IMAGE_TOKENS
-        return cls(likely_tokens, size_bytes + template_tokens, images)
+        kinds = _parts_in(written).union(["image_input"] if images else [])
+        return cls(likely_tokens, size_bytes + template_tokens, images, kinds)
+
+
+def _parts_in(written: str) -> frozenset[str]:
+    return frozenset(_PARTS[found] for found in _ASKS_FOR_PART.findall(written))
 
 
 def _is_image(part: object) -> bool:
@@ -65,10 +85,20 @@ def hold_usd(
     most_tokens = size.most_text_tokens + size.images * tier.max_tokens_per_image
     input_tokens = min(most_tokens, tier.context_tokens or most_tokens)
     usage = Usage(input_tokens=input_tokens, output_tokens=max_output_tokens)
-    cache_kinds = ("cached_input_tokens", "cache_write_tokens")
-    usages = [usage, *(usage.model_copy(update={kind: input_tokens}) for kind in cache_kinds)]
-    prices = _possible_prices(tier, input_tokens, at)
-    return max(_token_cost_usd(price, usage) for price in prices for usage in usages)
+    usage = _with_what_was_asked(usage, tier, size)
+    parts = {"audio_output", "image_output", *_parts_asked(tier, size)}
+    held = []
+    for price in _possible_prices(tier, input_tokens, at):
+        each, tools, multiplier = parts, usage.server_tools, Decimal(1)
+        if tier.price:
+            # Whoever wrote a rate expects to be billed at it.
+            each = parts | {part for part in TOKEN_PARTS if price.rate(part)}
+            tools = dict.fromkeys(price.server_tool_usd or (), 1)
+        for multipliers in (price.service_tier_multipliers, price.region_multipliers):
+            multiplier *= max([Decimal(1), *(multipliers or {}).values()])
+        worst = usage.model_copy(update={"server_tools": tools}) if tools else usage
+        held.append(worst_usd(price, worst, each) * multiplier)
+    return max(held)
 
 
 def _possible_prices(tier: Tier, input_tokens: int, at: datetime | None) -> list[Price]:
@@ -94,13 +124,31 @@ def _named_service_tier(tier: Tier) -> str | None:
     return named if isinstance(named, str) and named != "auto" else None
 
 
+def _parts_asked(tier: Tier, size: InputSize) -> frozenset[str]:
+    return size.parts | _parts_in(json.dumps(tier.params)) if tier.params else size.parts
+
+
+def _with_what_was_asked(usage: Usage, tier: Tier, size: InputSize) -> Usage:
+    """Adds what the request is billed for, where the reply is silent about it."""
+    more: dict[str, Any] = {}
+    if not usage.service_tier and (named := _named_service_tier(tier)):
+        more["service_tier"] = named
+    if usage.cache_write_tokens and usage.parts.keys().isdisjoint(LONG_CACHE_WRITES):
+        for part in _parts_asked(tier, size).intersection(LONG_CACHE_WRITES):
+            more["parts"] = usage.parts | {part: usage.cache_write_tokens}
+            more["doubts"] = (*usage.doubts, "its usage does not say how long its cache lasts")
+    usage = usage.model_copy(update=more) if more else usage
+    return with_search(usage, tier.model, is_asked="web_search_options" in tier.params)
+
+
 def charge_if_lost(
     tier: Tier, size: InputSize, max_output_tokens: int, *, at: datetime | None = None
 ) -> Charge:
     """Nobody saw the answer, so assume that it ran to its cap."""
     usage = Usage(input_tokens=size.likely_tokens, output_tokens=max_output_tokens)
     busy_s = size.likely_tokens / _PREFILL_TOKENS_PER_S + max_output_tokens / _DECODE_TOKENS_PER_S
-    return _charge(tier, usage, busy_s * 1000, is_estimate=True, service_tier=None, at=at)
+    usage = _with_what_was_asked(usage, tier, size)
+    return _charge(tier, usage, busy_s * 1000, "its answer never came whole", at)
 
 
 def charge_for(
@@ -111,75 +159,53 @@ def charge_for(
     *,
     at: datetime | None = None,
 ) -> Charge:
-    usage = answer.usage
-    # A server works on several calls at once, so a call's time overstates its share.
-    is_shared = tier.is_hardware and (tier.engine == "openai" or tier.machine is not None)
-    is_estimate = usage is None or answer.is_cut or is_shared
-    if usage is None or (answer.is_cut and not usage.output_tokens):
+    usage = answer.usage or Usage(input_tokens=0, output_tokens=0)
+    is_waived = usage.reported_usd == 0 and not (answer.text or answer.tool_calls)
+    if is_waived and tier.dialect_name == "openrouter":
+        # It sends the bill itself, and charges nothing for a call that gave no answer.
+        return Charge("model", "reported", Decimal(0), usage)
+    unmetered = None
+    if answer.is_cut:
+        unmetered = "its stream ended early"
+    elif answer.usage is None:
+        unmetered = "its server gave no usage"
+    elif tier.engine == "openai" and not (usage.input_tokens and usage.output_tokens):
+        # Zeros are what some servers write when they have not counted.
+        has_answer = answer.text or answer.tool_calls or answer.reasoning_bytes
+        unmetered = "its server counted no tokens beside an answer" if has_answer else None
+    if unmetered:
         written = answer.text + "".join(call.name + call.arguments for call in answer.tool_calls)
         written_bytes = len(written.encode(errors="replace")) + answer.reasoning_bytes
-        written_tokens = math.ceil(written_bytes / _BYTES_PER_TOKEN)
+        written_tokens = min(math.ceil(written_bytes / _BYTES_PER_TOKEN), max_output_tokens)
         # A stream that broke may have told its usage only at its start.
-        usage = Usage(
-            input_tokens=(usage.input_tokens if usage else 0) or size.likely_tokens,
-            cached_input_tokens=usage.cached_input_tokens if usage else 0,
-            output_tokens=min(written_tokens, max_output_tokens),
+        usage = usage.model_copy(
+            update={
+                "input_tokens": usage.input_tokens or size.likely_tokens,
+                "output_tokens": usage.output_tokens or written_tokens,
+            }
         )
-    busy_ms = answer.timing.inference_ms
-    return _charge(
-        tier, usage, busy_ms, is_estimate=is_estimate, service_tier=answer.service_tier, at=at
-    )
+    if answer.service_tier and not usage.service_tier:
+        usage = usage.model_copy(update={"service_tier": answer.service_tier})
+    usage = _with_what_was_asked(usage, tier, size)
+    return _charge(tier, usage, answer.timing.inference_ms, unmetered, at)
 
 
 def _charge(
-    tier: Tier,
-    usage: Usage,
-    busy_ms: float,
-    *,
-    is_estimate: bool,
-    service_tier: str | None,
-    at: datetime | None,
+    tier: Tier, usage: Usage, busy_ms: float, unmetered: str | None, at: datetime | None
 ) -> Charge:
-    if usage.reported_usd is not None and not tier.is_hardware:
-        # A provider that adds up floats has noise in its last places.
-        return Charge("model", "reported", rounded(usage.reported_usd), usage)
+    """`unmetered` says why the usage is not the server's own, final count."""
     at = at or datetime.now(UTC)
-    price, source = tier.price_at(at), {}
-    if price is None:
+    doubts = [unmetered] if unmetered else []
+    if price := tier.price_at(at):
+        rates = stored_rates(price)
+    else:
         listing = tier.listing()
-        service_tier = service_tier or _named_service_tier(tier)
-        price = listing.price(at, usage.input_tokens, service_tier)
-        source = listing.source | ({"service_tier": service_tier} if service_tier else {})
-    rates = stored_rates(price) | source
-    return charge_at_price(price, rates, usage, busy_ms, is_estimate=is_estimate)
-
-
-def stored_rates(price: Price) -> dict[str, Any]:
-    return price.model_dump(mode="json", exclude_none=True, by_alias=True)
-
-
-def charge_at_price(
-    price: Price, rates: dict[str, Any], usage: Usage, busy_ms: float, *, is_estimate: bool
-) -> Charge:
-    if price.usd_per_hour is not None:
-        billed_ms = Decimal(f"{busy_ms:.3f}")
-        cost = (price.usd_per_hour * billed_ms / 3_600_000).quantize(_SMALLEST_USD)
-        basis: Basis = "estimated" if is_estimate else "computed"
-        return Charge("hardware", basis, cost, usage, rates, billed_ms)
-    cost = _token_cost_usd(price, usage)
-    return Charge("model", "estimated" if is_estimate else "computed", cost, usage, rates)
-
-
-def _token_cost_usd(price: Price, usage: Usage) -> Decimal:
-    assert price.input_usd_per_mtok is not None and price.output_usd_per_mtok is not None
-    cost = price.output_usd_per_mtok * usage.output_tokens
-    plain_tokens = usage.input_tokens
-    for tokens, rate in (
-        (usage.cached_input_tokens, price.cached_input_usd_per_mtok),
-        (usage.cache_write_tokens, price.cache_write_usd_per_mtok),
-    ):
-        if rate is not None:
-            counted = min(tokens, plain_tokens)
-            cost += rate * counted
-            plain_tokens -= counted
-    return (cost + price.input_usd_per_mtok * plain_tokens).scaleb(-6)
+        price = listing.price(at, usage.input_tokens, usage.service_tier)
+        rates = stored_rates(price) | listing.source(usage.service_tier)
+        doubts += listing.doubts
+    if price.is_hardware:
+        is_shared = tier.engine == "openai" or tier.machine is not None
+        return charge_for_time(price, rates, usage, busy_ms, doubts + [SHARED_MACHINE] * is_shared)
+    charge = charge_for_usage(price, rates, usage, doubts)
+    assert charge
+    return replace(charge, is_metered=not unmetered)

@@ -12,6 +12,7 @@ from uuid import uuid4
 
 from tierline.limits import MAX_BODY_BYTES, shape_problem
 from tierline.steps.engine import ModelAnswer, Timing, ToolCall, Usage
+from tierline.steps.usage import read_body
 from tierline_workers.models.confidence import ConfidenceMeter
 
 OnText = Callable[[str], None]
@@ -19,9 +20,7 @@ OnText = Callable[[str], None]
 # About a million tokens.
 MAX_ANSWER_CHARACTERS = 4_000_000
 MAX_TOOL_CALLS = 1000
-# Past these a figure is a server's mistake, and the call is estimated instead.
-_MOST_TOKENS = 10**9
-_MOST_USD = 10**6
+# Past this a figure is a server's mistake.
 _MOST_MS = 10**10
 _LONGEST_LABEL = 256
 # A shorter chunk cannot be deep or large enough to do harm.
@@ -84,7 +83,8 @@ class Completion:
         self.server_work_ms: float | None = None
         self._text: list[str] = []
         self._refusal: list[str] = []
-        self._calls: dict[Any, _Call] = {}
+        self._calls: list[_Call] = []
+        self._open_calls: dict[Any, _Call] = {}
         self._characters = 0
         self._usage: Usage | None = None
         self._model: str | None = None
@@ -107,9 +107,13 @@ class Completion:
                 self.error = chunk
             self._service_tier = _label(chunk.get("service_tier")) or self._service_tier
             self._model = _label(chunk.get("model")) or self._model
-            self._usage = _read_usage(chunk.get("usage")) or self._usage
             self._add_server_times(chunk)
-            for choice in (chunk.get("choices") or [])[:1]:
+            choices = (chunk.get("choices") or [])[:1]
+            # Moonshot puts the usage in the last choice, and Groq under a key of its own.
+            for holder in (chunk.get("x_groq"), *choices, chunk):
+                if isinstance(holder, dict) and (usage := holder.get("usage")):
+                    self._usage = read_body(usage, self._model or "") or self._usage
+            for choice in choices:
                 self.error = choice.get("error") or self.error
                 text = self._add_delta(choice.get("delta") or choice.get("message") or {})
                 # Tokens that come with no text are reasoning, or a call.
@@ -125,7 +129,7 @@ class Completion:
 
     def answer(self, timing: Timing) -> ModelAnswer:
         calls: list[ToolCall] = []
-        for call in self._calls.values():
+        for call in self._calls:
             # Some servers give no id, or the same one to every call.
             is_usable = len(call.id) > 1 and all(call.id != other.id for other in calls)
             call_id = call.id if is_usable else f"call_{uuid4().hex[:24]}"
@@ -178,20 +182,27 @@ class Completion:
 
     def _add_call(self, piece: dict[str, Any]) -> None:
         function = piece.get("function") or {}
-        index = piece.get("index")
+        index, name = piece.get("index"), function.get("name")
+        arguments = function.get("arguments") or ""
+        arguments = arguments if type(arguments) is str else json.dumps(arguments, default=float)
+        call = self._open_calls.get((index, piece.get("id"))) or self._open_calls.get(index)
         if index is None:
             # Without an index, a name opens a call and anything else continues the last.
-            index = len(self._calls) - (0 if function.get("name") else 1)
-        if index not in self._calls and len(self._calls) == MAX_TOOL_CALLS:
-            raise ReplyTooLarge(f"its answer has over {MAX_TOOL_CALLS:,} tool calls")
-        call = self._calls.setdefault(index, _Call())
+            call = None if name or not self._calls else self._calls[-1]
+        elif call and name and call.name and _is_another(call, piece.get("id"), name, arguments):
+            call = None
+        if call is None:
+            if len(self._calls) == MAX_TOOL_CALLS:
+                raise ReplyTooLarge(f"its answer has over {MAX_TOOL_CALLS:,} tool calls")
+            call = self._open_calls[index] = _Call()
+            if piece.get("id"):
+                self._open_calls[index, piece["id"]] = call
+            self._calls.append(call)
         # An id is kept whole, since some servers put a signature in it.
         if (call_id := _whole(str(piece.get("id") or call.id))) != call.id:
             self._keep(call_id, [])
         call.id, call.name = call_id, _label(function.get("name")) or call.name
-        arguments = function.get("arguments") or ""
-        is_text = isinstance(arguments, str)
-        self._keep(arguments if is_text else json.dumps(arguments, default=float), call.arguments)
+        self._keep(arguments, call.arguments)
 
     def _add_server_times(self, chunk: dict[str, Any]) -> None:
         if metrics := chunk.get("metrics"):
@@ -204,6 +215,17 @@ class Completion:
         given_ms = [_milliseconds(part) for part in parts if part is not None]
         if given_ms and None not in given_ms:
             self.server_work_ms = sum(filter(None, given_ms))
+
+
+def _is_another(call: _Call, call_id: Any, name: Any, arguments: str) -> bool:
+    """Translating proxies give every call index 0. Some servers repeat a name in every piece."""
+    if (call_id and call.id and call_id != call.id) or _label(name) != call.name:
+        return True
+    if arguments.startswith("{") and call.arguments and call.arguments[-1].endswith("}"):
+        with suppress(ValueError):
+            _decode("".join(call.arguments))
+            return True
+    return False
 
 
 def _milliseconds(given: Any) -> float | None:
@@ -244,46 +266,3 @@ def _whole(text: str) -> str:
         if text.isascii()
         else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     )
-
-
-def _read_usage(usage: Any) -> Usage | None:
-    """Odd usage costs the exact charge, never the answer."""
-    with suppress(TypeError, AttributeError, ValueError, ArithmeticError):
-        return _usage_in(usage)
-    return None
-
-
-def _tokens(given: Any) -> int:
-    if not 0 <= (given := given or 0) < _MOST_TOKENS or given != int(given):
-        raise ValueError("not a count of tokens")
-    return int(given)
-
-
-def _usage_in(usage: Any) -> Usage | None:
-    if not usage or usage.get("prompt_tokens") is None:
-        return None
-    if usage.get("completion_tokens") is None and usage.get("total_tokens") is None:
-        return None
-    input_tokens = _tokens(usage["prompt_tokens"])
-    output_tokens = _tokens(usage.get("completion_tokens"))
-    # Gemini bills thinking as output, but shows it only in the total.
-    hidden_tokens = max(_tokens(usage.get("total_tokens")) - input_tokens - output_tokens, 0)
-    of_input = usage.get("prompt_tokens_details") or {}
-    of_output = usage.get("completion_tokens_details") or usage
-    return Usage(
-        input_tokens=input_tokens,
-        output_tokens=output_tokens + hidden_tokens,
-        cached_input_tokens=_tokens(of_input.get("cached_tokens")),
-        cache_write_tokens=_tokens(of_input.get("cache_write_tokens")),
-        reasoning_tokens=_tokens(of_output.get("reasoning_tokens")) or hidden_tokens,
-        reported_usd=_reported_usd(usage),
-    )
-
-
-def _reported_usd(usage: dict[str, Any]) -> Decimal | None:
-    parts: list[Any] = [usage.get("cost")]
-    if usage.get("is_byok"):
-        # With the user's own key at the provider, `cost` is only OpenRouter's fee.
-        parts.append((usage.get("cost_details") or {}).get("upstream_inference_cost"))
-    amounts = [Decimal(p) for p in parts if type(p) in (int, Decimal) and 0 <= p < _MOST_USD]
-    return sum(amounts, Decimal(0)) if len(amounts) == len(parts) else None
