@@ -89,6 +89,6 @@ def test_no_connection_is_reused_with_a_server_that_hangs_up(server, name, conne
 
 def test_a_connection_that_the_sdk_opens_notices_a_dropped_link(server):
     endpoint = Endpoint(Tier.model_validate(server.tier()), None)
-    response = endpoint.http.get(f"{endpoint.client.base_url}models")
+    response = endpoint.list_models(5)
     connection = response.extensions["network_stream"].get_extra_info("socket")
     assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)

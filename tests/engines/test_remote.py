@@ -6,12 +6,17 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
-from tests.engines.calls import engine_for
+from tests.engines.calls import delta, engine_for, stream
 from tests.support.cluster import free_port
 from tests.support.model_server import Answer, Raw, refusal
+from tierline.config.project import Project
+from tierline.config.tier import Tier
+from tierline.errors import ConfigError
+from tierline.secrecy import hide
 from tierline.steps.engine import EngineError, ModelRequest
 from tierline.workflows.output import output_type
 from tierline_workers.engines.chat_request import strict_schema
+from tierline_workers.engines.remote import RemoteEngine
 
 REQUEST = ModelRequest(messages=[{"role": "user", "content": "Hi"}], max_output_tokens=30)
 
@@ -29,7 +34,10 @@ def failure(server, reply, **options):
 
 def test_a_request_is_streamed_capped_and_carries_no_other_key(server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-for-another-server")
-    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer sk-for-another-server")
+    for variable in ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(variable, "sk-for-another-server")
+    headers = "Authorization: Bearer sk-for-another-server\nX-Gateway: sk-for-another-server"
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", headers)
     answer = call(engine_for(server, params={"temperature": 0}))
     assert answer.text == "A fine answer."
     assert server.requests == [
@@ -43,6 +51,56 @@ def test_a_request_is_streamed_capped_and_carries_no_other_key(server, monkeypat
         }
     ]
     assert "sk-for-another-server" not in str(server.headers)
+
+
+def test_a_tier_sends_the_headers_that_it_names(server, tmp_path, monkeypatch):
+    tier = server.tier(headers={"OpenAI-Project": "desk"}, headers_env={"authorization": "LOGIN"})
+    (tmp_path / "tierline.yaml").write_text(json.dumps({"tiers": {"paid": tier}}))
+    with pytest.raises(ConfigError, match="LOGIN is not set"):
+        Project(tmp_path).check_secrets()
+    monkeypatch.setenv("LOGIN", "Basic ZGVzazpvcGVuLXNlc2FtZQ")
+    project = Project(tmp_path)
+    call(RemoteEngine(project.config.tiers["paid"], "sk-own", None, project.tier_headers("paid")))
+    sent = {name.lower(): value for name, value in server.headers[0].items()}
+    assert (sent["openai-project"], sent["authorization"]) == (
+        "desk",
+        "Basic ZGVzazpvcGVuLXNlc2FtZQ",
+    )
+    assert "sk-own" not in str(server.headers)
+    assert hide("refused ZGVzazpvcGVuLXNlc2FtZQ") == "refused [secret]"
+
+
+@pytest.mark.parametrize(
+    ("headers", "why"),
+    [
+        ({"X-Api-Key": "abc"}, "under `headers_env`"),
+        ({"Host": "elsewhere"}, "sets `Host` itself"),
+        ({"X-Team": "a\r\nX-Other: b"}, "no header may hold"),
+        ({"X Team": "a"}, "only letters"),
+    ],
+)
+def test_a_secret_or_broken_header_is_refused(server, headers, why):
+    with pytest.raises(ValueError, match=why):
+        Tier.model_validate(server.tier(headers=headers))
+
+
+def piece(arguments, call_id=None, name=None):
+    function = {"name": name, "arguments": arguments}
+    return delta(tool_calls=[{"index": 0, "id": call_id, "function": function}])
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [piece('{"x":', "c1", "f"), piece("1}"), piece("", "c2", "f"), piece('{"x":2}')],
+        [piece('{"x":', "c1", "f"), piece('{"x":2}', "c2", "f"), piece("1}", "c1")],
+        [piece('{"x":1}', None, "f"), piece('{"x":', None, "f"), piece("2}", None, "f")],
+    ],
+)
+def test_calls_that_share_an_index_stay_apart(server, pieces):
+    server.respond = lambda request: stream(*pieces, delta("tool_calls"))
+    calls = call(engine_for(server)).tool_calls
+    assert [(c.name, json.loads(c.arguments)) for c in calls] == [("f", {"x": 1}), ("f", {"x": 2})]
 
 
 def test_calls_share_one_connection(server):

@@ -52,7 +52,7 @@ class TaskRunner:
         self._policy = lru_cache(maxsize=64)(partial(load_policy, database))
         drafts = DraftWriter(broker.redis, project.config)
         self.engines: dict[str, Engine] = {
-            name: RemoteEngine(tier, project.api_key(name), drafts)
+            name: RemoteEngine(tier, project.api_key(name), drafts, project.tier_headers(name))
             if tier.engine == "openai"
             else LocalEngine(name, broker, stopping)
             for name, tier in project.config.tiers.items()

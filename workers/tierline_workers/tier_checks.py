@@ -2,7 +2,7 @@
 
 import json
 
-import openai
+import httpx2
 
 from tierline.config.project import Project
 from tierline.errors import ConfigError, one_line
@@ -40,19 +40,18 @@ def _check_local(project: Project, name: str) -> str:
 
 def _check_remote(project: Project, name: str) -> str:
     tier = project.config.tiers[name]
-    client = Endpoint(tier, project.api_key(name)).client
+    endpoint = Endpoint(tier, project.api_key(name), project.tier_headers(name))
     try:
-        client.get("/models", cast_to=bytes, options={"timeout": _TIMEOUT_S})
-    except openai.APIConnectionError as error:
+        status = endpoint.list_models(_TIMEOUT_S).status_code
+    except (httpx2.HTTPError, OSError) as error:
         raise project.file.error(
             ["tiers", name, "base_url"],
-            f"cannot reach {tier.provider} ({error.__cause__}); start it, or check `base_url`",
+            f"cannot reach {tier.provider} ({error}); start it, or check `base_url`",
         ) from None
-    except openai.APIStatusError as error:
-        # Any other status is no fault: not every server lists its models.
-        if error.status_code == 401:
-            raise project.file.error(
-                ["tiers", name, "api_key_env"],
-                f"{tier.provider} refuses the key; name a valid one in `api_key_env`",
-            ) from None
+    # Any other status is no fault: not every server lists its models.
+    if status == 401:
+        raise project.file.error(
+            ["tiers", name, "api_key_env"],
+            f"{tier.provider} refuses the key; name a valid one in `api_key_env`",
+        )
     return f"{tier.model}: {tier.provider} answers"

@@ -164,6 +164,7 @@ class Project:
         """Only runners need them. Raises ConfigError."""
         for name in self.config.tiers:
             self.api_key(name)
+            self.tier_headers(name)
         for name in self.config.webhooks:
             self.webhook_secret(name)
         for name in self.config.traces.export:
@@ -171,6 +172,10 @@ class Project:
 
     def api_key(self, tier_name: str) -> str | None:
         return self._secrets.api_key(tier_name)
+
+    def tier_headers(self, tier_name: str) -> dict[str, str]:
+        """Those that are secrets."""
+        return self._secrets.tier_headers(tier_name)
 
     def webhook_secret(self, name: str) -> bytes:
         return self._secrets.webhook_secret(name)

@@ -30,6 +30,10 @@ class Secrets:
         for variable in filter(None, variables):
             note_secret(secret := os.environ.get(variable, ""))
             note_secret(secret.removeprefix("whsec_"))
+        for tier in self._config.tiers.values():
+            for variable in tier.headers_env.values():
+                # The last word, as in `Bearer KEY`.
+                note_secret(os.environ.get(variable, "").strip().rpartition(" ")[2])
         for exporter in self._config.traces.export.values():
             for header in os.environ.get(exporter.headers_env or "", "").split(","):
                 name, _, value = header.partition("=")
@@ -41,6 +45,13 @@ class Secrets:
         variable = self._config.tiers[tier_name].api_key_env
         fix = "export it, or remove `api_key_env` if no key is needed"
         return variable and self._read(variable, ["tiers", tier_name, "api_key_env"], fix)
+
+    def tier_headers(self, tier_name: str) -> dict[str, str]:
+        fix = "export it, or remove this header"
+        return {
+            header: self._read(variable, ["tiers", tier_name, "headers_env", header], fix)
+            for header, variable in self._config.tiers[tier_name].headers_env.items()
+        }
 
     def webhook_secret(self, name: str) -> bytes:
         """Standard Webhooks writes a secret as `whsec_` and base64; any other is taken as it is."""

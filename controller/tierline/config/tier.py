@@ -1,5 +1,6 @@
 """A tier's keys in tierline.yaml."""
 
+import re
 from datetime import UTC, datetime, tzinfo
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -30,6 +31,8 @@ _ENGINE_KEYS = {
     "openai": (
         "base_url",
         "api_key_env",
+        "headers",
+        "headers_env",
         "api_version",
         "dialect",
         "metrics_url",
@@ -63,6 +66,8 @@ RESERVED_PARAMS = frozenset(
         "tools",
     }
 )
+_RESERVED_HEADERS = ("host", "content-type", "content-length", "transfer-encoding", "connection")
+_CREDENTIAL = re.compile(r"(auth(orization)?|key|token|secret|password|cookie)$", re.IGNORECASE)
 
 
 def _is_http(url: str) -> str:
@@ -79,6 +84,27 @@ def _is_variable_name(name: str) -> str:
     return name
 
 
+def _is_header_name(name: str) -> str:
+    if not re.fullmatch(r"[\w-]+", name, re.ASCII):
+        raise ValueError("a header's name has only letters, digits and dashes")
+    if name.lower() in _RESERVED_HEADERS:
+        raise ValueError(f"Tierline sets `{name}` itself; remove it")
+    return name
+
+
+def _hold_no_secret(headers: dict[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if _CREDENTIAL.search(name):
+            raise ValueError(
+                f"`{name}` looks like a secret, and the config is stored; "
+                "under `headers_env`, give the name of a variable that holds it"
+            )
+        if not (value.isascii() and value.isprintable() and value == value.strip()):
+            raise ValueError(f"`{name}` has a character that no header may hold; remove it")
+    return headers
+
+
+HeaderName = Annotated[str, AfterValidator(_is_header_name)]
 HttpAddress = Annotated[str, AfterValidator(_is_http)]
 VariableName = Annotated[str, AfterValidator(_is_variable_name)]
 
@@ -101,6 +127,9 @@ class Tier(Strict):
     retries: int = Field(default=3, ge=0, le=20)
     base_url: HttpAddress | None = None
     api_key_env: VariableName | None = None
+    headers: Annotated[dict[HeaderName, str], AfterValidator(_hold_no_secret)] = {}
+    headers_env: dict[HeaderName, VariableName] = {}
+    """Headers that are secrets, each with the variable that holds its value."""
     api_version: Name | None = None
     dialect: DialectName | None = None
     metrics_url: HttpAddress | None = None

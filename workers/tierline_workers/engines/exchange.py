@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from typing import Any
 
@@ -22,13 +23,16 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=
 
 
 class Endpoint:
-    """A tier's address, headers and connections, as the SDK sets them up.
+    """A tier's address, headers and connections.
 
-    Chat requests go straight to the SDK's HTTP client. Its own way to make one takes three times
-    the CPU, and its `Stream` drops the connection after each call.
+    Requests go straight to the SDK's HTTP client. The SDK's own way to make one adds headers from
+    OPENAI_* variables whatever the host, takes three times the CPU, and drops the connection
+    after each stream.
     """
 
-    def __init__(self, tier: Tier, api_key: str | None) -> None:
+    def __init__(
+        self, tier: Tier, api_key: str | None, secret_headers: Mapping[str, str] = {}
+    ) -> None:
         self.http = openai.DefaultHttpxClient(
             # A redirect could carry a prompt out of its region.
             follow_redirects=False,
@@ -38,32 +42,31 @@ class Endpoint:
                 max_connections=None, max_keepalive_connections=256, keepalive_expiry=4
             ),
         )
-        # Left to the SDK, a key in its own variables would go to a server that it is not meant for.
-        credentials = {"Authorization": f"Bearer {api_key or 'none'}"}
-        if api_key and (key_header := DIALECTS[tier.dialect_name].key_header):
-            credentials[key_header] = api_key
-        query = {"api-version": tier.api_version} if tier.api_version else None
-        self.client = openai.OpenAI(
-            default_headers=credentials,
-            default_query=query,
-            base_url=tier.base_url,
-            api_key=api_key or "none",
-            # A hidden retry could be billed with no attempt to show for it.
-            max_retries=0,
-            http_client=self.http,
-        )
+        dialect = DIALECTS[tier.dialect_name]
+        ours = {
+            "Accept": "application/json",
+            "Content-Type": "application/json",
+            "User-Agent": f"OpenAI/Python {openai.__version__}",
+            "Authorization": f"Bearer {api_key or 'none'}",
+            **({dialect.key_header: api_key} if api_key and dialect.key_header else {}),
+        }
+        named = {**tier.headers, **secret_headers}
+        replaced = set(map(str.lower, named))
+        self.headers = {name: v for name, v in ours.items() if name.lower() not in replaced} | named
         base = httpx2.URL(tier.base_url or "")
+        if tier.api_version:
+            base = base.copy_merge_params({"api-version": tier.api_version})
         path = base.raw_path.partition(b"?")[0].decode().rstrip("/")
         self.chat_url = base.copy_with(path=f"{path}/chat/completions")
-        if query:
-            self.chat_url = self.chat_url.copy_merge_params(query)
-        self.headers = {
-            name: value
-            for name, value in self.client.default_headers.items()
-            if isinstance(value, str) and not name.startswith("X-Stainless")
-        }
-        if DIALECTS[tier.dialect_name].hangs_up_after_stream:
+        self._models_url = base.copy_with(path=f"{path}/models")
+        if dialect.hangs_up_after_stream:
             self.stop_reusing_connections()
+
+    def list_models(self, timeout_s: float) -> httpx2.Response:
+        """A request that makes the server do no work. Raises httpx2.HTTPError."""
+        headers = {name: value for name, value in self.headers.items() if name != "Connection"}
+        with reading_for_at_most(timeout_s):
+            return self.http.get(self._models_url, headers=headers, timeout=timeout_s)
 
     def stop_reusing_connections(self) -> None:
         self.headers = self.headers | {"Connection": "close"}

@@ -1,6 +1,7 @@
 """The `openai` engine: any server that speaks OpenAI's chat protocol."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -36,17 +37,21 @@ _NEVER_SENT = (
 
 class RemoteEngine:
     def __init__(
-        self, tier: Tier, api_key: str | None, drafts: "DraftWriter | None" = None
+        self,
+        tier: Tier,
+        api_key: str | None,
+        drafts: "DraftWriter | None" = None,
+        secret_headers: Mapping[str, str] = {},
     ) -> None:
         self._tier = tier
         self._drafts = drafts
         self._api_key = api_key
-        self._endpoint = Endpoint(tier, api_key)
+        self._endpoint = Endpoint(tier, api_key, secret_headers)
         self._dialect = DIALECTS[tier.dialect_name]
-        self._load_watch = LoadWatch(tier, self._dialect, api_key)
+        self._load_watch = LoadWatch(tier, self._dialect, api_key, secret_headers=secret_headers)
         # By whether the request offers tools; a server's refusal turns one off.
         self._gives_logprobs = {False: True, True: self._dialect.gives_logprobs_with_tools}
-        self._round_trip = RoundTrip(self._endpoint.client)
+        self._round_trip = RoundTrip(self._endpoint)
 
     def load(self) -> Load:
         return self._load_watch.read()

@@ -3,11 +3,10 @@
 import math
 import threading
 import time
-from contextlib import suppress
 
-import openai
+import httpx2
 
-from tierline_workers.engines.connections import reading_for_at_most
+from tierline_workers.engines.exchange import Endpoint
 
 _TIMEOUT_S = 3
 _LIFETIME_S = 300
@@ -16,8 +15,8 @@ _PROBES = 3
 
 
 class RoundTrip:
-    def __init__(self, client: openai.OpenAI) -> None:
-        self._client = client
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
         self._lock = threading.Lock()
         self._stale_at_s = -math.inf
         self._probes_left = 0
@@ -32,13 +31,12 @@ class RoundTrip:
                 self._probes_left -= 1
                 try:
                     self._times_ms = [*self._times_ms, self._probe_ms()][-_PROBES:]
-                except openai.APIConnectionError:
+                except (httpx2.HTTPError, OSError):
                     self._probes_left = 0
             return min(self._times_ms, default=None)
 
     def _probe_ms(self) -> float:
-        """Times a request that makes the server do no work. Any status is a round trip."""
+        """Any status is a round trip."""
         started_s = time.perf_counter()
-        with suppress(openai.APIStatusError), reading_for_at_most(_TIMEOUT_S):
-            self._client.get("/models", cast_to=bytes, options={"timeout": _TIMEOUT_S})
+        self._endpoint.list_models(_TIMEOUT_S)
         return (time.perf_counter() - started_s) * 1000

@@ -4,7 +4,7 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from urllib.parse import urlsplit
 
 import httpx2
@@ -33,14 +33,18 @@ class LoadWatch:
         dialect: Dialect,
         api_key: str | None,
         clock: Callable[[], float] = time.monotonic,
+        secret_headers: Mapping[str, str] = {},
     ) -> None:
         self._dialect = dialect
         self._clock = clock
         base_url = tier.base_url or ""
         self._url = tier.metrics_url or base_url.rstrip("/").removesuffix("/v1") + "/metrics"
-        # The key is for the tier's own server only.
+        # The key and the headers are for the tier's own server only.
         is_own = urlsplit(self._url)[:2] == urlsplit(base_url)[:2]
-        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key and is_own else {}
+        self._headers = httpx2.Headers()
+        if is_own:
+            self._headers.update({"Authorization": f"Bearer {api_key}"} if api_key else {})
+            self._headers.update({**tier.headers, **secret_headers})
         is_counted = "instances" in tier.model_fields_set or tier.is_hardware
         self._unknown = Load(instances=tier.instances if is_counted else None)
         self._reading = (-float("inf"), self._unknown)
