@@ -97,7 +97,15 @@ def _print(totals: dict[str, Any]) -> None:
         ),
     ]
     for line in totals["unpriced"]:
-        model, why = line["model"] or "an unnamed model", line["why"]
-        lines.append(("unpriced", f"{line['calls']:,} of {model}, with {why}; {_FIXES[why]}"))
+        why = line["why"]
+        reason = f", with {why}; {_FIXES[why]}" if why in _FIXES else f": {why}"
+        lines.append(("unpriced", _some(line) + reason))
+    for line in totals["estimated"]:
+        why = f": {line['why']}" if line["why"] else ""
+        lines.append(("estimated", f"{_some(line)}, at {usd(line['cost_usd'])}{why}"))
     for label, text in lines:
         click.echo(f"{label:<10}{harmless(text)}")
+
+
+def _some(line: dict[str, Any]) -> str:
+    return f"{line['calls']:,} of {line['model'] or 'an unnamed model'}"

@@ -184,7 +184,7 @@ class _Booking:
                     {"trace_id": trace_id, "span_id": i, "task_id": tree.joined.get(i, task_id)}
                     for i in old
                 )
-            if new or has_moved:
+            if has_moved or outlines[trace_id].nodes != old:
                 outline = outlines[trace_id].to_json()
                 self._rows["traces"].append(
                     {"trace_id": trace_id, "task_id": task_id, "outline": outline}
@@ -278,9 +278,11 @@ class _Booking:
 
 
 def _keeps_its_price(charge: Mapping[str, Any], call: Mapping[str, Any]) -> bool:
-    """A later config prices what had no price, and restates nothing else."""
-    is_priced = charge["cost_usd"] is not None and "price" in call
-    return is_priced and charge["price"].get("said") == call["price"]["said"]
+    """A later config prices what had no price or lacked a rate, and restates nothing else."""
+    is_priced = charge["cost_usd"] is not None and charge["price"] and "price" in call
+    if not is_priced or (charge["basis"], call["basis"]) == ("estimated", "computed"):
+        return False
+    return bool(charge["price"].get("said") == call["price"]["said"])
 
 
 def _json(rows: Any) -> str:

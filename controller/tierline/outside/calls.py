@@ -4,11 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from decimal import Decimal
 
 from tierline.outside.conventions import Work
 from tierline.outside.outline import Node, Tree
 
 _NEARLY_US = 100_000
+_NEARLY_USD = Decimal("1e-9")
 # Bounds the search among many calls that look alike.
 _MOST_RIVALS = 64
 
@@ -28,18 +30,22 @@ class Call:
     is_critical: bool = False
 
     @property
-    def is_free(self) -> bool:
+    def is_charged(self) -> bool:
+        if self.work.role == "tool":
+            return _has_usage(self.work)
+        return self.is_answered or bool(self.work.detail("is_cut") and not self.is_covered)
+
+    @property
+    def is_answered(self) -> bool:
         work = self.work
-        return work.role == "tool" or self.is_covered or bool(work.error and not _has_usage(work))
+        return work.role != "tool" and not self.is_covered and (_has_usage(work) or not work.error)
 
     def absorb(self, node: Node, other: Work, scopes: set[str]) -> None:
         """Takes in another record of this call."""
         first, second = self.work, other
         if self.node.is_server and not node.is_server:
             self.node, first, second = node, second, first
-        filled = Work._make(b if a is None else a for a, b in zip(first, second, strict=True))
-        richest = max(first.tokens, second.tokens, key=_richness)
-        self.work = filled._replace(tokens=richest, error=first.error)
+        self.work = first.filled_from(second)
         self.scopes |= scopes
 
 
@@ -64,6 +70,9 @@ def _without_repeating_parents(tree: Tree) -> list[Call]:
             if work.role == "tool":
                 calls.append(call)
                 near, far = [], _joined(far, near)
+                if _has_usage(work):
+                    call.work = _less_what_is_inside(work, far[-_MOST_RIVALS * 64 :])
+                    far += [call] if call.work.reported_usd else []
             elif not ((near or far) and _repeats(node, work, near, far)):
                 if covered := [c.work for c in near[-_MOST_RIVALS:] if c.is_covered]:
                     call.absorb(node, min(covered, key=str)._replace(response_id=None), set())
@@ -72,6 +81,16 @@ def _without_repeating_parents(tree: Tree) -> list[Call]:
         if near or far:
             under[node.id] = near, far
     return calls
+
+
+def _less_what_is_inside(tool: Work, inside: list[Call]) -> Work:
+    """A tool's cost is a fee of its own, unless it adds up the calls that the tool made."""
+    if not (paid := [call.work for call in inside if _has_usage(call.work)]):
+        return tool
+    inside_usd = sum(Decimal(work.reported_usd or 0) for work in paid)
+    if tool.tokens or abs(Decimal(tool.reported_usd or 0) - inside_usd) < _NEARLY_USD:
+        return tool._replace(tokens=None, reported_usd=None)
+    return tool._replace(details={"doubts": ["its cost may include that of the calls inside it"]})
 
 
 def _joined(one: list[Call], other: list[Call]) -> list[Call]:
@@ -87,7 +106,7 @@ def _repeats(node: Node, work: Work, near: list[Call], far: list[Call]) -> bool:
     is_agent = work.role == "agent"
     near, far = near[-_MOST_RIVALS * 64 :], far[-_MOST_RIVALS * 64 :]
     alike = [call for call in near if is_agent or call.work.role in (work.role, "agent")]
-    made = [call for call in alike if not call.is_free] or (alike if work.error else [])
+    made = [call for call in alike if call.is_answered] or (alike if work.error else [])
     same = [call for call in made if work.tokens and _size(call.work) == _size(work)]
     if len(same) == 1 and not (is_agent and far):
         same[0].absorb(node, work, {work.scope})
@@ -192,7 +211,3 @@ def _size(work: Work) -> tuple[int, int]:
 def _total(calls: list[Call]) -> tuple[int, int]:
     sizes = [_size(call.work) for call in calls]
     return sum(size[0] for size in sizes), sum(size[1] for size in sizes)
-
-
-def _richness(tokens: list[int] | None) -> tuple[int, int]:
-    return (sum(map(bool, tokens)), sum(tokens)) if tokens else (0, 0)

@@ -33,6 +33,8 @@ class Span(NamedTuple):
     attributes: dict[str, Any]
     resource: dict[str, Any]
     scope: str
+    status_message: str = ""
+    """It may quote a prompt, so it is read and never stored."""
 
 
 @dataclass
@@ -54,6 +56,7 @@ class Delivery:
         attributes: dict[str, Any],
         resource: dict[str, Any],
         scope: str,
+        status_message: str,
     ) -> None:
         """`ids` are the trace's, the span's and its parent's, in hex."""
         trace_id, span_id, parent_id = ids
@@ -78,6 +81,7 @@ class Delivery:
                 attributes,
                 resource,
                 scope,
+                status_message[:1000],
             )
         )
 

@@ -84,6 +84,7 @@ def _read_span(span: dict[str, Any], resource: dict[str, Any], scope: str, into:
         _pairs(span.get("attributes"), 0),
         resource,
         scope,
+        _text(_object(span.get("status")).get("message")),
     )
 
 

@@ -39,6 +39,7 @@ def read_protobuf(body: bytes, into: Delivery) -> None:
                     _attributes(span.attributes),
                     resource,
                     scope,
+                    span.status.message.decode(errors="replace"),
                 )
 
 

@@ -57,8 +57,12 @@ class Outline:
         return to_json([list(self.nodes.values()), self.resources]).decode()
 
     def with_more(self, more: "Outline") -> "Outline":
-        """A span that comes twice stays as it first came."""
-        return Outline(more.nodes | self.nodes, more.resources | self.resources)
+        """A span that comes twice stays as it first came, unless it was not read in full."""
+        nodes = more.nodes | self.nodes
+        for span_id in more.nodes.keys() & self.nodes.keys():
+            if (work := nodes[span_id].work) is None or work.details is None:
+                nodes[span_id] = nodes[span_id]._replace(work=more.nodes[span_id].work)
+        return Outline(nodes, more.resources | self.resources)
 
 
 def outlines_of(

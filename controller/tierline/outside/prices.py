@@ -3,7 +3,7 @@
 import ipaddress
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cached_property, lru_cache
@@ -13,28 +13,31 @@ from urllib.parse import urlsplit
 from tierline.config.model import Config
 from tierline.config.prices import Price
 from tierline.config.tier import Tier
-from tierline.outside.conventions import Work
-from tierline.steps.engine import Usage
-from tierline.steps.pricing import charge_at_price, stored_rates
+from tierline.outside.conventions import TOKEN_COLUMNS, Work
+from tierline.steps.journal import Charge
+from tierline.steps.rates import (
+    SHARED_MACHINE,
+    STANDARD_SERVICE,
+    charge_for_time,
+    charge_for_usage,
+    stored_rates,
+)
+from tierline.steps.usage import with_search
 
 if TYPE_CHECKING:
     from tierline.steps.price_list import Listing
 
-_TOKEN_COLUMNS = (
-    "input_tokens",
-    "output_tokens",
-    "cached_input_tokens",
-    "cache_write_tokens",
-    "reasoning_tokens",
-)
+NO_PRICE = "its model has no price"
+NO_USAGE = "its span has no usage"
+_CUT = "it failed after a model may have worked on it"
+_BLIND = "its tracing library does not report cached tokens"
+_FIGURED = "its cost is the tracing library's own reckoning"
 _SNAPSHOT = re.compile(r"[-@](20\d\d-?\d\d-?\d\d|[01]\d[0-3]\d)$")
 _PRIVATE_ENDINGS = (".local", ".localhost", ".internal", ".svc", ".lan", ".home.arpa", ".test")
 _OWN_SERVERS = re.compile(r"ollama|vllm|sglang|tgi|llama[._-]?cpp|lm[._-]?studio|mlc|local")
 _CATALOGUE_IDS = {
-    "azure.ai.openai": "azure",
-    "azure.ai.inference": "azure",
-    "az.ai.openai": "azure",
-    "gcp.gen_ai": "google",
+    "az": "azure",
+    "gcp": "google",
     "x_ai": "x-ai",
 }
 # Tierline's own calls name their provider by its host, and a bill is matched with both.
@@ -105,38 +108,60 @@ class Prices:
 
 def charge_of(seller: Seller, work: Work, at_us: int, busy_ms: float) -> dict[str, Any]:
     """Columns of `tierline.charges`."""
-    columns: dict[str, Any] = dict(zip(_TOKEN_COLUMNS, work.tokens or (), strict=False))
-    if work.reported_usd is not None and not seller.machine:
-        usd = Decimal(work.reported_usd)
-        return columns | {"kind": "model", "basis": "reported", "cost_usd": usd}
-    if not (seller.tier or seller.listing) or not (work.tokens or seller.machine):
-        return columns | {"kind": "model", "basis": "unpriced"}
-    usage = Usage(**columns) if columns else Usage(input_tokens=0, output_tokens=0)
-    when = seller, at_us // 60_000_000, work.service_tier
-    price, rates = _price(*when, usage.input_tokens if _depends_on_size(*when) else 0)
-    # A machine may have worked on other calls meanwhile.
-    charge = charge_at_price(price, rates, usage, busy_ms, is_estimate=bool(seller.machine))
-    columns.update(kind=charge.kind, basis=charge.basis, cost_usd=charge.cost_usd, price=rates)
-    return columns | {"busy_ms": charge.busy_ms} if seller.machine else columns
+    usage = with_search(work.usage, work.model or "")
+    is_cut = work.detail("is_cut")
+    price, rates, doubts = None, {}, [_CUT] if is_cut else []
+    if seller.listing and work.tokens:
+        at = datetime.fromtimestamp(at_us // 10**6, UTC)
+        price = seller.listing.price(at, usage.input_tokens, usage.service_tier)
+        rates = stored_rates(price) | seller.listing.source(usage.service_tier)
+        doubts += seller.listing.doubts
+    elif seller.tier and (work.tokens or seller.machine):
+        price, rates = _written_price(seller, at_us // 60_000_000)
+    if price and price.is_hardware:
+        return _columns(work, charge_for_time(price, rates, usage, busy_ms, [SHARED_MACHINE]))
+    if work.detail("is_blind_to_cache") and price and price.cached_input_usd_per_mtok is not None:
+        doubts += [] if usage.cached_input_tokens or usage.cache_write_tokens else [_BLIND]
+    charge = charge_for_usage(price, rates, usage, doubts)
+    if (figured := work.detail("figured_usd")) and _is_better(Decimal(figured), charge, seller):
+        charge = Charge("model", "estimated", Decimal(figured), doubt=_FIGURED)
+    if charge:
+        return _columns(work, charge)
+    return _unpriced(work, "model", NO_PRICE if work.tokens else _CUT if is_cut else NO_USAGE)
+
+
+def fee_of(tool: Work) -> dict[str, Any]:
+    if charge := charge_for_usage(None, {}, tool.usage):
+        return _columns(tool, replace(charge, kind="tool"))
+    return _unpriced(tool, "tool", "it is a tool that reports tokens, but no model and no cost")
+
+
+def _is_better(figured_usd: Decimal, charge: Charge | None, seller: Seller) -> bool:
+    """A library saw the whole reply, so a higher list price of its own has a fee that we lack."""
+    if charge is None:
+        return True
+    is_standard = charge.usage and charge.usage.service_tier in STANDARD_SERVICE
+    is_higher = figured_usd > charge.cost_usd * Decimal("1.01")
+    return bool(seller.listing and charge.price and is_standard and is_higher)
+
+
+def _columns(work: Work, charge: Charge) -> dict[str, Any]:
+    columns: dict[str, Any] = dict(zip(TOKEN_COLUMNS, work.tokens or (), strict=False))
+    columns.update(kind=charge.kind, basis=charge.basis, cost_usd=charge.cost_usd)
+    rest = {"price": charge.price, "busy_ms": charge.busy_ms, "doubt": charge.doubt}
+    return columns | {name: value for name, value in rest.items() if value is not None}
+
+
+def _unpriced(work: Work, kind: str, why: str) -> dict[str, Any]:
+    columns: dict[str, Any] = dict(zip(TOKEN_COLUMNS, work.tokens or (), strict=False))
+    return columns | {"kind": kind, "basis": "unpriced", "doubt": why}
 
 
 @lru_cache(maxsize=4096)
-def _price(
-    seller: Seller, epoch_minute: int, service_tier: str | None, input_tokens: int
-) -> tuple[Price, dict[str, Any]]:
-    at = datetime.fromtimestamp(epoch_minute * 60, UTC)
-    if listing := seller.listing:
-        listed = listing.price(at, input_tokens, service_tier)
-        return listed, stored_rates(listed) | listing.source
-    price = seller.tier and seller.tier.price_at(at)
+def _written_price(seller: Seller, epoch_minute: int) -> tuple[Price, dict[str, Any]]:
+    price = seller.tier and seller.tier.price_at(datetime.fromtimestamp(epoch_minute * 60, UTC))
     assert price
     return price, stored_rates(price)
-
-
-@lru_cache(maxsize=4096)
-def _depends_on_size(seller: Seller, epoch_minute: int, service_tier: str | None) -> bool:
-    at = datetime.fromtimestamp(epoch_minute * 60, UTC)
-    return seller.listing is not None and seller.listing.depends_on_size(at, service_tier)
 
 
 def _likeness(
@@ -164,8 +189,12 @@ def _listing(
         return None
     from tierline.steps.price_list import find_listing, provider_of
 
-    at_host = host and provider_of(url=f"https://{host}/")
-    named = provider and provider_of(name=_CATALOGUE_IDS.get(provider, provider))
+    url = f"https://{host}/" if host else ""
+    at_host = url and provider_of(url=url)
+    # The seller comes first, as in azure.ai.openai or vertex.anthropic.messages.
+    seller = provider and provider.partition(".")[0]
+    named = seller and provider_of(name=_CATALOGUE_IDS.get(seller, seller))
+    named = named or (provider and provider_of(name=provider))
     # The answer names the snapshot, which may have a price of its own.
     for name in reversed(names):
         prefix, _, rest = name.partition("/")
@@ -181,7 +210,7 @@ def _listing(
             if provider_id and model:
                 with suppress(LookupError):
                     # Past its cache, which has no bound.
-                    return find_listing.__wrapped__(model, provider_id, "", is_input_only)
+                    return find_listing.__wrapped__(model, provider_id, url, is_input_only)
     return None
 
 

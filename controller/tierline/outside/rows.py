@@ -1,6 +1,7 @@
 """The rows that a task's traces call for, from all that is known of them."""
 
 import hashlib
+import re
 import zlib
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -8,12 +9,14 @@ from typing import Any
 
 from tierline.outside.calls import Call, find_calls
 from tierline.outside.outline import Tree
-from tierline.outside.prices import Prices, charge_of
+from tierline.outside.prices import Prices, charge_of, fee_of
 from tierline.outside.timing import time_task
 from tierline.store.submissions import DEFAULT_TENANT
 
 Row = dict[str, Any]
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+# Left out of a charge's checksum, which so stays as schema 0002 stored it.
+_NO_DETAILS = re.compile(r", details=(None|\{\})")
 
 
 @dataclass
@@ -74,7 +77,7 @@ def _call_row(task_id: str, call: Call, prices: Prices) -> Row:
         row["error_code"] = work.error
     if work.role == "tool":
         row["tool_us"] = call.own_us
-        return row
+        return row | fee_of(work) if call.is_charged else row
     seller = prices.seller(work)
     row.update(seller.columns)
     row["inference_us"] = inference_us = call.own_us
@@ -83,9 +86,9 @@ def _call_row(task_id: str, call: Call, prices: Prices) -> Row:
         row["network_us"] = call.own_us - inference_us
     if work.first_chunk_us is not None:
         row["first_token_us"] = min(work.first_chunk_us, call.own_us)
-    if not call.is_free:
+    if call.is_charged:
         row.update(charge_of(seller, work, node.end_us, inference_us / 1000))
         # Tells a change in what the spans say from a change in the config.
-        said = f"{zlib.crc32(ascii((work, node.end_us, inference_us)).encode()):x}"
-        row["price"] = (row.get("price") or {}) | {"said": said}
+        said = _NO_DETAILS.sub("", ascii((work, node.end_us, inference_us)))
+        row["price"] = (row.get("price") or {}) | {"said": f"{zlib.crc32(said.encode()):x}"}
     return row

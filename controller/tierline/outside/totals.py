@@ -4,19 +4,22 @@ from collections.abc import Collection
 from decimal import Decimal
 from typing import Any
 
+from tierline.outside.prices import NO_PRICE, NO_USAGE
 from tierline.store.database import Database
 
+_SHORT = {NO_PRICE: "no price", NO_USAGE: "no usage"}
 _TASKS = """
     SELECT DISTINCT task_id FROM tierline.outside_traces
     WHERE trace_id = ANY (:ids) AND task_id IS NOT NULL
 """
 _CALLS = f"""
-    SELECT model, basis = 'unpriced' AS is_unpriced, input_tokens IS NOT NULL AS has_usage,
-           count(*) AS calls, coalesce(sum(input_tokens), 0) AS input_tokens,
+    SELECT model, basis, doubt, input_tokens IS NOT NULL AS has_usage,
+           count(*) FILTER (WHERE kind <> 'tool') AS calls, count(*) AS charges,
+           coalesce(sum(input_tokens), 0) AS input_tokens,
            coalesce(sum(cached_input_tokens), 0) AS cached_input_tokens,
            coalesce(sum(output_tokens), 0) AS output_tokens, coalesce(sum(cost_usd), 0) AS cost_usd
     FROM tierline.standing_charges((SELECT jsonb_agg(task_id) FROM ({_TASKS}) tasks))
-    WHERE trace_id = ANY (:ids) GROUP BY 1, 2, 3 ORDER BY 1, 2, 3
+    WHERE trace_id = ANY (:ids) GROUP BY 1, 2, 3, 4 ORDER BY 1, 2, 3, 4
 """
 
 
@@ -32,10 +35,21 @@ def totals_of(database: Database, trace_ids: Collection[str]) -> dict[str, Any]:
         "unpriced": [
             {
                 "model": line["model"],
-                "calls": line["calls"],
-                "why": "no price" if line["has_usage"] else "no usage",
+                "calls": line["charges"],
+                "why": _SHORT.get(line["doubt"], line["doubt"])
+                or ("no price" if line["has_usage"] else "no usage"),
             }
             for line in lines
-            if line["is_unpriced"]
+            if line["basis"] == "unpriced"
+        ],
+        "estimated": [
+            {
+                "model": line["model"],
+                "calls": line["charges"],
+                "cost_usd": Decimal(f"{line['cost_usd'].normalize():f}"),
+                "why": line["doubt"],
+            }
+            for line in lines
+            if line["basis"] == "estimated"
         ],
     }

@@ -25,7 +25,10 @@ _PLAIN_TEXT = (
     *("gen_ai.workflow.name", "*.service_tier", "llm.request.type", "llm.token_count.*"),
     *("llm.usage.*", "llm.cost.*", "llm.model_name", "llm.provider", "llm.system", "tool.name"),
     *("embedding.model_name", "openinference.span.kind", "traceloop.span.kind"),
-    *("traceloop.workflow.name", "traceloop.entity.name"),
+    *("traceloop.workflow.name", "traceloop.entity.name", "langsmith.span.kind"),
+    *("langsmith.metadata.usage_metadata", "ai.operationId", "ai.model.*", "ai.toolCall.name"),
+    *("langfuse.observation.type", "langfuse.observation.model.name"),
+    *("langfuse.observation.usage_details", "langfuse.observation.cost_details"),
 )
 
 
