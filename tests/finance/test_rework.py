@@ -199,3 +199,25 @@ def test_an_answer_with_no_tokens_written_saves_what_the_steps_other_answers_cos
         "classify": "0.0084",
         "unseen": "0.003",
     }
+
+
+def test_the_same_news_counts_again_once_other_news_has_overtaken_it(books):
+    task = books.run()
+    mended = {"event": "corrected", "human_minutes": 2}
+    sent = [mended, mended, {"event": "reopened"}, mended, mended]
+    statuses = [books.outcome(task, **news).status for news in sent]
+    assert statuses == ["recorded", "repeat", "recorded", "recorded", "repeat"]
+    assert (books.task(task)["outcome"], books.task(task)["cost_usd"]) == ("resolved", 2)
+
+    for value_usd in (5, 7, 5):
+        books.outcome(task, value_usd=value_usd)
+    assert books.report("--of", "margin")["total"]["value_usd"] == "5"
+
+
+def test_an_old_export_does_not_undo_later_news(books, tmp_path):
+    task = books.run()
+    (export := tmp_path / "desk.csv").write_text(f"task_id,event\n{task},resolved\n")
+    books.cli("outcomes", "import", str(export))
+    books.outcome(task, event="reopened")
+    assert books.cli("outcomes", "import", str(export)).exit_code == 0
+    assert books.task(task)["outcome"] == "unresolved"

@@ -97,9 +97,15 @@ class OutcomeReceipt:
 
 
 def record_outcome(
-    database: Database, config: Config, outcome: OutcomeRecord, others: Iterable[OutcomeRecord] = ()
+    database: Database,
+    config: Config,
+    outcome: OutcomeRecord,
+    others: Iterable[OutcomeRecord] | None = None,
 ) -> OutcomeReceipt:
-    """`others` are of the same task and file, in UTC. Raises NotFound, InvalidRequest, Conflict."""
+    """For a file's row, `others` are its task's other rows, in UTC.
+
+    Raises NotFound, InvalidRequest or Conflict.
+    """
     task_id, tenant = find_task(database, outcome)
     check_step(database, task_id, outcome.step)
     redo_of = outcome.redo_of and find_redone(database, outcome.redo_of, tenant, task_id)
@@ -130,7 +136,7 @@ def record_outcome(
         price=record(price),
         redo_of=redo_of and UUID(redo_of),
         replace=outcome.replace,
-        others=record([{"id": other.id, "at": other.at} for other in others]),
+        others=None if others is None else record([{"id": o.id, "at": o.at} for o in others]),
     )
     if status == "unclear":
         raise Conflict(

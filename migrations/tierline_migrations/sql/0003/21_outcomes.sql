@@ -53,8 +53,19 @@ RETURNS text[] LANGUAGE sql STABLE AS $$
             SELECT FROM records WHERE is_free AND (NOT is_by_id OR human_minutes > 0 AND given.human_minutes > 0))))
 $$;
 
+-- Whether other news has come since this record, so that saying it again changes something.
+CREATE FUNCTION tierline.is_overtaken(earlier tierline.outcome_records)
+RETURNS boolean LANGUAGE sql AS $$
+    SELECT EXISTS (
+        SELECT FROM tierline.outcome_records
+        WHERE task_id = earlier.task_id AND at > earlier.at AND at <= clock_timestamp()
+          AND (event <> earlier.event OR value_usd <> earlier.value_usd
+               OR step = earlier.step AND label::text <> earlier.label::text))
+$$;
+
 -- Returns recorded, repeat, differs (the id is taken by other content), unclear (what to replace)
--- or redo_of_another. A null p_human_usd leaves the minutes unpriced.
+-- or redo_of_another. A null p_human_usd leaves the minutes unpriced. p_others is null unless it is
+-- a file's row, which may be old however late it comes.
 DROP FUNCTION tierline.record_outcome;
 CREATE FUNCTION tierline.record_outcome(
     p_task_id uuid, p_record jsonb, p_label json, p_human_usd numeric, p_price jsonb, p_redo_of uuid,
@@ -64,6 +75,7 @@ DECLARE
     task tierline.tasks;
     given tierline.outcome_records := jsonb_populate_record(NULL::tierline.outcome_records, p_record);
     has_id boolean := starts_with(given.record_id, 'id:');
+    is_news_of_now boolean := given.at IS NULL AND p_others IS NULL;
     rivals text[] := '{}';
     rival tierline.outcome_records;
 BEGIN
@@ -79,13 +91,14 @@ BEGIN
     IF rivals IS NULL THEN
         RETURN 'unclear';
     ELSIF EXISTS (
-        SELECT FROM tierline.outcome_records WHERE task_id = task.id AND CASE
+        SELECT FROM tierline.outcome_records r WHERE task_id = task.id AND CASE
             WHEN p_replace THEN rivals = ARRAY[record_id] AND fingerprints && given.fingerprints
             WHEN has_id THEN record_id = given.record_id AND fingerprints && given.fingerprints
             ELSE replaced && given.fingerprints
-                 OR NOT starts_with(record_id, 'id:') AND fingerprints && given.fingerprints END) THEN
+                 OR NOT starts_with(record_id, 'id:') AND fingerprints && given.fingerprints
+                    AND NOT (is_news_of_now AND tierline.is_overtaken(r)) END) THEN
         RETURN 'repeat';
-    ELSIF NOT p_replace AND EXISTS (
+    ELSIF NOT p_replace AND has_id AND EXISTS (
         SELECT FROM tierline.outcome_records WHERE task_id = task.id AND record_id = given.record_id) THEN
         RETURN 'differs';
     ELSIF p_redo_of IS NOT NULL AND NOT tierline.mark_redo(task.id, p_redo_of) THEN
@@ -104,6 +117,9 @@ BEGIN
         PERFORM tierline.withdraw_outcomes(task.id, rivals);
     END IF;
     given.at := coalesce(given.at, clock_timestamp());
+    IF EXISTS (SELECT FROM tierline.outcome_records WHERE task_id = task.id AND record_id = given.record_id) THEN
+        given.record_id := given.record_id || '@' || extract(epoch FROM given.at);
+    END IF;
     INSERT INTO tierline.outcome_records (task_id, record_id, fingerprints, replaced, event, at,
                                           human_minutes, value_usd, step, label, source)
     VALUES (task.id, given.record_id, given.fingerprints, given.replaced, given.event, given.at,
