@@ -1,4 +1,4 @@
-"""Gives a doubtful charge its reason."""
+"""Keeps charges' doubt, tools' fees, configs and withdrawn policies; mends outcomes and zones."""
 
 from importlib.resources import files
 
