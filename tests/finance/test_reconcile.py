@@ -144,20 +144,20 @@ def test_several_at_once_post_once_and_a_closed_month_passes_it_on(books, tmp_pa
 
 def test_doubtful_differences_are_shown_and_held_back(books):
     charge(books, "2020-05-02 12:00Z", 2)
-    bill = HEADER + "2020-05-01,gpt-4.1,1\n2020-05-03,other,3\n2199-01-01,gpt-4.1,5\n"
+    bill = HEADER + "2020-04-30,gpt-4.1,1\n2020-05-03,other,3\n2199-01-01,gpt-4.1,5\n"
     assert lines(books, bill, "--post", "--ignore", "other")[:3] == [
-        ("2020-05-01", "gpt-4.1", "1", None, "posted"),
+        ("2020-04-30", "gpt-4.1", "1", None, "posted"),
         ("2020-05-02", "gpt-4.1", None, "2", "missing"),
         ("2020-05-03", "other", "3", None, "ignored"),
     ]
-    assert [(r["tenant"], r["tier"]) for r in posted(books, "2020-05-01")] == [(None, "frontier")]
+    assert [(r["tenant"], r["tier"]) for r in posted(books, "2020-04-30")] == [(None, "frontier")]
     assert posted(books, "2020-05-02") == posted(books, "2020-05-03") == []
-    bill = HEADER + "2020-05-01,gpt-4.1,1\n2020-05-03,other,3\n"
+    bill = HEADER + "2020-04-30,gpt-4.1,1\n2020-05-03,other,3\n"
     flags = ("--post", "--include", "missing", "--include", "unused")
     assert lines(books, bill, *flags, fields="status") == [("equal",), ("posted",), ("posted",)]
     # What was posted under the provider's name still counts once that is matched.
     assert lines(books, bill, "--post", "--model", "other=gpt-4.1") == [
-        ("2020-05-01", "gpt-4.1", "1", "1", "equal"),
+        ("2020-04-30", "gpt-4.1", "1", "1", "equal"),
         ("2020-05-02", "gpt-4.1", None, "0", "equal"),
         ("2020-05-03", "gpt-4.1", "3", "3", "equal"),
     ]
@@ -253,6 +253,22 @@ def test_a_credit_goes_first_to_those_whose_charges_were_guesses(books):
     assert [(r["tenant"], r["cost_usd"]) for r in posted(books, "2021-01-04")] == [
         ("timed-out", -6)
     ]
+
+
+def test_calls_that_are_billed_on_the_next_day_do_not_count_twice(books):
+    charge(books, "2021-05-04 23:00Z", 10)
+    bill = HEADER + "2021-05-04,gpt-4.1,4\n2021-05-05,gpt-4.1,6\n"
+    assert lines(books, bill, "--post", fields="status") == [("partial",)] * 2
+    assert (
+        lines(books, bill, "--post", "--include", "partial", fields="status") == [("posted",)] * 2
+    )
+
+
+def test_a_wildcard_ignores_no_line_that_names_a_model_of_the_ledger(books):
+    charge(books, "2021-06-04 12:00Z", 10)
+    bill = HEADER + '2021-06-04,gpt-4.1,8\n2021-06-04,"evals | gpt-4.1, input",2\n'
+    run(books, bill, "--post", "--ignore", "*")
+    assert posted(books, "2021-06-04") == []
 
 
 def test_a_day_that_has_not_ended(books):

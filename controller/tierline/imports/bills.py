@@ -174,8 +174,12 @@ class ModelNames:
     def is_ignored(self, name: str) -> bool:
         """A line for one of the ledger's models never is, or that model would be credited."""
         plain = name.casefold()
-        is_named = any(each == plain or fnmatchcase(plain, each) for each in self._ignored)
-        return is_named and name not in self.used
+        if plain in self._ignored:
+            return name not in self.used
+        # Nor does a wildcard cover one that names such a model, as `evals | gpt-4.1, input` does.
+        return any(fnmatchcase(plain, each) for each in self._ignored) and not any(
+            self._matched(part.strip()) in self.used for part in re.split("[|,]", name)
+        )
 
     def _matched(self, name: str) -> str:
         family, snapshot = _parsed(name)

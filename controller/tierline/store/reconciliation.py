@@ -159,6 +159,7 @@ def reconcile(
             if line.difference_usd and (held or day > today):
                 line = replace(line, status=held[0] if held else "open-day")
             lines.append(line)
+        lines = _with_neighbours_held(lines)
         # An unexplained line may be part of another's cost, which would then be credited away.
         blocked = {line.day.replace(day=1) for line in unexplained(lines, names)}
         for index, line in enumerate(lines):
@@ -177,6 +178,22 @@ def reconcile(
 
 def unexplained(lines: list[Line], names: ModelNames) -> list[Line]:
     return [line for line in lines if line.status == "unused" and line.model not in names.used]
+
+
+def _with_neighbours_held(lines: list[Line]) -> list[Line]:
+    """What one day's bill lacks may be billed on the next, and would then count twice."""
+    short = {
+        (line.day + timedelta(days=days), line.model): line.status
+        for line in lines
+        if line.status in ("partial", "missing")
+        for days in (-1, 1)
+    }
+    return [
+        replace(line, status=short.get((line.day, line.model), line.status))
+        if line.status == "differs" and line.difference_usd > 0
+        else line
+        for line in lines
+    ]
 
 
 def _is_partial(line: Line, groups: list[RowMapping], bill: Bill) -> bool:
