@@ -139,6 +139,16 @@ def test_what_was_applied_with_no_restart_stands_too(folders):
     assert folders.in_force() == {1}
 
 
+def test_what_was_applied_from_another_copy_stands_too(folders):
+    folders.start("a", 1, hours_ago=2)
+    for number in (2, 3):
+        folders.write("laptop", number)
+        folders.run("laptop", "policy", "apply")
+        folders.run("laptop", "budget", "apply")
+    folders.start("fresh_copy", 2)
+    assert folders.in_force() == {1, 3}
+
+
 def test_an_old_model_is_charged_at_its_own_last_price(folders):
     folders.start("b", 1)
     folders.start("a", 2)

@@ -19,9 +19,11 @@ def is_stale(
     history: Sequence[Snapshot],
     at_last_start: Snapshot | None,
     applied_at: Mapping[str, datetime],
+    applied_in: Mapping[str, int],
 ) -> bool:
     """`changed` are the parts that it would change; `applied_at`, when a command last set some.
 
+    `applied_in` is the place in `history` at which a command last applied the folder's own value.
     Files' times alone would not do, since a checkout or a copy makes old files look new.
     """
     if not changed:
@@ -41,4 +43,5 @@ def is_stale(
     }
     # A value that was replaced is set back on purpose only in a folder that has something later.
     latest_news = max((ages[0] for ages in held_by.values() if ages), default=0)
-    return any(held_by[part] and held_by[part][-1] >= latest_news for part in changed)
+    last_held = {part: max([*held_by[part], applied_in.get(part, -1)]) for part in changed}
+    return any(age >= latest_news for age in last_held.values())

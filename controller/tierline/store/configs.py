@@ -34,7 +34,12 @@ def outdated_parts(database: Database, project: Project) -> list[str]:
     )
     applied_at = {part: at for part, at in set_at.items() if at > rows[-1]["adopted_at"]}
     at_last_start = Snapshot(**last[0]) if last else None
-    return changed if is_stale(folder, changed, history, at_last_start, applied_at) else []
+    applied_in = {
+        part: sum(row["adopted_at"] < at for row in rows) - 1
+        for part, at in _last_applied(database, project, folder.parts).items()
+    }
+    is_old = is_stale(folder, changed, history, at_last_start, applied_at, applied_in)
+    return changed if is_old else []
 
 
 def describe_outdated(project: Project, outdated: list[str]) -> str:
@@ -103,16 +108,35 @@ def _policy_and_caps(
     [settings] = database.rows("SELECT caps, config_caps, caps_changed_at FROM tierline.settings")
     log, version = activations(database), parts.get("policy")
 
-    def has_caps(caps: list[dict[str, object]] | None) -> bool:
-        stored = [{key: cap[key] for key in cap if key != "description"} for cap in caps or []]
-        return caps is None or [*map(Budget.model_validate, stored)] == project.config.budgets
-
     is_filed = project.config.policy in SHIPPED or file_version(log) in (None, version)
-    filed = {"budgets": has_caps(settings["config_caps"]), "policy": is_filed or not version}
-    in_force = {"budgets": has_caps(settings["caps"]), "policy": log and log[-1].version == version}
+    filed = {
+        "budgets": _has_caps(project, settings["config_caps"]),
+        "policy": is_filed or not version,
+    }
+    in_force = {
+        "budgets": _has_caps(project, settings["caps"]),
+        "policy": log and log[-1].version == version,
+    }
     set_at = {"budgets": settings["caps_changed_at"]}
     set_at |= {"policy": log[-1].activated_at} if log else {}
     return {p for p in filed if filed[p]}, {p for p in in_force if in_force[p]}, set_at
+
+
+def _last_applied(database: Database, project: Project, parts: Parts) -> dict[str, datetime]:
+    """When its policy and caps were last applied, as from a copy that no process starts in."""
+    applied = [each for each in activations(database) if each.version == parts.get("policy")]
+    found = {"policy": applied[-1].activated_at} if applied else {}
+    query = """
+        SELECT at, details -> 'after' AS caps FROM tierline.change_log
+        WHERE subject = 'budgets' AND action = 'apply' ORDER BY id
+    """
+    times = [row["at"] for row in database.rows(query) if _has_caps(project, row["caps"])]
+    return found | ({"budgets": times[-1]} if times else {})
+
+
+def _has_caps(project: Project, caps: list[dict[str, object]] | None) -> bool:
+    stored = [{key: cap[key] for key in cap if key != "description"} for cap in caps or []]
+    return caps is None or [*map(Budget.model_validate, stored)] == project.config.budgets
 
 
 def _place(project: Project) -> dict[str, str]:
