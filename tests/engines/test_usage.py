@@ -77,6 +77,24 @@ def test_usage_may_come_inside_the_last_choice(server):
     assert (charge.basis, charge.cost_usd) == ("computed", Decimal("0.0034"))
 
 
+@pytest.mark.parametrize(
+    ("first", "last", "usd"),
+    [
+        (
+            PLAIN | {"completion_tokens": 1, "total_tokens": 3001},
+            {"completion_tokens": 50},
+            "0.0064",
+        ),
+        (PLAIN | {"cached_tokens": 2000}, PLAIN, "0.0034"),
+        (PLAIN, {"cost": 0.02}, "0.02"),
+    ],
+)
+def test_usage_may_come_in_parts(server, first, last, usd):
+    choice = {"delta": {}, "finish_reason": "stop", "usage": first}
+    charge = charged(server, {"choices": [choice], "usage": last})
+    assert (charge.cost_usd, charge.doubt, charge.usage.input_tokens) == (Decimal(usd), None, 3000)
+
+
 def test_a_charge_keeps_the_counts_and_rates_that_have_no_column(server):
     charge = charged(server, {"usage": PLAIN | AN_HOUR | SEARCHES, "service_tier": "flex"})
     assert charge.price["extras"] == {
@@ -111,6 +129,11 @@ def test_a_providers_own_cost_covers_whatever_it_counted(server, cost):
         (PLAIN | {"prompt_tokens_details": {"cached_tokens": -1}}, {}, "0.0064", "no count"),
         (PLAIN | {"citation_tokens": 90}, {}, "0.0064", "unknown field, citation_tokens"),
         (PLAIN | {"gateway_fee": 0.004}, {}, "0.0064", "unknown fee, gateway_fee"),
+        (PLAIN | {"fee": "$0.10"}, {}, "0.0064", "unknown fee, fee"),
+        (PLAIN | {"cost": "$0.5"}, {}, "0.0064", "no amount in cost"),
+        (PLAIN | {"audio_duration_seconds": 30}, {}, "0.0064", "unknown field"),
+        (PLAIN | {"document_pages": 20}, {}, "0.0064", "unknown field"),
+        (PLAIN | {"google": {"traffic_type": "ON_DEMAND_PRIORITY"}}, {}, "0.0064", "priority"),
         (PLAIN | {"cost": 0}, {}, "0.0064", "cost of 0"),
         (PLAIN | {"cost": 0.001, "is_byok": True}, {}, "0.0064", "gateway's fee"),
         (PLAIN | AN_HOUR, {}, "0.0076", "no cache_write_1h_usd_per_mtok"),

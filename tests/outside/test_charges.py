@@ -78,7 +78,7 @@ def test_each_convention_is_priced_as_the_tier(books, said):
         ("mistral/mistral-small-latest", {}, "computed", "0.00013"),
         ("our-own", {}, "unpriced", None),
         ("big", {"gen_ai.usage.cost": 0.5}, "reported", "0.5"),
-        ("big", {"gen_ai.usage.cost": float("nan")}, "computed", "0.0028"),
+        ("big", {"gen_ai.usage.cost": float("nan")}, "estimated", "0.0028"),
         ("big", {"gen_ai.usage.input_tokens": -5}, "unpriced", None),
         ("big", {"gen_ai.usage.output_tokens": 2**63 - 1}, "unpriced", None),
         ("llama-3.3-70b-versatile", {}, "estimated", "0.001"),

@@ -301,6 +301,13 @@ def test_usage_is_read_as_it_is_billed(books, case):
         ("@opentelemetry/instrumentation-openai", GPT | PLAIN, "0.0108", "not report cached"),
         ("opentelemetry.instrumentation.openai_v2", GPT | PLAIN, "0.0108", "not report cached"),
         (
+            "opentelemetry.instrumentation.google_genai",
+            chat("gcp.gemini", "gemini-2.5-flash") | PLAIN,
+            "0.00175",
+            "not report thinking",
+        ),
+        ("any", GPT | gen_ai(input_tokens=0, output_tokens=100), "0.0008", "counts is 0"),
+        (
             "ai",
             vercel("openai.chat", "gpt-4.1", promptTokens=5000, completionTokens=100),
             "0.0108",
@@ -336,6 +343,24 @@ def test_doubt_is_never_shown_as_exact(books, scope, said, usd, doubt):
     assert doubt in call["doubt"]
 
 
+@pytest.mark.parametrize(
+    ("metadata", "cached", "usd"),
+    [
+        ({"anthropic": {"cacheCreationInputTokens": 1000}}, {"cachedInputTokens": 2000}, "0.02085"),
+        (
+            {"anthropic": {"cacheCreationInputTokens": 1000, "cacheReadInputTokens": 2000}},
+            {},
+            "0.02085",
+        ),
+        ({"gateway": {"cost": "0.05"}}, {}, "0.05"),
+    ],
+)
+def test_vercels_metadata_completes_its_counts(books, metadata, cached, usd):
+    counts = {"inputTokens": 5000, "outputTokens": 100} | cached
+    call = book(books, "ai", vercel("anthropic.messages", "claude-sonnet-4-5", metadata, **counts))
+    assert (call["cost_usd"], call["doubt"]) == (Decimal(usd), None)
+
+
 def test_a_second_library_makes_up_for_one_that_drops_the_cache(books):
     trace = Trace()
     outer = trace.chat(tokens=(1000, 100, 400), scope="framework")
@@ -368,6 +393,14 @@ def test_only_langsmiths_llm_spans_are_calls(books):
         (40, {}, "Error code: 429", False),
         (10, {"error.type": "ConnectTimeout"}, "", False),
         (1, {}, "", False),
+        (1, {"error.type": "500"}, "", False),
+        (120, {"error.type": "500"}, "", True),
+        (120, {"error.type": "overloaded_error"}, "", True),
+        (40, {"error.type": "APIError"}, "Stopped at completion_tokens=400", True),
+        (3, {"error.type": "LengthFinishReasonError"}, "", True),
+        (3, {"error.type": "AI_NoObjectGeneratedError"}, "", True),
+        (3, {"error.type": "pydantic_core.ValidationError"}, "", True),
+        (1, {"error.type": "ValidationException"}, "", False),
     ],
 )
 def test_a_failed_call_is_unpriced_if_a_model_may_have_worked(

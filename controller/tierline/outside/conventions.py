@@ -24,15 +24,18 @@ _SERVICE_TIER = re.compile(r'"service_?[tT]ier": ?"(\w+)"')
 # In an error's type or message: the caller, or a gateway, stopped waiting for a model at work.
 _GIVEN_UP = re.compile(
     r"(?<!connect)(?<!pool)time.?out|timed.?out|deadline|cancel|abort|generatorexit|incomplete"
-    r"|remoteprotocol|readerror|econnreset|\b5(04|24)\b",
+    r"|remoteprotocol|readerror|econnreset|\b5(04|24)\b"
+    # A client raises these over an answer that it has received.
+    r"|finishreason|validation.?error|pars(e|er|ing).?(error|exception)|jsondecode"
+    r"|no(object|output|content)generated|unexpectedmodelbehavior",
     re.IGNORECASE,
 )
 _REFUSED = re.compile(
-    r"\b[45]\d\d\b|rate.?limit|bad.?request|authentic|permission|not.?found|overload|throttl"
-    r"|internal.?server|unavailable|connect(error|timeout)",
+    r"(^|code.{0,3}|status.{0,3}|http.{0,3})4\d\d\b|rate.?limit|bad.?request|authentic|permission"
+    r"|not.?found|throttl|connect(error|timeout)",
     re.IGNORECASE,
 )
-# A failure of no known kind that took longer had probably reached a model.
+# Any other failure that took longer had probably reached a model.
 _LONGEST_REFUSAL_US = 5 * 10**6
 
 _LABELS = {
@@ -175,6 +178,8 @@ def work_of(span: Span) -> Work | None:
             role = "agent"
         else:
             return None
+    if role == "chat" and tokens and not (all(tokens[:2]) or usd):
+        details["doubts"] = [*details.get("doubts", []), "one of its two token counts is 0"]
     first_chunk_s = as_number(said.get("first_chunk_s"), 86_400)
     response_id = as_name(said.get("response_id"))
     if is_blind:

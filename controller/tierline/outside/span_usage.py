@@ -45,8 +45,14 @@ _MAY_DROP_CACHE = re.compile(
     r"@opentelemetry/instrumentation-(openai|aws-sdk)|@traceloop/instrumentation-(openai|bedrock)"
     r"|opentelemetry\.(instrumentation\.openai_v2|util\.genai\.handler openai)"
 )
+# Some of their versions drop Gemini's thinking, and give no total that would show it.
+_MAY_DROP_THINKING = re.compile(r"opentelemetry\.instrumentation\.(google_gen|vertexai)")
+_THINKS = re.compile(r"gemini-(?![01]\.|2\.0)")
 # The Vercel AI SDK gives this name to a count that comes with none for the cache.
 _WITHOUT_CACHE = "ai.usage.promptTokens"
+_IN_VERCEL_METADATA = (
+    *("cachedPromptTokens", "cacheReadInputTokens", "cacheCreationInputTokens", "cost"),
+)
 
 
 def usage_names_in(attributes: dict[str, Any]) -> list[str]:
@@ -74,9 +80,12 @@ def read_span_usage(
     is_cache_apart = bool(_COUNTS_CACHE_APART.match(emitter))
     usage = read_usage(said, model, is_cache_apart=is_cache_apart, is_input_only=is_input_only)
     may_drop = _MAY_DROP_CACHE.match(emitter) or _WITHOUT_CACHE in span.attributes
-    is_blind = bool(may_drop and not (is_input_only or records)) and all(
-        figure_named(name[:200]) != "cached_input" for name, _ in said
-    )
+    figures = {figure_named(name[:200]) for name, _ in said}
+    is_blind = bool(may_drop and not (is_input_only or records or "cached_input" in figures))
+    may_hide = _MAY_DROP_THINKING.match(emitter) and _THINKS.search(model) and not is_input_only
+    if usage and may_hide and not figures & {"total", "reasoning", "cost"}:
+        doubt = "its tracing library does not report thinking tokens"
+        usage = usage.model_copy(update={"doubts": (*usage.doubts, doubt)})
     records += [usage] if usage else []
     return reduce(fullest, records) if records else None, is_blind
 
@@ -97,8 +106,7 @@ def _bodies(name: str, value: Any) -> Iterator[dict[str, Any]]:
                 body := of_provider.get("usage") or of_provider.get("usageMetadata"), dict
             ):
                 yield body
-            if "cachedPromptTokens" in of_provider:
-                yield {"cachedPromptTokens": of_provider["cachedPromptTokens"]}
+            yield {name: of_provider[name] for name in _IN_VERCEL_METADATA if name in of_provider}
     elif name == _LANGFUSE_COST:
         parts = (as_number(part, 10**6) or 0 for part in value.values())
         yield {"cost": value["total"] if "total" in value else sum(parts)} if value else {}

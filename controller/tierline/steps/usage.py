@@ -179,8 +179,10 @@ class _Figures:
             most = _MOST_USD * (_TICKS_PER_USD if figure == "cost_ticks" else 1)
             if (amount := as_number(value, most)) is not None:
                 self.costs[figure] = max(amount, self.costs.get(figure, amount))
+            else:
+                self.cost_doubts.append(f"its usage has no amount in {_printable(name)}")
         elif figure == UNKNOWN_FEE:
-            self.unknown_fees += [name] if as_number(value, _MOST_TOKENS) else []
+            self.unknown_fees += [name] if re.search("[1-9]", str(value)) else []
         elif figure == UNKNOWN:
             # Only a few, since a list gives a name to each of its items.
             if as_number(value, _MOST_TOKENS) and len(self.count_doubts) < 3:

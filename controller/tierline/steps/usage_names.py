@@ -57,7 +57,7 @@ _FIGURES = {
     "upstream_cost": ("upstream inference cost",),
     "is_byok": ("is byok",),
     "currency": ("cost currency", "currency"),
-    "service_tier": ("service tier", "traffic type"),
+    "service_tier": ("service tier",),
     "speed": ("speed",),
     "region": ("inference geo",),
 }
@@ -81,6 +81,10 @@ def figure_named(name: str) -> str:
         words.discard("input")
     if figure := _FIGURE_OF.get(frozenset(words)):
         return figure
+    if words >= {"traffic", "type"}:
+        return "service_tier"
+    if "pages" in words or (words & {"audio", "video"} and "duration" in words):
+        return UNKNOWN
     if words & _FEE_WORDS:
         return UNKNOWN_FEE
     return UNBILLED if words & _UNBILLED_WORDS else UNKNOWN

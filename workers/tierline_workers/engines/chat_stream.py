@@ -87,6 +87,7 @@ class Completion:
         self._open_calls: dict[Any, _Call] = {}
         self._characters = 0
         self._usage: Usage | None = None
+        self._usage_body: dict[str, Any] = {}
         self._model: str | None = None
         self._service_tier: str | None = None
         self._reasoning_bytes = 0
@@ -111,8 +112,8 @@ class Completion:
             choices = (chunk.get("choices") or [])[:1]
             # Moonshot puts the usage in the last choice, and Groq under a key of its own.
             for holder in (chunk.get("x_groq"), *choices, chunk):
-                if isinstance(holder, dict) and (usage := holder.get("usage")):
-                    self._usage = read_body(usage, self._model or "") or self._usage
+                if isinstance(holder, dict) and isinstance(usage := holder.get("usage"), dict):
+                    self._add_usage(usage)
             for choice in choices:
                 self.error = choice.get("error") or self.error
                 text = self._add_delta(choice.get("delta") or choice.get("message") or {})
@@ -179,6 +180,14 @@ class Completion:
         if self.first_token_at_s is None and any(v for k, v in delta.items() if k != "role"):
             self.first_token_at_s = time.perf_counter()
         return str(content)
+
+    def _add_usage(self, body: dict[str, Any]) -> None:
+        """A later chunk may give only what has changed, which outdates an earlier total."""
+        earlier = self._usage_body
+        if body.get("completion_tokens"):
+            earlier.pop("total_tokens", None)
+        self._usage_body = body | earlier | {name: value for name, value in body.items() if value}
+        self._usage = read_body(self._usage_body, self._model or "") or self._usage
 
     def _add_call(self, piece: dict[str, Any]) -> None:
         function = piece.get("function") or {}
