@@ -17,6 +17,8 @@ from tierline.store.policies import (
 from tierline_policies.policy import Policy, Rule
 
 IN_FORCE = "in-force"
+# With no threshold a learned tier never answers, and so could not be measured.
+_LEARNED_THRESHOLD = 0.6
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,9 @@ def find_targets(
         if tier not in project.config.tiers:
             fix = suggest(tier, project.config.tiers)
             raise InvalidRequest(f"tier '{tier}' is not in {project.path.name}; {fix}")
-        policy = Policy(name=f"tier-{tier}"[:100], rules=[Rule(route=[tier])])
+        is_learned = project.config.tiers[tier].engine == "learned"
+        rule = Rule(route=[tier], min_confidence=_LEARNED_THRESHOLD if is_learned else None)
+        policy = Policy(name=f"tier-{tier}"[:100], rules=[rule])
         store_policy(database, policy)
         targets.append(Target(f"tier {tier}", policy.version))
     return list(dict.fromkeys(targets))
