@@ -180,7 +180,6 @@ def test_return_exceptions_is_not_switched_on_by_a_word_for_off():
         (lambda run: tool("0.01"), "@tool takes its options by name"),
         (lambda run: run.ask("a", "Hi", check=is_kind), "plain `def`"),
         (lambda run: run.agent("a", "Hi", tools=[], check=False), "plain `def`"),
-        (lambda run: run.map("m", lambda run, item: item, "abc"), "pass a list"),
         (lambda run: run_workflow(answer, TICKET, tools={"pay": "done"}), "not a function"),
         (lambda run: run_workflow(print, {}), "put @workflow on it"),
     ],

@@ -201,8 +201,6 @@ class Run:
         """
         if isinstance(items, set | frozenset):
             raise TypeError("a set has no fixed order to replay; pass sorted(items)")
-        if isinstance(items, str | bytes):
-            raise TypeError("each character would be an item; pass a list, such as [text]")
         keeps_errors = _yes_or_no("return_exceptions", return_exceptions)
         listed = list(items)
 
