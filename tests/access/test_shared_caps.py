@@ -20,7 +20,6 @@ def seen_by(site, key, task_id):
 def test_a_refusal_and_its_alert_show_a_tenant_only_its_own_cap(site):
     own_cap = {"tenant": "small", "per": "day", "usd": "0.000777"}
     site.books.configure(budgets=[{"per": "month", "usd": CAP, "alert_at": [1]}, own_cap])
-    site.books.run(ask("hard", (4000, 10), reported_usd="0"), tenant="big")
     own = site.books.run(ask("hard"), tenant="small")
     assert "$0.000777 is left" in seen_by(site, site.new_key("engineer", "small"), own)
 

@@ -97,7 +97,7 @@ def test_a_file_runs_each_row_once_until_again_is_given(cluster, submit):
 
 def test_bad_rows_are_named_and_the_mended_file_adds_only_those(cluster, submit):
     path = cluster.folder / "bad.csv"
-    path.write_bytes(b'text,quantity\n"a\nb",1\n"open,2\nc,2.5\nd,4,5\n\xff,6\nfine,7\n')
+    path.write_bytes(b'text,quantity\n"a\nb",1\n"open,2\nc,2.5\nd\xc3\xa9,4,5\n\xff,6\nfine,7\n')
     result = submit("--file", "bad.csv")
     assert result.returncode == 1
     assert "2 submitted, 0 already there, 4 refused." in result.stdout

@@ -59,6 +59,6 @@ def test_a_tasks_cost_is_marked_when_a_part_of_it_is_an_estimate(books, capsys):
     stored = read_task(books.database, books.run(ask("reply")))
     task = json.loads(to_json(stored))
     print_task(task)
-    task["steps"][0]["attempts"][0]["basis"] = "estimated"
+    task["estimated_charges"] = 1
     print_task(task)
     assert re.findall(r"^cost +(~?)\$", capsys.readouterr().out, re.M) == ["", "~"]

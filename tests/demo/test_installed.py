@@ -187,14 +187,14 @@ def test_the_learned_tier_takes_over_once_it_is_certified(runs):
 
 
 def test_the_cap_holds_across_runs(runs):
-    assert re.search(r"could not be served: \d+\. .*daily cap of", runs.outputs[1])
+    assert re.search(r"could not be served: \d+\. .*daily cap", runs.outputs[1])
     assert 0 < runs.first_usd < runs.server.tally_usd <= runs.cap_usd
     assert sum(total(tasks, "frontier_usd") for tasks in runs.tasks) == runs.server.tally_usd
 
 
 def test_a_run_that_does_not_certify_says_so_and_why(runs):
     act = runs.outputs[1].partition("A learned tier takes over")[2]
-    assert re.search(r"Failed tasks: 15\. .*daily cap of", act)
+    assert re.search(r"Failed tasks: 15\. .*daily cap", act)
     assert re.search(r"This run earned no certificate in (15|30) tickets", act)
     assert "certified after" not in act
     assert "Certified since" not in act

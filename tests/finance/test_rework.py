@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.books import ask
 from tierline import Conflict, InvalidRequest
+from tierline.steps.pricing import charge_for
 from tierline.store.bookkeeping import resolve_silent_tasks
 from tierline.store.signals import SignalBody, send_signal
 
@@ -188,7 +189,14 @@ def test_a_change_of_zone_does_not_make_an_old_record_new(books):
     assert books.outcome(task, **record).status == "repeat"
 
 
-def test_an_answer_with_no_tokens_written_saves_what_the_steps_other_answers_cost(books):
+def test_an_answer_with_no_tokens_written_saves_what_the_steps_other_answers_cost(
+    books, monkeypatch
+):
+    def as_if_learned(tier, size, answer, cap):
+        """A count of 0 beside text would be an estimate."""
+        return charge_for(tier, size, answer.model_copy(update={"text": ""}), cap)
+
+    monkeypatch.setattr("tierline.steps.pricing.charge_for", as_if_learned)
     for _ in range(3):
         books.run(ask("classify", (8, 0)), ask("unseen", (500, 0)))
     books.run(ask("classify", (1000, 100), rejected_by=["cheap"]))

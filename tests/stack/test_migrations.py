@@ -38,6 +38,7 @@ FILES = {
     "spans.json": '{"resourceSpans": []}',
 }
 ARGUMENTS = {
+    "budget release": "--all",
     "close": "2026-01",
     "erase": "--tenant acme --yes",
     "export": "-o out.csv",

@@ -1,6 +1,7 @@
 """`tierline budget`."""
 
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import click
@@ -100,7 +101,8 @@ def release(
         f"Calls released: {done.calls:,}. Caps have {usd(done.freed_usd)} back, "
         f"and {usd(done.credited_usd)} is taken off the ledger."
     )
-    if not unbilled and (unheard_usd := sum(c["cost_usd"] for c in calls if c["is_unheard"])):
+    unheard_usd = sum((call["cost_usd"] for call in calls if call["is_unheard"]), Decimal(0))
+    if unheard_usd and not unbilled:
         click.echo(
             f"Calls that gave no answer still count at an estimated {usd(unheard_usd)}. "
             "If they were never billed, run this again with --unbilled."

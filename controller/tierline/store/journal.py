@@ -273,7 +273,7 @@ class PostgresJournal:
             step_id=step.id,
             signal_id=signal.id,
             result=payload({"value": signal.value}),
-            work=record(work and vars(work)),
+            work=record(vars(work) if work else None),
         )
         if status == "fenced":
             raise LeaseLost
