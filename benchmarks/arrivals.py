@@ -26,7 +26,7 @@ import psutil
 
 from tests.support.cluster import Cluster, throwaway_servers
 from tests.support.model_server import Answer, ModelServer, last_text
-from tierline.cli.display import print_table
+from tierline.base.terminal import print_table
 
 TRACE = "AzureLLMInferenceTrace_conv.csv"
 PREFILL_TOKENS_PER_S = 5000

@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 
 from tests.canary.streams import Arm, add, readings
-from tierline_policies.canary import Tolerances, compare
-from tierline_policies.canary_evidence import Evidence
+from tierline_policies.canary.evidence import Evidence
+from tierline_policies.canary.verdict import Tolerances, compare
 
 NO_TOLERANCE = Tolerances(resolution=0, failure=0, rework=0, cost=0, latency=0)
 FIVE_POINTS = Tolerances(resolution=0.05, failure=0.05, rework=0.05)
@@ -82,7 +82,7 @@ def measure_verdicts(runs):
 def measure_database(tasks):
     from tests.support.books import Books, ask
     from tests.support.cluster import throwaway_servers
-    from tierline.store.canary import TASKS_PER_LOOK, read_canary, watch_canary
+    from tierline.canary.canaries import TASKS_PER_LOOK, read_canary, watch_canary
 
     def median_ms(work, times):
         spent = []

@@ -26,7 +26,7 @@ from statistics import median
 
 from benchmarks import cpu_tier_stacks
 from benchmarks.cpu_tier_steps import classifiers, read_tickets
-from tierline_workers.models.files import resolve_model
+from tierline_workers.convert.files import resolve_model
 
 STACKS = {
     "tierline": cpu_tier_stacks.tierline,

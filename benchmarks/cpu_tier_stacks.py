@@ -11,9 +11,9 @@ from contextlib import closing, contextmanager, suppress
 import httpx2
 import llama_cpp
 
-from tierline_workers.models.files import models_dir
-from tierline_workers.models.llama import LlamaModel
-from tierline_workers.models.prompt import build_prompt
+from tierline_workers.convert.files import models_dir
+from tierline_workers.llama.chat import LlamaModel
+from tierline_workers.llama.prompt import build_prompt
 
 CONTEXT_TOKENS = 1024
 SLOTS = 4

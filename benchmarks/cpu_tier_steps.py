@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from benchmarks.banking77 import read_rows
-from tierline.steps.engine import ModelRequest
+from tierline.wire.model import ModelRequest
 from tierline.workflows.output import output_type
 
 # Each opens differently, so that the steps share nothing but the chat template's first tokens.

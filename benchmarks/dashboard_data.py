@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from benchmarks.finance import load_history
 from tests.support.books import Books, ask
-from tierline.store.bookkeeping import fold_changes
+from tierline.ledger.bookkeeping import fold_changes
 
 TENANT = "tenant-7"
 _CONFIG = {

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from tierline_workers.models.embedder import Embedder
-from tierline_workers.models.files import models_dir, resolve_model
+from tierline_workers.convert.files import models_dir, resolve_model
+from tierline_workers.llama.embedder import Embedder
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 

@@ -20,8 +20,8 @@ from pathlib import Path
 
 from tests.support.books import Books, ask
 from tests.support.cluster import clean_environment, run_cli, throwaway_servers
-from tierline.store.bookkeeping import fold_changes
-from tierline.store.hardware import local_today, post_hardware
+from tierline.ledger.bookkeeping import fold_changes
+from tierline.ledger.hardware import local_today, post_hardware
 
 MONTH = date.today().replace(day=1)
 LOAD = """

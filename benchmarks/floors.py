@@ -14,7 +14,7 @@ import numpy as np
 
 from tierline_policies.floors import drift, trials
 from tierline_policies.floors.evidence import Evidence
-from tierline_policies.quality import Floor
+from tierline_policies.routing.quality import Floor
 
 
 def steps(chance, count, accuracy, agreement=1.0):

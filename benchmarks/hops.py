@@ -18,9 +18,9 @@ from pathlib import Path
 
 from tests.support.cluster import Cluster, free_port, throwaway_servers
 from tests.support.model_server import Answer, ModelServer, last_text
-from tierline.broker import Broker, tier_queue
-from tierline.steps.engine import ModelAnswer, Timing, Usage
-from tierline_workers.mailbox import Mailbox, Reply
+from tierline.db.broker import Broker, tier_queue
+from tierline.wire.model import ModelAnswer, Timing, Usage
+from tierline_workers.celery.mailbox import Mailbox, Reply
 
 ONE_WAY_S = 0.15
 WORKFLOW = """

@@ -26,9 +26,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from tests.support.books import api_tier
 from tests.support.cluster import Cluster, eventually, throwaway_servers
 from tests.support.model_server import PRICE
-from tierline.outside.delivery import Delivery
-from tierline.outside.otlp_protobuf import read_protobuf
-from tierline.outside.rows import moment
+from tierline.ingest.delivery import Delivery
+from tierline.ingest.otlp_protobuf import read_protobuf
+from tierline.ingest.rows import moment
 from tierline.traces.otlp_request import _pairs
 
 SPANS_PER_TRACE = 12

@@ -25,7 +25,7 @@ from benchmarks.embeddings import embed
 from tests.support.cluster import throwaway_servers
 from tests.support.school import School
 from tierline.local import postgres
-from tierline_policies.answers import choices_in
+from tierline_policies.routing.answers import choices_in
 
 FLOOR = {"floor": {"min_accuracy": 0.83}}
 TASKS_A_TURN = 10

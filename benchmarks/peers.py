@@ -11,7 +11,7 @@ import httpx2
 import yaml
 
 from tests.support.cluster import eventually, free_port
-from tierline_workers.models.files import models_dir
+from tierline_workers.convert.files import models_dir
 
 PINS = ["dbos==3.9.0", "litellm[proxy]==1.108.22", "openai==3.76.1"]
 

@@ -20,10 +20,10 @@ from statistics import median
 from tests.support.cluster import SMALL_MODEL, eventually, local_tier, throwaway_servers
 from tests.support.pools import Pools, learned_tier, question
 from tierline.config.tier import Tier
-from tierline_workers.cores import PIN_CORES
-from tierline_workers.models.files import resolve_model
-from tierline_workers.processor import this_processor
-from tierline_workers.served_model import Question, ServedModel
+from tierline_workers.convert.files import resolve_model
+from tierline_workers.model_worker.cores import PIN_CORES
+from tierline_workers.model_worker.processor import this_processor
+from tierline_workers.model_worker.served_model import Question, ServedModel
 
 MIB = 2**20
 CONTEXT_TOKENS = 2048

@@ -16,9 +16,6 @@ from pathlib import Path
 
 import numpy as np
 
-from tierline_policies.decision import decide
-from tierline_policies.facts import Facts, TierFacts
-from tierline_policies.policy import Policy
 from tierline_policies.replay.candidate import replay
 from tierline_policies.replay.history import (
     Call,
@@ -29,6 +26,9 @@ from tierline_policies.replay.history import (
     TierCard,
     Tokens,
 )
+from tierline_policies.routing.decision import decide
+from tierline_policies.routing.facts import Facts, TierFacts
+from tierline_policies.routing.policy import Policy
 
 LEAST_COVERED = 0.93
 STEPS = ("classify", "extract", "answer")

@@ -8,7 +8,7 @@ import psycopg
 
 from tests.support.cluster import Cluster
 from tests.support.model_server import PRICE
-from tierline.broker import SUBMIT, Broker
+from tierline.db.broker import SUBMIT, Broker
 
 PROMPT = (
     "A customer writes that the parcel for order 4417 has not come, although tracking has shown it "

@@ -18,9 +18,9 @@ from benchmarks.instant_server import instant_server, take_counts
 from benchmarks.rounds import in_turns, ratios, with_range
 from benchmarks.runner_rig import PROMPT, Rig
 from tests.support.cluster import eventually, throwaway_servers
-from tierline.config.project import Project
-from tierline.store.database import Database, payload, record
-from tierline.store.submissions import Submission, prepare
+from tierline.db.database import Database, payload, record
+from tierline.project.project import Project
+from tierline.tasks.submissions import Submission, prepare
 
 CALLS_IN_FLIGHT = 200
 SLOW_CALL_S = 2

@@ -26,7 +26,7 @@ def api_problem() -> str | None:
 
 
 def runner_problem() -> str | None:
-    from tierline.store.snapshot import snapshot
+    from tierline.db.snapshot import snapshot
 
     with snapshot(os.environ["TIERLINE_DATABASE_URL"]) as database:
         alive = database.rows("SELECT name FROM tierline.runners WHERE expires_at > now()")
@@ -36,7 +36,7 @@ def runner_problem() -> str | None:
 
 
 def model_worker_problem(tier: str) -> str | None:
-    from tierline.broker import Broker
+    from tierline.db.broker import Broker
 
     pool = Broker(os.environ["TIERLINE_BROKER_URL"]).pool(tier)
     if any(worker.endswith(THIS_HOST) for worker in pool):

@@ -6,7 +6,7 @@ The names in `__all__`, and `tierline.testing`, are the public Python surface.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tierline.errors import (
+from tierline.base.errors import (
     AgentStopped,
     AnswerRejected,
     BranchesFailed,
@@ -25,7 +25,7 @@ from tierline.errors import (
 )
 
 if TYPE_CHECKING:
-    from tierline.api.client import Client, TaskHandle
+    from tierline.client import Client, TaskHandle
     from tierline.steps.tool import tool
     from tierline.steps.tool_call import tool_context
     from tierline.workflows.as_step import as_step
@@ -61,8 +61,8 @@ __all__ = [
 
 # Loaded on first use, so that the command line starts without pydantic.
 _HOMES = {
-    "Client": "tierline.api.client",
-    "TaskHandle": "tierline.api.client",
+    "Client": "tierline.client",
+    "TaskHandle": "tierline.client",
     "Run": "tierline.workflows.run",
     "tool": "tierline.steps.tool",
     "tool_context": "tierline.steps.tool_call",

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import UUID, uuid4
 
+from tierline.base.payloads import to_json_value
 from tierline.config.model import Config
-from tierline.steps.engine import Load, ModelAnswer, ModelRequest, ToolCall
 from tierline.steps.execution import Execution
 from tierline.steps.journal import (
     Allowance,
@@ -27,11 +27,11 @@ from tierline.steps.journal import (
     Task,
     WorkflowFault,
 )
-from tierline.steps.payloads import to_json_value
 from tierline.steps.tool import as_tool
+from tierline.wire.model import Load, ModelAnswer, ModelRequest, ToolCall
 from tierline.workflows.definition import Workflow
 from tierline.workflows.execute import Completion, execute
-from tierline_policies.policy import Policy
+from tierline_policies.routing.policy import Policy
 
 __all__ = ["Result", "StepRecord", "calls", "in_order", "run_workflow"]
 

@@ -13,13 +13,13 @@ from fastapi import FastAPI
 
 from tests.support.books import RULES, Books, ask
 from tierline.api.app import create_app
-from tierline.api.server import listen
-from tierline.broker import Broker
+from tierline.auth.keys import create_key
 from tierline.dashboard.sessions import Session
+from tierline.db.broker import Broker
 from tierline.learning.label_sample import floors_to_label
+from tierline.learning.stored import PostgresTutor
+from tierline.server.serving import listen
 from tierline.steps.execution import Execution
-from tierline.store.keys import create_key
-from tierline.store.tutor import PostgresTutor
 
 ADMIN_KEY = "first-admin"
 FLOORED = {"when": {"step": "sort"}, "route": ["cheap", "frontier"], "floor": {"min_accuracy": 0.9}}

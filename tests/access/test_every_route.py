@@ -9,13 +9,13 @@ import pytest
 from fastapi import FastAPI
 
 from tests.support.books import ask
-from tierline.access import RIGHTS, Right
 from tierline.api.rights import OPEN_PATHS, require_declared_rights, right_of
+from tierline.auth.keys import revoke_key
+from tierline.auth.rights import RIGHTS, Right
 from tierline.dashboard.page import Page
 from tierline.dashboard.pages import SECTIONS
-from tierline.store.broker_messages import submit_message
-from tierline.store.keys import revoke_key
-from tierline.store.policies import current_version
+from tierline.project.policies import current_version
+from tierline.tasks.broker_messages import submit_message
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "access.md").read_text()
 # It is in the other tenant's name, and in its steps, keys, features and messages.

@@ -19,10 +19,10 @@ from tests.support.books import ask
 from tests.support.cluster import eventually, free_port
 from tierline import Client, ConfigError, Forbidden, InvalidRequest, NotFound
 from tierline.api.app import create_app
-from tierline.broker import Broker
-from tierline.store import policies
-from tierline.store.database import Database
-from tierline.store.sign_ins import start_session
+from tierline.auth.sign_ins import start_session
+from tierline.db.broker import Broker
+from tierline.db.database import Database
+from tierline.project import policies
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "access.md").read_text()
 ME = f"{pwd.getpwuid(os.getuid()).pw_name}@{socket.gethostname()}"

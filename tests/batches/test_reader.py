@@ -8,9 +8,9 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, TypeAdapter
 
-from tierline.batches.batch import BatchFile
-from tierline.batches.source import read_source
-from tierline.errors import InvalidRequest
+from tierline.base.errors import InvalidRequest
+from tierline.tables.batch import BatchFile
+from tierline.tables.source import read_source
 
 
 class Priority(Enum):

@@ -7,9 +7,9 @@ import openpyxl
 import pytest
 from pydantic import BaseModel
 
-from tierline.batches.batch import BatchFile
-from tierline.batches.sheet import Column, TableOptions, read_sheet
-from tierline.errors import InvalidRequest
+from tierline.base.errors import InvalidRequest
+from tierline.tables.batch import BatchFile
+from tierline.tables.sheet import Column, TableOptions, read_sheet
 
 BILL = [
     Column("day", "day", ["usage date"], required=True),

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tierline_policies.canary import Tolerances, compare
-from tierline_policies.canary_evidence import Evidence
+from tierline_policies.canary.evidence import Evidence
+from tierline_policies.canary.verdict import Tolerances, compare
 
 DEADLINE_MS = 300_000
 

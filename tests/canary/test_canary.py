@@ -9,10 +9,10 @@ import pytest
 import yaml
 
 from tests.support.books import Books, ask
-from tierline.errors import Conflict
+from tierline.base.errors import Conflict
+from tierline.canary.canaries import promote_canary, read_canary, watch_canary
+from tierline.project.policies import current_version, history, load_policy, rollback_target
 from tierline.steps.execution import Execution
-from tierline.store.canary import promote_canary, read_canary, watch_canary
-from tierline.store.policies import current_version, history, load_policy, rollback_target
 
 CANDIDATE = yaml.safe_dump({"name": "new", "rules": [{"route": ["cheap"], "repairs": 0}]})
 HOOK = {"desk": {"url": "http://127.0.0.1/unused", "secret_env": "SECRET"}}

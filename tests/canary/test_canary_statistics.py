@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from tests.canary.streams import DEADLINE_MS, Arm, add, compared, readings
-from tierline_policies.canary import Tolerances, compare
-from tierline_policies.canary_bets import Bounds, Series
-from tierline_policies.canary_evidence import Evidence
+from tierline_policies.canary.bets import Bounds, Series
+from tierline_policies.canary.evidence import Evidence
+from tierline_policies.canary.verdict import Tolerances, compare
 
 NONE = dict.fromkeys(Tolerances.model_fields, 0)
 COST = "cost per resolved task"

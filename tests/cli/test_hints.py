@@ -6,9 +6,9 @@ import re
 import pytest
 
 from tests.support.books import Books, ask
-from tierline.cli.task_view import print_task
-from tierline.store.tasks import read_task
-from tierline.wire import to_json
+from tierline.base.json_output import to_json
+from tierline.cli.tasks.view import print_task
+from tierline.tasks.reading import read_task
 
 RULES = [
     {"when": {"max_output_tokens": {"max": 150}}, "route": ["cheap", "frontier"]},

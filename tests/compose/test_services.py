@@ -26,8 +26,8 @@ from tests.support.cluster import (
 from tests.support.conda_programs import conda_program
 from tests.support.model_server import PRICE
 from tierline import Client
-from tierline.broker import Broker
-from tierline_workers.models.files import resolve_model
+from tierline.db.broker import Broker
+from tierline_workers.convert.files import resolve_model
 
 THREADS = 2
 RUNNERS = range(1, SERVICES["runner"]["deploy"]["replicas"] + 1)

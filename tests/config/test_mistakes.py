@@ -7,11 +7,11 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support.cluster import run_cli
+from tierline.base.errors import ConfigError, Unavailable
 from tierline.cli.main import cli
 from tierline.config.environment import setting
 from tierline.config.model import Config
 from tierline.config.yaml_file import YamlFile
-from tierline.errors import ConfigError, Unavailable
 from tierline.local.servers import discard
 
 CONFIG = """\

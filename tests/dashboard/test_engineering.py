@@ -16,12 +16,12 @@ from tests.support.books import CHEAP_PRICE
 from tests.support.browser import is_shown_as, new_key
 from tests.support.cluster import Cluster, eventually
 from tests.support.model_server import Answer, ModelServer, last_text
+from tierline.canary.canaries import start_canary
+from tierline.db.database import Database
+from tierline.project.policies import apply_policy, current_version
 from tierline.reports.figures import duration
-from tierline.store.canary import start_canary
-from tierline.store.database import Database
-from tierline.store.policies import apply_policy, current_version
-from tierline_policies.canary import Tolerances
-from tierline_policies.policy import Policy
+from tierline_policies.canary.verdict import Tolerances
+from tierline_policies.routing.policy import Policy
 
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 PAGES = ("/routing", "/latency", "/floors", "/curve", "/policies")

@@ -14,8 +14,8 @@ from tests.support.browser import is_shown_as, new_key
 from tests.support.cluster import Cluster
 from tests.support.model_server import Answer, ModelServer, last_text
 from tierline.dashboard.pages.finance import PAGES
-from tierline.store.database import Database
-from tierline.store.hardware import local_today, post_hardware
+from tierline.db.database import Database
+from tierline.ledger.hardware import local_today, post_hardware
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 FLOW = """

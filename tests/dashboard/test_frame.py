@@ -9,9 +9,9 @@ import pytest
 from tests.support.browser import new_key, new_link
 from tests.support.cluster import KEY, Cluster
 from tests.support.model_server import ModelServer
+from tierline.auth.keys import create_key, revoke_key
 from tierline.dashboard.pages import SECTIONS
-from tierline.store.database import Database
-from tierline.store.keys import create_key, revoke_key
+from tierline.db.database import Database
 
 FLOWS = """
 from tierline import Run, workflow

@@ -14,11 +14,11 @@ from tests.support import desk_flows
 from tests.support.browser import is_shown_as, new_key
 from tests.support.cluster import Cluster, eventually
 from tests.support.model_server import Answer, ModelServer, last_text
+from tierline.base.errors import InvalidRequest
 from tierline.dashboard.pages.product.typed_form import read_label, typed_form
 from tierline.dashboard.sessions import Session
-from tierline.errors import InvalidRequest
-from tierline.store.database import Database
-from tierline.store.task_search import Search, search_tasks
+from tierline.db.database import Database
+from tierline.tasks.search import Search, search_tasks
 
 HOSTILE = "</textarea><script>alert(1)</script><img src=x onerror=alert(2)>"
 REPLY = "\nYour lamp left us on Monday.\r\nIt should be with you by Thursday."
@@ -177,7 +177,7 @@ def test_search(cluster, person):
 
     assert list(pages(limit=3)) == [(["a_", "a_10", "ab1"], False), (["a_1"], False)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tierline.store.task_search._TEXTS_AT_ONCE", 2)
+        patch.setattr("tierline.tasks.search._TEXTS_AT_ONCE", 2)
         assert list(pages(text="caf")) == [([], True), (["a_1"], False)]
         assert list(pages(60, text="sure")) == [(["a_", "ab1"], False)]
 

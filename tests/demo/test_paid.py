@@ -6,7 +6,7 @@ from click.testing import CliRunner
 from tests.demo.support import paid_flags
 from tests.support.cluster import clean_environment, run_cli
 from tests.support.model_server import ModelServer
-from tierline.cli.demo import demo as demo_command
+from tierline.cli.operations.demo import demo as demo_command
 
 
 def demo(folder, *flags, **env):

@@ -3,11 +3,11 @@ import sys
 import pytest
 
 from tierline import ConfigError
-from tierline.config.project import Project
+from tierline.base.state_dir import project_lock
 from tierline.demo import messages
 from tierline.demo.models import fetch_models
 from tierline.demo.setup import PaidApi, threads_for_each_model, write_project
-from tierline.local.state import project_lock
+from tierline.project.project import Project
 
 
 def test_edits_are_kept_but_a_paid_api_is_not(folder):

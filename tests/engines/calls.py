@@ -4,7 +4,7 @@ import json
 
 from tests.support.model_server import Raw
 from tierline.config.tier import Tier
-from tierline.steps.engine import ModelRequest, ToolSpec
+from tierline.wire.model import ModelRequest, ToolSpec
 from tierline_workers.engines.remote import RemoteEngine
 
 CITY = {

@@ -8,7 +8,7 @@ import httpx2
 import pytest
 
 from tests.support.cluster import free_port
-from tierline.errors import Unavailable
+from tierline.base.errors import Unavailable
 from tierline.local import conda
 from tierline.local.children import Children, Command
 from tierline.local.logs import Log

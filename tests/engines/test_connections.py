@@ -14,7 +14,7 @@ import pytest
 from tests.engines.calls import ask, delta, engine_for, stream
 from tests.support.model_server import PRICE
 from tierline.config.tier import Tier
-from tierline.steps.engine import EngineError, ModelRequest
+from tierline.wire.model import EngineError, ModelRequest
 from tierline_workers.engines.exchange import Endpoint
 from tierline_workers.engines.round_trip import RoundTrip
 

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from tests.engines.calls import CITY, TOOLS, ask, delta, engine_for, stream
 from tests.support.model_server import PRICE, Answer, Raw
 from tierline.config.tier import DialectName, Tier
-from tierline.steps.engine import EngineError
+from tierline.wire.model import EngineError
 
 STANDARD = {
     "type": "json_schema",

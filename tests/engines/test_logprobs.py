@@ -6,7 +6,7 @@ import pytest
 
 from tests.engines.calls import CITY, TOOLS, ask, delta, engine_for, stream
 from tests.support.model_server import Answer, refusal
-from tierline.steps.engine import EngineError
+from tierline.wire.model import EngineError
 
 
 def token(text, probability, kind="content"):

@@ -12,10 +12,10 @@ from tests.engines.calls import CITY, TOOLS, ask
 from tests.support.cluster import eventually
 from tierline.config.tier import Tier
 from tierline.steps import pricing
-from tierline.steps.engine import EngineError
+from tierline.wire.model import EngineError
 from tierline.workflows.output import output_type
+from tierline_workers.convert.files import resolve_model
 from tierline_workers.engines.remote import RemoteEngine
-from tierline_workers.models.files import resolve_model
 
 # The first run installs both servers.
 pytestmark = pytest.mark.timeout(900)

@@ -11,7 +11,7 @@ from tests.engines.calls import ask, stream
 from tests.support.model_server import Raw
 from tierline.config.tier import Tier
 from tierline.steps import pricing
-from tierline.steps.engine import EngineError
+from tierline.wire.model import EngineError
 from tierline_workers.engines.remote import RemoteEngine
 
 AT = datetime(2026, 9, 1, tzinfo=UTC)

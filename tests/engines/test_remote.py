@@ -9,11 +9,11 @@ from pydantic import BaseModel
 from tests.engines.calls import delta, engine_for, stream
 from tests.support.cluster import free_port
 from tests.support.model_server import Answer, Raw, refusal
-from tierline.config.project import Project
+from tierline.base.errors import ConfigError
+from tierline.base.secrets import hide
 from tierline.config.tier import Tier
-from tierline.errors import ConfigError
-from tierline.secrecy import hide
-from tierline.steps.engine import EngineError, ModelRequest
+from tierline.project.project import Project
+from tierline.wire.model import EngineError, ModelRequest
 from tierline.workflows.output import output_type
 from tierline_workers.engines.chat_request import strict_schema
 from tierline_workers.engines.remote import RemoteEngine

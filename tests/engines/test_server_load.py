@@ -8,7 +8,7 @@ from tests.engines.calls import engine_for
 from tests.support.cluster import eventually, free_port
 from tests.support.model_server import Raw
 from tierline.config.tier import Tier
-from tierline.steps.engine import Load
+from tierline.wire.model import Load
 from tierline_workers.engines.dialects import DIALECTS
 from tierline_workers.engines.server_load import LoadWatch
 

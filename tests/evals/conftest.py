@@ -6,12 +6,12 @@ import pytest
 
 from tests.evals import flows
 from tests.support.books import Books
-from tierline.cli import evals_run
-from tierline.steps.engine import EngineError, Load, ModelAnswer, Timing, ToolCall, Usage
+from tierline.cli.evals import run as evals_run
+from tierline.project.policies import load_policy
 from tierline.steps.execution import Execution
 from tierline.steps.journal import Parked, WorkflowFault
-from tierline.store.journal import PostgresJournal
-from tierline.store.policies import load_policy
+from tierline.tasks.journal import PostgresJournal
+from tierline.wire.model import EngineError, Load, ModelAnswer, Timing, ToolCall, Usage
 from tierline.workflows.execute import execute
 
 TICKETS = "id,text,expected\n" + "".join(f"t{n},a secret{n},A\n" for n in range(10))

@@ -3,9 +3,9 @@ from unittest.mock import Mock
 
 from tests.learned.tickets import ROUTE, Tickets, teach, topic_of
 from tests.support.school import School
-from tierline.cli import evals_run
+from tierline.cli.evals import run as evals_run
+from tierline.project.policies import load_policy
 from tierline.steps.tutor import Certificate, Standing
-from tierline.store.policies import load_policy
 
 LEARNING = (
     "SELECT (SELECT count(*) FROM tierline.examples) AS examples, "

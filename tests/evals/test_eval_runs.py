@@ -9,13 +9,13 @@ import pytest
 from tests.evals import flows
 from tests.evals.conftest import TICKETS
 from tests.support.books import CHEAP_PRICE, api_tier
-from tierline.errors import InvalidRequest
+from tierline.base.errors import InvalidRequest
 from tierline.evals.schedule import keep_evals
-from tierline.store.bookkeeping import fold_changes
-from tierline.store.leases import Leases
-from tierline.store.submissions import Submission, submit
-from tierline.store.task_control import retry_task
-from tierline.store.tasks import TaskFilter, list_tasks
+from tierline.ledger.bookkeeping import fold_changes
+from tierline.tasks.control import retry_task
+from tierline.tasks.leases import Leases
+from tierline.tasks.reading import TaskFilter, list_tasks
+from tierline.tasks.submissions import Submission, submit
 
 HOOKS = {"desk": {"url": "http://desk.invalid/", "secret_env": "UNUSED"}}
 UNFINISHED = "SELECT count(*) FROM tierline.tasks WHERE finished_at IS NULL"

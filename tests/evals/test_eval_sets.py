@@ -3,11 +3,11 @@ import yaml
 
 from tests.evals import flows
 from tests.support.books import CHEAP_PRICE, api_tier
+from tierline.base.errors import TierlineError
 from tierline.config.evals import EvalGate
-from tierline.config.project import Project
-from tierline.errors import TierlineError
 from tierline.evals.scores import Result, change_of, figures_of, gate_failures
 from tierline.evals.sets import read_set
+from tierline.project.project import Project
 
 
 @pytest.fixture

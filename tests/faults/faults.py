@@ -6,7 +6,7 @@ import time
 from functools import partial
 
 from tests.faults.provider import MISDEEDS
-from tierline.broker import SUBMIT
+from tierline.db.broker import SUBMIT
 
 _CRASH_POINTS = (
     "after the claim",

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from random import Random
 
-from tierline.errors import Conflict, Unavailable
+from tierline.base.errors import Conflict, Unavailable
 
 CAPPED_TENANT = "capped"
 CAPPED_SHARE = 0.1

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.cluster import TIERLINE
-from tierline.local.workers import WORKER_ENV
+from tierline.base.worker_commands import WORKER_ENV
 
 STEADY_RUNNER = "steady runner"
 LARGEST_CONNECTION = "Postgres's largest process"

@@ -20,11 +20,11 @@ from tests.faults.provider import Provider
 from tests.faults.rig import Rig
 from tests.support.cluster import KEY, Cluster, free_port, local_tier, throwaway_servers
 from tierline import Client
-from tierline.broker import BROKER_ERRORS, Broker
+from tierline.base.errors import Unavailable
 from tierline.config.model import RunnerSettings
-from tierline.errors import Unavailable
-from tierline.store.database import Database
-from tierline.store.invariants import check_invariants
+from tierline.db.broker import BROKER_ERRORS, Broker
+from tierline.db.database import Database
+from tierline.ledger.invariants import check_invariants
 
 _RULES = [
     {"when": {"step": "local"}, "route": ["local", "strong"], "repairs": 0},

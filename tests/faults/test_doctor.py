@@ -7,8 +7,8 @@ import psycopg
 import pytest
 
 from tests.support.books import Books, ask
-from tierline.store import invariants
-from tierline.store.snapshot import _Snapshot
+from tierline.db.snapshot import _Snapshot
+from tierline.ledger import invariants
 
 CAP = {"per": "month", "usd": 100}
 SWEEPING = """

@@ -11,11 +11,11 @@ import pytest
 
 from tests.support.books import Books, ask
 from tests.support.cluster import eventually
-from tierline.steps.engine import EngineError, ModelAnswer
+from tierline.db.database import record
 from tierline.steps.journal import LeaseLost
-from tierline.store.database import record
-from tierline.store.leases import sweep
-from tierline_workers.crew import Crew
+from tierline.tasks.leases import sweep
+from tierline.wire.model import EngineError, ModelAnswer
+from tierline_workers.runner.task_threads import Crew
 
 
 @pytest.fixture(scope="module")

@@ -9,12 +9,12 @@ import pytest
 from kombu.transport import redis as transport
 from redis import ConnectionError, Redis
 
-from tierline.broker import Broker
-from tierline.steps.engine import EngineError, ModelRequest
-from tierline_workers.acks import outlast_lost_acks
+from tierline.db.broker import Broker
+from tierline.wire.model import EngineError, ModelRequest
+from tierline_workers.celery.acks import outlast_lost_acks
+from tierline_workers.celery.mailbox import Mailbox, Reply
 from tierline_workers.engines.local import LocalEngine
-from tierline_workers.forgetting import Forgetter
-from tierline_workers.mailbox import Mailbox, Reply
+from tierline_workers.model_worker.forgetting import Forgetter
 
 
 def test_it_takes_the_next_message_after_a_lost_acknowledgement(shared_servers, monkeypatch):

@@ -8,13 +8,13 @@ import pytest
 
 from tests.support.books import Books, ask
 from tests.support.cluster import eventually
-from tierline.errors import Unavailable
+from tierline.base.errors import Unavailable
+from tierline.db import transactions
+from tierline.ledger.budgets import list_caps
 from tierline.steps.journal import LeaseLost
-from tierline.store import transactions
-from tierline.store.budgets import list_caps
-from tierline.store.leases import unpark_due_tasks
-from tierline.store.task_control import cancel_task, retry_task
-from tierline.store.tasks import read_task
+from tierline.tasks.control import cancel_task, retry_task
+from tierline.tasks.leases import unpark_due_tasks
+from tierline.tasks.reading import read_task
 
 _PAUSE_KEY = 7
 _PAUSE_AFTER_THE_CHARGE = f"""

@@ -7,8 +7,8 @@ from uuid import uuid4
 import pytest
 
 from tests.support.cluster import eventually
-from tierline.broker import BROKER_ERRORS, WAKE, Broker
-from tierline.errors import ConfigError, Unavailable
+from tierline.base.errors import ConfigError, Unavailable
+from tierline.db.broker import BROKER_ERRORS, WAKE, Broker
 from tierline.local import programs
 
 

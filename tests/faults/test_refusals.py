@@ -5,11 +5,11 @@ from decimal import Decimal
 import pytest
 
 from tests.support.books import Books, ask
-from tierline.access import Caller
-from tierline.errors import Conflict, InvalidRequest
-from tierline.store import signals
-from tierline.store.change_log import list_changes
-from tierline.store.task_control import retry_task
+from tierline.auth.change_log import list_changes
+from tierline.auth.rights import Caller
+from tierline.base.errors import Conflict, InvalidRequest
+from tierline.tasks import signals
+from tierline.tasks.control import retry_task
 
 
 @pytest.fixture(scope="module")

@@ -11,9 +11,9 @@ from celery import Celery
 from kombu.transport import redis as transport
 from redis import Redis
 
-from tierline.errors import Unavailable
-from tierline_workers.runner import Runner
-from tierline_workers.unreadable import set_aside_unreadable
+from tierline.base.errors import Unavailable
+from tierline_workers.celery.unreadable import set_aside_unreadable
+from tierline_workers.runner.process import Runner
 
 SUBMISSION = {"workflow": "echo", "key": "first"}
 TASK = {"task": "tierline.submit", "id": "1"}

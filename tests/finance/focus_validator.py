@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from tierline.errors import Unavailable
+from tierline.base.errors import Unavailable
 from tierline.local import conda
 from tierline.local.children import Children
 from tierline.local.logs import Log

@@ -7,9 +7,9 @@ from sqlalchemy.exc import DBAPIError
 
 from tests.support.books import ask
 from tests.support.cluster import eventually
-from tierline.errors import Unavailable
-from tierline.store.database import Database
-from tierline.store.leases import Leases
+from tierline.base.errors import Unavailable
+from tierline.db.database import Database
+from tierline.tasks.leases import Leases
 
 
 def test_a_call_in_a_group_answers_and_fails_as_a_plain_one_does(books):

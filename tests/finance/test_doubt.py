@@ -10,13 +10,13 @@ import pytest
 from tests.support import fee_flows
 from tests.support.books import Books, api_tier, ask
 from tests.support.model_server import PRICE
-from tierline.steps.engine import EngineError, ModelAnswer
+from tierline.auth.change_log import list_changes
+from tierline.ledger.bookkeeping import fold_changes
+from tierline.ledger.invariants import check_invariants
 from tierline.steps.journal import Charge, MoneyHeld
-from tierline.store.bookkeeping import fold_changes
-from tierline.store.change_log import list_changes
-from tierline.store.invariants import check_invariants
-from tierline.store.journal import PostgresJournal
-from tierline.store.tasks import read_task
+from tierline.tasks.journal import PostgresJournal
+from tierline.tasks.reading import read_task
+from tierline.wire.model import EngineError, ModelAnswer
 
 TENANTS = ("mute", "cut", "daily", "patient", "late", "billed", "fees")
 RULES = [

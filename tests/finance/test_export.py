@@ -15,12 +15,12 @@ from openpyxl import Workbook, load_workbook
 
 from tests.finance.ledgers import HOSTILE, fill_with_every_kind
 from tests.support.books import Books, ask
-from tierline.errors import Unavailable
-from tierline.exports import focus, tables, workbook
-from tierline.exports.books import open_books as open_snapshot
-from tierline.exports.cells import make_cell
-from tierline.exports.ledger import Ledger
-from tierline.exports.output import save_csv
+from tierline.base.errors import Unavailable
+from tierline.files.exports import focus, tables, workbook
+from tierline.files.exports.books import open_books as open_snapshot
+from tierline.files.exports.cells import make_cell
+from tierline.files.exports.ledger import Ledger
+from tierline.files.exports.output import save_csv
 from tierline.reports.selection import Selection
 
 DOCS = (Path(__file__).parents[2] / "docs" / "exports.md").read_text()

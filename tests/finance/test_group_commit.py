@@ -3,7 +3,7 @@ import sys
 import threading
 
 from tests.support.cluster import eventually
-from tierline.store.group_commit import GroupCommit
+from tierline.db.group_commit import GroupCommit
 
 AT_EXIT = """
 import threading, time
@@ -32,7 +32,7 @@ def test_calls_made_while_python_exits_all_return():
 
 def test_a_sender_that_cannot_start_loses_no_answer_and_repeats_no_call(monkeypatch):
     sent, answers, plain_start = [], {}, threading.Thread.start
-    monkeypatch.setattr("tierline.store.group_commit._PATIENCE_S", 20)
+    monkeypatch.setattr("tierline.db.group_commit._PATIENCE_S", 20)
 
     def follow(number):
         answers[number] = groups.call(number)

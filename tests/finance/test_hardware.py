@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.books import api_tier, ask
 from tests.support.model_server import PRICE
-from tierline.store.hardware import note_workers, post_hardware
+from tierline.ledger.hardware import note_workers, post_hardware
 
 TODAY = datetime.now(UTC).date()
 DAY = TODAY - timedelta(days=3)

@@ -6,9 +6,9 @@ import yaml
 
 from tests.support.books import api_tier
 from tierline import ConfigError
-from tierline.config.project import Project
-from tierline.steps.engine import ModelAnswer, Usage
+from tierline.project.project import Project
 from tierline.steps.pricing import InputSize, charge_for, hold_usd
+from tierline.wire.model import ModelAnswer, Usage
 
 OLD = {"input_usd_per_mtok": 2, "output_usd_per_mtok": 8}
 NEW = {"from": date(2027, 1, 1), "input_usd_per_mtok": 4, "output_usd_per_mtok": 8}

@@ -9,7 +9,7 @@ import pytest
 
 from tests.finance.oracle import Task, recompute
 from tests.support.books import ask
-from tierline.store.bookkeeping import fold_changes, resolve_silent_tasks
+from tierline.ledger.bookkeeping import fold_changes, resolve_silent_tasks
 
 GROUP = ["day", "tenant", "feature", "workflow"]
 # The key of each relation, and the columns that other tests are about.

@@ -13,10 +13,10 @@ import pytest
 
 from tests.finance.ledgers import charge
 from tests.support.books import Books, ask
-from tierline.batches.sheet import TableOptions
-from tierline.errors import InvalidRequest
-from tierline.imports.bills import ModelNames, model_in, read_bill
-from tierline.store.reconciliation import pick_side, reconcile
+from tierline.base.errors import InvalidRequest
+from tierline.files.bills import ModelNames, model_in, read_bill
+from tierline.files.reconciliation import pick_side, reconcile
+from tierline.tables.sheet import TableOptions
 
 DOCS = (Path(__file__).parents[2] / "docs" / "exports.md").read_text().split("## Reconciling")[1]
 HEADER = "day,model,cost\n"

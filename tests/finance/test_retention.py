@@ -16,13 +16,15 @@ from tests.support.cluster import eventually
 from tierline import Client, Conflict, NotFound, Run, StepError, TaskFailed, tool, workflow
 from tierline.api.app import create_app
 from tierline.config.retention import Retention
-from tierline.steps.engine import EngineError, ModelAnswer, Usage
+from tierline.ledger.bookkeeping import fold_changes
+from tierline.retention import disk_space
+from tierline.retention import expiry as retention
 from tierline.steps.journal import LeaseLost
-from tierline.store import deliveries, disk_space, retention
-from tierline.store.bookkeeping import fold_changes
-from tierline.store.broker_messages import submit_message
-from tierline.store.submissions import Submission, submit
-from tierline_workers.bookkeeper import keep_books
+from tierline.tasks import deliveries
+from tierline.tasks.broker_messages import submit_message
+from tierline.tasks.submissions import Submission, submit
+from tierline.wire.model import EngineError, ModelAnswer, Usage
+from tierline_workers.runner.upkeep import keep_books
 
 MARK = "Zebediah"
 PAGE = (Path(__file__).parents[2] / "docs" / "retention.md").read_text()

@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.books import ask
 from tierline import Conflict, InvalidRequest
+from tierline.ledger.bookkeeping import resolve_silent_tasks
 from tierline.steps.pricing import charge_for
-from tierline.store.bookkeeping import resolve_silent_tasks
-from tierline.store.signals import SignalBody, send_signal
+from tierline.tasks.signals import SignalBody, send_signal
 
 
 def rework(books):

@@ -8,9 +8,9 @@ import pytest
 
 from tests.upgrade.dumps import dump_of, load
 from tierline import ConfigError
-from tierline.store.bookkeeping import adopt_prices
-from tierline.store.database import Database
-from tierline.store.migrate import migrate
+from tierline.db.database import Database
+from tierline.db.migrate import migrate
+from tierline.ledger.bookkeeping import adopt_prices
 
 
 def month_of(books, at):
@@ -34,7 +34,7 @@ def test_a_zone_named_like_an_abbreviation_keeps_its_summer_time(books):
 
 def test_a_zone_that_postgres_reads_otherwise_is_refused(books, monkeypatch):
     # As on a host whose own zone, or whose tzdata, is not the database server's.
-    monkeypatch.setattr("tierline.store.bookkeeping.ZoneInfo", lambda _: ZoneInfo("Asia/Tokyo"))
+    monkeypatch.setattr("tierline.ledger.bookkeeping.ZoneInfo", lambda _: ZoneInfo("Asia/Tokyo"))
     with pytest.raises(ConfigError, match=r"Postgres .* 'Europe/Berlin'"):
         books.configure(timezone="Europe/Berlin")
     unknown = books.config.model_copy(update={"timezone": "Mars/Olympus"})

@@ -10,7 +10,7 @@ import pytest
 from tests.hosts.fleet import THREADS, running_fleet
 from tests.support.cluster import SMALL_MODEL, eventually
 from tests.support.hosts import why_no_namespaces
-from tierline_workers.models.files import resolve_model
+from tierline_workers.convert.files import resolve_model
 
 pytestmark = pytest.mark.skipif(bool(why_no_namespaces()), reason=str(why_no_namespaces()))
 

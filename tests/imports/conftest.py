@@ -4,9 +4,9 @@ from click.testing import CliRunner
 from tests.support.cluster import migrated_database
 from tierline.cli.main import cli
 from tierline.config import environment
-from tierline.config.project import Project
-from tierline.store.database import Database
-from tierline.store.startup import publish
+from tierline.db.database import Database
+from tierline.project.project import Project
+from tierline.server.startup import publish
 
 CONFIG = """
 workflows: [imported_flows]
@@ -51,7 +51,7 @@ def tierline(database, project, monkeypatch, tmp_path):
     """Runs a command in this process. `file` is saved, and its name given last."""
     monkeypatch.setenv(environment.CONFIG, str(project.path))
     # One pool for all, where each command would leave its own open.
-    monkeypatch.setattr("tierline.store.migrate.open_database", lambda: database)
+    monkeypatch.setattr("tierline.db.migrate.open_database", lambda: database)
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, file=None, name="in.csv"):

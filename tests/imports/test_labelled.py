@@ -1,8 +1,8 @@
 import json
 
 from tests.support.school import School
-from tierline.config.project import Project
 from tierline.learning.seeds import read_examples
+from tierline.project.project import Project
 
 RULES = [{"route": ["learned", "frontier"], "floor": {"min_accuracy": 0.9}}]
 

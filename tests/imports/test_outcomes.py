@@ -10,7 +10,7 @@ from uuid import uuid4
 import openpyxl
 import pytest
 
-from tierline.store.submissions import Submission, submit
+from tierline.tasks.submissions import Submission, submit
 
 DOCS = (Path(__file__).parents[2] / "docs" / "tables.md").read_text()
 

@@ -9,10 +9,10 @@ import pytest
 from tests.support.books import Books, api_tier, ask
 from tests.support.model_server import PRICE
 from tierline import ConfigError, workflow
-from tierline.cli.task_view import print_task
-from tierline.store.bookkeeping import fold_changes
-from tierline.store.tasks import read_task
-from tierline.wire import to_json
+from tierline.base.json_output import to_json
+from tierline.cli.tasks.view import print_task
+from tierline.ledger.bookkeeping import fold_changes
+from tierline.tasks.reading import read_task
 
 RULES = [{"when": {"step": "near"}, "route": ["local"]}, {"route": ["frontier"]}]
 

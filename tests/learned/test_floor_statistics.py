@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from benchmarks.floors import labels_to_alarm, labels_to_certify, steps
-from tierline_policies.answers import choices_in, comparable, with_defaults
 from tierline_policies.floors import drift, trials
 from tierline_policies.floors.evidence import Evidence, known_results, sound_results
-from tierline_policies.quality import Floor
+from tierline_policies.routing.answers import choices_in, comparable, with_defaults
+from tierline_policies.routing.quality import Floor
 
 FLOOR = Floor(min_accuracy=0.83)
 

@@ -8,9 +8,9 @@ import pytest
 from tests.learned.tickets import TOPICS, teach, topic_of
 from tierline.learning.examples import evidence_from
 from tierline.steps.tutor import Setup
-from tierline.store.submissions import Submission, submit
+from tierline.tasks.submissions import Submission, submit
 from tierline_policies.floors.evidence import known_results
-from tierline_policies.quality import Floor
+from tierline_policies.routing.quality import Floor
 
 ACCURACY = {"floor": {"min_accuracy": 0.7, "audit": {"share": 0}}}
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from tests.learned.tickets import ROUTE, TOPICS, teach, topic_of
-from tierline.errors import ConfigError
+from tierline.base.errors import ConfigError
+from tierline.retention.expiry import expire
 from tierline.steps.tutor import input_text
-from tierline.store.retention import expire
 
 
 def last_attempts(school):

@@ -8,7 +8,7 @@ from tests.learned.tickets import TOPICS, teach, topic_of
 from tests.stack.test_docs import blocks
 from tests.support.school import School
 from tierline.config.model import Config
-from tierline_policies.policy import Policy
+from tierline_policies.routing.policy import Policy
 
 
 def test_the_examples_do_what_the_pages_say(shared_servers, tmp_path, tickets):

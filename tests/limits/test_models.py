@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.model_server import PRICE, Raw
 from tierline.config.tier import Tier
-from tierline.steps.engine import EngineError, ModelRequest
+from tierline.wire.model import EngineError, ModelRequest
 from tierline_workers.engines.remote import RemoteEngine
 
 pytestmark = pytest.mark.timeout(90)

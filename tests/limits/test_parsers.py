@@ -17,33 +17,34 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
-from tierline import ConfigError, InvalidRequest, limits
+from tierline import ConfigError, InvalidRequest
 from tierline.api.export_size import _count_protobuf
-from tierline.batches.dates import read_moment, read_month
-from tierline.batches.json_rows import read_json_rows
-from tierline.batches.numbers import bare_amount, plain_number
-from tierline.batches.sheet import Column, TableOptions, read_sheet
-from tierline.batches.table import read_table
-from tierline.batches.text import decode
+from tierline.base import limits
+from tierline.base.durations import to_seconds
 from tierline.config.model import Config
 from tierline.config.yaml_file import MAX_YAML_BYTES, YamlFile
 from tierline.dashboard.sessions import local_path
-from tierline.durations import to_seconds
-from tierline.outside.delivery import Delivery
-from tierline.outside.otlp_json import json_documents, read_request
-from tierline.outside.otlp_protobuf import read_protobuf
+from tierline.ingest.delivery import Delivery
+from tierline.ingest.otlp_json import json_documents, read_request
+from tierline.ingest.otlp_protobuf import read_protobuf
 from tierline.planning.inputs import GROUPS, read_inputs
-from tierline.steps.engine import Timing
 from tierline.steps.tier_call import content_of
+from tierline.tables.dates import read_moment, read_month
+from tierline.tables.json_rows import read_json_rows
+from tierline.tables.numbers import bare_amount, plain_number
+from tierline.tables.sheet import Column, TableOptions, read_sheet
+from tierline.tables.table import read_table
+from tierline.tables.text import decode
 from tierline.traces.tracer import new_root
+from tierline.wire.confidence import ConfidenceMeter
+from tierline.wire.model import Timing
 from tierline.workflows.output import OutputType
-from tierline_policies.answers import comparable
-from tierline_policies.given_facts import fact_names, read_value
-from tierline_policies.policy import Policy
+from tierline_policies.lint.given_facts import fact_names, read_value
+from tierline_policies.routing.answers import comparable
+from tierline_policies.routing.policy import Policy
 from tierline_workers.engines.chat_stream import Completion, sse_data
 from tierline_workers.engines.http_errors import classify
 from tierline_workers.engines.server_load import _samples
-from tierline_workers.models.confidence import ConfidenceMeter
 
 ODD = ["\x00", "\ud800", "\u2028", "²", "٣", "NaN", "-inf", "1e999", "9" * 500]
 

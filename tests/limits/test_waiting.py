@@ -11,10 +11,10 @@ from celery import Celery
 
 from tests.support.cluster import KEY, TIERLINE, Cluster, eventually
 from tierline import Client, Unavailable
-from tierline.api import throttle
-from tierline.store.backlog import Backlog
-from tierline.store.database import Database
-from tierline.store.keys import create_key
+from tierline.auth.keys import create_key
+from tierline.db.database import Database
+from tierline.server import throttle
+from tierline.tasks.backlog import Backlog
 
 pytestmark = pytest.mark.timeout(120)
 

@@ -5,9 +5,9 @@ import sys
 import time
 from pathlib import Path
 
+from tierline.base.state_dir import project_lock
 from tierline.local.servers import PrivateServers
 from tierline.local.signals import stop_on_signals
-from tierline.local.state import project_lock
 from tierline.local.supervisor import Supervisor
 
 state_dir = Path(sys.argv[1])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tierline.errors import ConfigError, Unavailable
+from tierline.base.errors import ConfigError, Unavailable
 from tierline.local import programs
 from tierline.local.children import Children
 from tierline.local.logs import Log

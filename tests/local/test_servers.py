@@ -11,7 +11,7 @@ import pytest
 import redis
 
 from tests.local.support import eventually, family, kill_9, sql, survivors
-from tierline.errors import ConfigError, Unavailable
+from tierline.base.errors import ConfigError, Unavailable
 from tierline.local import conda
 from tierline.local.datadir import find_data_dir
 from tierline.local.programs import POSTGRES, REDIS

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.local.support import eventually, family, kill_9, sql, survivors, watchdogs
-from tierline.errors import ConfigError
+from tierline.base.errors import ConfigError
+from tierline.base.state_dir import is_running, project_lock
 from tierline.local.servers import PrivateServers, discard
-from tierline.local.state import is_running, project_lock
 from tierline.local.supervisor import Supervisor
 
 WORKER = "sleep 300 & touch ready; wait"

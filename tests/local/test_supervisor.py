@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from tests.local.support import eventually, survivors
-from tierline.errors import ConfigError
-from tierline.local.backoff import Backoff
+from tierline.base.backoff import Backoff
+from tierline.base.errors import ConfigError
 from tierline.local.supervisor import Supervisor
 
 # Leaves a grandchild that has neither its parent nor its session.

@@ -4,7 +4,7 @@ from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from tierline.api.app import create_app
-from tierline.broker import Broker
+from tierline.db.broker import Broker
 
 # Clusters take the others.
 REDIS_DATABASE = 0

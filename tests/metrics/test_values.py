@@ -12,16 +12,16 @@ from tests.support import books as scripts
 from tests.support.books import Books, ask
 from tests.support.cluster import eventually
 from tierline import Run, tool, workflow
-from tierline.broker import Broker
-from tierline.errors import ConfigError
+from tierline.base.errors import ConfigError
+from tierline.db.broker import Broker
+from tierline.db.database import Database
+from tierline.ledger.bookkeeping import fold_changes
 from tierline.metrics.counting import count_observations
 from tierline.metrics.labels import Labels
-from tierline.steps.engine import EngineError, ModelAnswer, Timing, ToolCall, Usage
-from tierline.store.bookkeeping import fold_changes
-from tierline.store.database import Database
-from tierline_workers.bookkeeper import keep_counters
-from tierline_workers.model_worker import run_model_worker
-from tierline_workers.processor import this_processor
+from tierline.wire.model import EngineError, ModelAnswer, Timing, ToolCall, Usage
+from tierline_workers.model_worker.process import run_model_worker
+from tierline_workers.model_worker.processor import this_processor
+from tierline_workers.runner.upkeep import keep_counters
 
 WORKFLOWS = [scripts.__name__, "timed_flows"]
 FLOWS = "from tests.metrics.test_values import agent, client, hasty, typed\n"

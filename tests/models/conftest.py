@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from tierline_workers.models.files import resolve_model
-from tierline_workers.models.llama import LlamaModel
+from tierline_workers.convert.files import resolve_model
+from tierline_workers.llama.chat import LlamaModel
 
 
 @pytest.fixture(scope="session")

@@ -6,10 +6,10 @@ from pathlib import Path
 from statistics import mean
 from typing import Literal
 
-from tierline.steps.engine import ModelRequest
+from tierline.wire.model import ModelRequest
 from tierline.workflows.output import output_type
-from tierline_workers.models.files import resolve_model
-from tierline_workers.models.llama import LlamaModel
+from tierline_workers.convert.files import resolve_model
+from tierline_workers.llama.chat import LlamaModel
 
 
 def main(model_name, csv_path):

@@ -6,11 +6,11 @@ from typing import Literal
 import numpy as np
 import pytest
 
-from tierline.steps.engine import ModelRequest
+from tierline.wire.confidence import ConfidenceMeter
+from tierline.wire.model import ModelRequest
 from tierline.workflows.output import output_type
-from tierline_workers.models.confidence import ConfidenceMeter
-from tierline_workers.models.params import SamplingParams
-from tierline_workers.models.sampler import Sampler
+from tierline_workers.llama.params import SamplingParams
+from tierline_workers.llama.sampler import Sampler
 
 
 @pytest.mark.parametrize(

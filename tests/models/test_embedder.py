@@ -8,14 +8,14 @@ import huggingface_hub
 import numpy as np
 import pytest
 
+from tierline.base.errors import ConfigError
 from tierline.config.tier import Tier
-from tierline.errors import ConfigError
-from tierline.steps.engine import EngineError, ModelRequest
-from tierline_workers.models.embedder import MAX_WINDOWS, Embedder
-from tierline_workers.models.files import check_model, resolve_model
-from tierline_workers.models.hub import HubRepo
-from tierline_workers.models.llama import LlamaModel
-from tierline_workers.models.tensors import map_tensors
+from tierline.wire.model import EngineError, ModelRequest
+from tierline_workers.convert.files import check_model, resolve_model
+from tierline_workers.convert.hub import HubRepo
+from tierline_workers.convert.tensors import map_tensors
+from tierline_workers.llama.chat import LlamaModel
+from tierline_workers.llama.embedder import MAX_WINDOWS, Embedder
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 

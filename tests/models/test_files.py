@@ -11,9 +11,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tierline.errors import ConfigError
-from tierline_workers.models.files import check_model, models_dir, resolve_model
-from tierline_workers.models.hub import HubRepo
+from tierline.base.errors import ConfigError
+from tierline_workers.convert.files import check_model, models_dir, resolve_model
+from tierline_workers.convert.hub import HubRepo
 
 # The hub client reads its settings on import, so each of these runs in a process of its own.
 RESOLVE = """

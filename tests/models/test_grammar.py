@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError, create_model
 
-from tierline.steps.engine import EngineError, ModelRequest, ToolSpec
-from tierline_workers.models.params import SamplingParams
-from tierline_workers.models.prompt import build_prompt
-from tierline_workers.models.sampler import Sampler
+from tierline.wire.model import EngineError, ModelRequest, ToolSpec
+from tierline_workers.llama.params import SamplingParams
+from tierline_workers.llama.prompt import build_prompt
+from tierline_workers.llama.sampler import Sampler
 
 
 class Size(enum.Enum):

@@ -8,12 +8,12 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, Field
 
-from tierline.errors import ConfigError
-from tierline.steps.engine import EngineError, ModelRequest, ToolSpec
-from tierline_workers.models import llama
-from tierline_workers.models.llama import LlamaModel
-from tierline_workers.models.params import SamplingParams
-from tierline_workers.models.prompt import Turn, build_prompt
+from tierline.base.errors import ConfigError
+from tierline.wire.model import EngineError, ModelRequest, ToolSpec
+from tierline_workers.llama import chat as llama
+from tierline_workers.llama.chat import LlamaModel
+from tierline_workers.llama.params import SamplingParams
+from tierline_workers.llama.prompt import Turn, build_prompt
 
 MAPS = Path("/proc/self/maps")
 FRANCE = "What is the capital of France?"

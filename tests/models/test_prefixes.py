@@ -6,8 +6,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from tierline_workers.models.context import Context
-from tierline_workers.models.prefixes import FEWEST_SPARES, MAX_PREFIXES, PrefixStore, Text
+from tierline_workers.llama.context import Context
+from tierline_workers.llama.prefixes import FEWEST_SPARES, MAX_PREFIXES, PrefixStore, Text
 
 _unused = itertools.count(100)
 

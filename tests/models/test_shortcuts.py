@@ -7,11 +7,11 @@ from typing import Literal
 import numpy as np
 import pytest
 
-from tierline.steps.engine import ModelRequest
+from tierline.wire.model import ModelRequest
 from tierline.workflows.output import output_type
-from tierline_workers.models.gbnf import literal
-from tierline_workers.models.grammar import Grammar
-from tierline_workers.models.params import SamplingParams
+from tierline_workers.llama.gbnf import literal
+from tierline_workers.llama.grammar import Grammar
+from tierline_workers.llama.params import SamplingParams
 
 LABELS = output_type(Literal["Paris_in_the_spring", "Rome_by_night"]).schema
 

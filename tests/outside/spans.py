@@ -3,9 +3,9 @@
 import itertools
 import json
 
-from tierline.outside.booking import Bookings
-from tierline.outside.delivery import Delivery
-from tierline.outside.otlp_json import read_request
+from tierline.ingest.booking import Bookings
+from tierline.ingest.delivery import Delivery
+from tierline.ingest.otlp_json import read_request
 from tierline.traces.otlp_request import _pairs
 
 # 2026-03-02 10:00 UTC

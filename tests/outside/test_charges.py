@@ -8,9 +8,9 @@ import pytest
 from tests.outside.spans import Trace, as_request, calls_of, send, task_of, usage
 from tests.support.books import api_tier
 from tests.support.model_server import PRICE
-from tierline.outside.booking import Bookings
-from tierline.outside.delivery import Delivery
-from tierline.outside.otlp_json import read_request
+from tierline.ingest.booking import Bookings
+from tierline.ingest.delivery import Delivery
+from tierline.ingest.otlp_json import read_request
 
 # 1,000 tokens in and 100 out on the frontier tier.
 CALL_USD = Decimal("0.0028")

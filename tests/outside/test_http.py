@@ -24,8 +24,8 @@ from tests.outside.spans import Trace, as_protobuf, as_request, task_of
 from tests.support.cluster import KEY, Cluster, eventually
 from tests.support.model_server import Answer, ModelServer, refusal
 from tierline.api.otlp import MAX_TRACES_BYTES
-from tierline.store.database import Database
-from tierline.store.migrate import migrate
+from tierline.db.database import Database
+from tierline.db.migrate import migrate
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 PAGE = Path(__file__).parents[2] / "docs" / "outside-agents.md"

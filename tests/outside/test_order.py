@@ -4,7 +4,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.outside.spans import Trace, send
-from tierline.store.bookkeeping import fold_changes
+from tierline.ledger.bookkeeping import fold_changes
 
 RELATIONS = ("cost_per_resolved_task", "spend", "chargeback", "rework", "savings", "margin")
 MODELS = ("big", "small", "gpt-4o-mini", "our-own", "llama-3.3-70b-versatile")

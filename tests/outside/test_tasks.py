@@ -11,10 +11,11 @@ from tests.outside.conftest import TIERS
 from tests.outside.spans import Trace, calls_of, send, task_of
 from tests.support.books import api_tier, ask
 from tests.support.model_server import PRICE
-from tierline.errors import Conflict
-from tierline.outside.upkeep import do_runners_chores
-from tierline.store import task_control, tasks
-from tierline.store.monitor import PostgresMonitor
+from tierline.base.errors import Conflict
+from tierline.server.upkeep import do_runners_chores
+from tierline.tasks import control as task_control
+from tierline.tasks import reading as tasks
+from tierline.tasks.monitor import PostgresMonitor
 
 CALL_USD = Decimal("0.0028")
 PROMPT = {"gen_ai.input.messages": "my secret"}

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from tests.support.cluster import migrated_database
 from tierline.cli.main import cli
-from tierline.store.database import Database
+from tierline.db.database import Database
 
 FLOWS = """\
 from tierline import workflow

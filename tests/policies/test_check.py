@@ -3,8 +3,8 @@ import shlex
 
 import pytest
 
-from tierline.config.project import Project
 from tierline.local import diagnosis
+from tierline.project.project import Project
 
 PII = {"residency": {"pii": ["onprem"]}}
 REST = {"route": ["local"]}

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tierline.config.project import Project
 from tierline.config.shipped import shipped_text
-from tierline_policies.decision import decide
-from tierline_policies.facts import TierFacts
-from tierline_policies.given_facts import facts_from
-from tierline_policies.policy import Policy
+from tierline.project.project import Project
+from tierline_policies.lint.given_facts import facts_from
+from tierline_policies.routing.decision import decide
+from tierline_policies.routing.facts import TierFacts
+from tierline_policies.routing.policy import Policy
 
 ROOT = Path(__file__).parents[2]
 BY_THE_HOUR = {"price": {"usd_per_hour": 1}}

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.cluster import Cluster, eventually
 from tests.support.model_server import Answer, ModelServer
-from tierline_policies.conditions import When
+from tierline_policies.routing.conditions import When
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/policies.md").read_text()

@@ -9,10 +9,10 @@ from decimal import Decimal
 import pytest
 import yaml
 
-from tierline.config.project import Project
-from tierline.errors import ConfigError
-from tierline.store.policies import current_version
-from tierline.store.startup import publish, publish_if_first, require_tiers_in_force
+from tierline.base.errors import ConfigError
+from tierline.project.policies import current_version
+from tierline.project.project import Project
+from tierline.server.startup import publish, publish_if_first, require_tiers_in_force
 
 
 class Folders:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.books import Books, ask
-from tierline.store.policies import current_version
+from tierline.project.policies import current_version
 
 GOOD = [{"route": ["frontier"]}]
 BAD = "{name: %s, rules: [{when: {tools: true}, route: frontier}, {route: cheap}]}"

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from tierline.config.project import Project
 from tierline.config.shipped import SHIPPED
-from tierline_policies.decision import decide
-from tierline_policies.facts import TierFacts
-from tierline_policies.given_facts import facts_from
+from tierline.project.project import Project
+from tierline_policies.lint.given_facts import facts_from
+from tierline_policies.routing.decision import decide
+from tierline_policies.routing.facts import TierFacts
 
 CPU, AWAY, STRONG = ["local", "gpu", "frontier"], ["gpu", "frontier"], ["frontier"]
 SMALL = {"input_tokens": 8000, "max_output_tokens": 150, "queue_depth.local": 10, "checked": True}

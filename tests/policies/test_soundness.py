@@ -4,13 +4,13 @@ import random
 from collections import Counter
 from itertools import product
 
-from tierline_policies import space
-from tierline_policies.analysis import analyse
-from tierline_policies.decision import decide
-from tierline_policies.facts import TierFacts
-from tierline_policies.given_facts import facts_from
-from tierline_policies.policy import Policy
-from tierline_policies.surroundings import Surroundings
+from tierline_policies.lint import space
+from tierline_policies.lint.analysis import analyse
+from tierline_policies.lint.given_facts import facts_from
+from tierline_policies.lint.surroundings import Surroundings
+from tierline_policies.routing.decision import decide
+from tierline_policies.routing.facts import TierFacts
+from tierline_policies.routing.policy import Policy
 
 TIERS = ["a", "b", "c"]
 NAMES = {

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from tierline.config.project import Project
-from tierline.store.policies import activate_policy, current_version
-from tierline.store.startup import publish
+from tierline.project.policies import activate_policy, current_version
+from tierline.project.project import Project
+from tierline.server.startup import publish
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import yaml
 from tests.support.cluster import SMALL_MODEL, run_cli
 from tests.support.pools import EMBEDDING_MODEL
 from tierline.config.model import Config
-from tierline_workers.knee import Choice, fit_together, knee, thread_counts
+from tierline_workers.model_worker.thread_choice import Choice, fit_together, knee, thread_counts
 
 PAGE = (Path(__file__).parents[2] / "docs/model-pools.md").read_text()
 [EXAMPLE] = re.findall(r"^```yaml\n(.*?)^```", PAGE, re.M | re.S)

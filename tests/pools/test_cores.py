@@ -9,16 +9,16 @@ import pytest
 
 from tests.support.cluster import clean_environment, local_tier
 from tests.support.pools import learned_tier
+from tierline.base.errors import ConfigError
 from tierline.config.model import Config
-from tierline.errors import ConfigError
-from tierline_workers.cores import (
+from tierline_workers.model_worker.cores import (
     PIN_CORES,
     CoreClaim,
     choose_waiting,
     claim_for_tier,
     default_threads,
 )
-from tierline_workers.processor import Core, Processor, read_processor, this_processor
+from tierline_workers.model_worker.processor import Core, Processor, read_processor, this_processor
 
 CLAIMANT = """
 import os, sys, threading
@@ -196,7 +196,7 @@ def test_processes_are_pinned_apart_and_a_killed_ones_core_is_free(tmp_path):
 
 def test_llama_cpp_is_not_loaded_before_its_threads_are_told_how_to_wait():
     code = (
-        "import sys, tierline_workers.bench, tierline_workers.model_worker\n"
+        "import sys, tierline_workers.model_worker.bench, tierline_workers.model_worker\n"
         "sys.exit('llama_cpp' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -5,9 +5,9 @@ from uuid import uuid4
 import pytest
 
 from tests.support.cluster import local_tier
-from tierline.broker import Broker, tier_queue
 from tierline.config.tier import Tier
-from tierline_workers.reserve import Reserve, loaded_key
+from tierline.db.broker import Broker, tier_queue
+from tierline_workers.model_worker.reserve import Reserve, loaded_key
 
 
 @pytest.fixture

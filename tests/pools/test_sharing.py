@@ -9,9 +9,9 @@ import pytest
 
 from tests.support.cluster import SMALL_MODEL, local_tier
 from tierline.config.model import Config
-from tierline_workers.models import native
-from tierline_workers.models.files import resolve_model
-from tierline_workers.served_model import ServedModel, has_several_workers
+from tierline_workers.convert.files import resolve_model
+from tierline_workers.llama import native
+from tierline_workers.model_worker.served_model import ServedModel, has_several_workers
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads memory from /proc")

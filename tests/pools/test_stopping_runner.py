@@ -6,10 +6,10 @@ from uuid import uuid4
 import pytest
 
 from tests.support.pools import question
-from tierline.broker import Broker
-from tierline.steps.engine import EngineError, ModelAnswer
+from tierline.db.broker import Broker
+from tierline.wire.model import EngineError, ModelAnswer
+from tierline_workers.celery.mailbox import Mailbox, Reply
 from tierline_workers.engines.local import LocalEngine
-from tierline_workers.mailbox import Mailbox, Reply
 
 
 def ask_while_stopping(servers, attempt_id):

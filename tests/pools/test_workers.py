@@ -14,10 +14,10 @@ import pytest
 
 from tests.support.cluster import eventually, local_tier
 from tests.support.pools import EMBEDDING_MODEL, Pools, learned_tier, question
-from tierline.broker import GENERATE, tier_queue
-from tierline.drafts import read_drafts
-from tierline_workers.mailbox import Mailbox
-from tierline_workers.models.files import resolve_model
+from tierline.db.broker import GENERATE, tier_queue
+from tierline.tasks.drafts import read_drafts
+from tierline_workers.celery.mailbox import Mailbox
+from tierline_workers.convert.files import resolve_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads memory from /proc")
 MIB = 2**20

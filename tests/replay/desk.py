@@ -8,7 +8,7 @@ import yaml
 
 from tests.support import books
 from tests.support.books import Books
-from tierline.steps.engine import Load, ModelAnswer, Timing, Usage
+from tierline.wire.model import Load, ModelAnswer, Timing, Usage
 
 ESCALATING = [{"route": ["cheap", "frontier"], "min_confidence": 0.99, "repairs": 0}]
 

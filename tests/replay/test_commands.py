@@ -12,7 +12,7 @@ from tests.support.books import CHEAP_PRICE, api_tier
 from tests.support.model_server import PRICE
 from tests.support.school import School
 from tierline.reports.selection import Selection
-from tierline.store.history import load_history
+from tierline.tuning.history import load_history
 
 CHEAP_USD, FRONTIER_USD = 0.00014, 0.0028
 

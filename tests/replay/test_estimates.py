@@ -7,16 +7,16 @@ import pytest
 from pytest import approx
 
 from benchmarks.replay import CASES, Case, World, policy_at
-from tierline_policies.analysis import analyse
-from tierline_policies.facts import TierFacts
-from tierline_policies.policy import Policy
-from tierline_policies.quality import Floor
+from tierline_policies.lint.analysis import analyse
+from tierline_policies.lint.surroundings import Surroundings
 from tierline_policies.replay.candidate import replay
 from tierline_policies.replay.guesses import Guesses
 from tierline_policies.replay.history import Tokens
 from tierline_policies.replay.search import Goal
 from tierline_policies.replay.tuning import tune
-from tierline_policies.surroundings import Surroundings
+from tierline_policies.routing.facts import TierFacts
+from tierline_policies.routing.policy import Policy
+from tierline_policies.routing.quality import Floor
 
 LABELLED, AUDITED, EARLY = CASES.values()
 AROUND = Surroundings({"cheap": 1, "strong": 1}, {"desk": None}, {}, {}, {})

@@ -19,13 +19,13 @@ from tests.support.model_server import Answer, ModelServer, Raw, last_text, refu
 from tests.support.receiver import SECRET, Receiver
 from tests.upgrade.dumps import postgres_tool
 from tierline import Client
-from tierline.broker import Broker
+from tierline.base.errors import ConfigError, TierlineError
+from tierline.base.secrets import HIDDEN, could_be_misread
 from tierline.cli.main import cli
 from tierline.config import environment
-from tierline.config.project import Project
 from tierline.dashboard.pages import SECTIONS
-from tierline.errors import ConfigError, TierlineError
-from tierline.secrecy import HIDDEN, could_be_misread
+from tierline.db.broker import Broker
+from tierline.project.project import Project
 from tierline_workers.engines.echoes import passing_on_without_key
 
 # In no provider's shape, so that it is hidden only for being known.

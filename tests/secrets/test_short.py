@@ -4,9 +4,10 @@ import pytest
 
 from tests.engines.calls import ask, engine_for
 from tests.support.model_server import ModelServer, refusal
-from tierline import ToolError, secrecy, workflow
-from tierline.steps.engine import EngineError
+from tierline import ToolError, workflow
+from tierline.base import secrets as secrecy
 from tierline.testing import run_workflow
+from tierline.wire.model import EngineError
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import openai
 import pytest
 
 from tierline import AnswerRejected, workflow
-from tierline.steps.engine import ToolCall
 from tierline.testing import calls, in_order, run_workflow
+from tierline.wire.model import ToolCall
 
 AMOUNT = {"type": "object", "properties": {"usd": {"type": "integer"}}, "required": ["usd"]}
 OFFERED = [{"type": "function", "function": {"name": n, "parameters": AMOUNT}} for n in "ab"]

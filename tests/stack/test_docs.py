@@ -15,7 +15,7 @@ from tests.support.cluster import eventually
 from tierline.config.model import Config, Webhook
 from tierline.config.traces import Traces
 from tierline.testing import run_workflow
-from tierline_policies.policy import Policy
+from tierline_policies.routing.policy import Policy
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]

@@ -10,14 +10,14 @@ from pydantic import BaseModel
 
 from tests.support.cluster import eventually
 from tierline.api.feed import Feed
-from tierline.broker import Broker
 from tierline.config.retention import Retention
-from tierline.drafts import MOST_BYTES, bar_drafts, read_drafts
-from tierline.steps.engine import ModelAnswer
+from tierline.db.broker import Broker
 from tierline.steps.follow_ups import read_ruling
-from tierline.store.task_events import StoredEvent
+from tierline.tasks.drafts import MOST_BYTES, bar_drafts, read_drafts
+from tierline.tasks.events import StoredEvent
+from tierline.wire.model import ModelAnswer
 from tierline.workflows.output import output_type
-from tierline_workers.drafts import DraftWriter
+from tierline_workers.celery.drafts import DraftWriter
 
 
 @pytest.fixture

@@ -17,9 +17,9 @@ from tests.support.cluster import (
 from tests.upgrade.declaration import DECLARED, declaration_of
 from tierline import ConfigError
 from tierline.cli.main import cli
-from tierline.store.database import Database
-from tierline.store.migrate import migrate, one_start_at_a_time
-from tierline.store.revisions import known_revisions
+from tierline.db.database import Database
+from tierline.db.migrate import migrate, one_start_at_a_time
+from tierline.db.revisions import known_revisions
 
 CONFIG = f"""
 workflows: [{Books.__module__}]

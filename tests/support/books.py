@@ -16,16 +16,16 @@ from tests.support.cluster import migrated_database
 from tests.support.model_server import PRICE
 from tierline import Run, tool, workflow
 from tierline.cli.main import cli
-from tierline.config.project import Project
-from tierline.steps.engine import Load, ModelAnswer, Timing, Usage
+from tierline.db.database import Database
+from tierline.ledger.outcomes import OutcomeRecord, record_outcome
+from tierline.project.project import Project
+from tierline.server.startup import publish
 from tierline.steps.execution import Execution
 from tierline.steps.journal import Parked
-from tierline.store.database import Database
-from tierline.store.journal import PostgresJournal
-from tierline.store.leases import Leases
-from tierline.store.outcomes import OutcomeRecord, record_outcome
-from tierline.store.startup import publish
-from tierline.store.submissions import Submission, submit
+from tierline.tasks.journal import PostgresJournal
+from tierline.tasks.leases import Leases
+from tierline.tasks.submissions import Submission, submit
+from tierline.wire.model import Load, ModelAnswer, Timing, Usage
 from tierline.workflows.execute import execute
 
 CHEAP_PRICE = {"input_usd_per_mtok": "0.1", "output_usd_per_mtok": "0.4"}

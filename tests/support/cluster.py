@@ -17,9 +17,9 @@ from psycopg.rows import dict_row
 
 from tests.support.receiver import SECRET
 from tierline import Client
+from tierline.db.database import Database
+from tierline.db.migrate import migrate
 from tierline.local.servers import PrivateServers, discard
-from tierline.store.database import Database
-from tierline.store.migrate import migrate
 
 TIERLINE = [sys.executable, "-P", "-m", "tierline"]
 KEY = "key-of-the-tests"

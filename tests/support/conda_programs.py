@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tierline.errors import Unavailable
+from tierline.base.errors import Unavailable
 from tierline.local import conda
 from tierline.local.children import Children
 from tierline.local.logs import Log

@@ -7,10 +7,10 @@ from uuid import uuid4
 import psutil
 
 from tests.support.cluster import Cluster, eventually, local_tier
-from tierline.broker import Broker
-from tierline.steps.engine import ModelRequest
+from tierline.db.broker import Broker
+from tierline.wire.model import ModelRequest
 from tierline_workers.engines.local import LocalEngine
-from tierline_workers.reserve import loaded_key
+from tierline_workers.model_worker.reserve import loaded_key
 
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 

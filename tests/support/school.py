@@ -12,13 +12,13 @@ import numpy as np
 from tests.support.books import CHEAP_PRICE, Books, api_tier
 from tests.support.model_server import PRICE
 from tierline import Run, workflow
-from tierline.learning.keeper import Keeper
-from tierline.steps.engine import EngineError, Load, ModelAnswer, Timing, Usage
+from tierline.learning.stored import PostgresTutor
+from tierline.learning.trainer import Keeper
 from tierline.steps.execution import Execution
 from tierline.steps.journal import Parked
-from tierline.store.journal import PostgresJournal
-from tierline.store.submissions import Submission, submit
-from tierline.store.tutor import PostgresTutor
+from tierline.tasks.journal import PostgresJournal
+from tierline.tasks.submissions import Submission, submit
+from tierline.wire.model import EngineError, Load, ModelAnswer, Timing, Usage
 from tierline.workflows.execute import execute
 
 LEARNED = {

@@ -10,7 +10,7 @@ import yaml
 
 from tests.support.cluster import run_cli
 from tierline.config.model import Config
-from tierline_policies.policy import Policy
+from tierline_policies.routing.policy import Policy
 
 PAGE = Path(__file__).parents[2] / "docs" / "existing-agents.md"
 

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.cluster import eventually
-from tierline.errors import Unavailable
-from tierline_workers.crew import Crew
+from tierline.base.errors import Unavailable
+from tierline_workers.runner.task_threads import Crew
 
 
 class Job:

@@ -1,8 +1,8 @@
 """What a decision makes of stand-ins, judges and a task's two data classes."""
 
-from tierline_policies.decision import decide
-from tierline_policies.facts import Facts, Path, TierFacts
-from tierline_policies.policy import Policy
+from tierline_policies.routing.decision import decide
+from tierline_policies.routing.facts import Facts, Path, TierFacts
+from tierline_policies.routing.policy import Policy
 
 
 def decision(*rules, tiers=None, **facts):

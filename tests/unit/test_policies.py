@@ -1,8 +1,8 @@
 import pytest
 
-from tierline_policies.decision import decide
-from tierline_policies.facts import Facts, TierFacts
-from tierline_policies.policy import Policy
+from tierline_policies.routing.decision import decide
+from tierline_policies.routing.facts import Facts, TierFacts
+from tierline_policies.routing.policy import Policy
 
 POLICY = Policy.model_validate(
     {

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from tierline.config.tier import Tier
 from tierline.steps import pricing
-from tierline.steps.engine import ModelAnswer, ModelRequest, Timing, Usage
+from tierline.wire.model import ModelAnswer, ModelRequest, Timing, Usage
 
 RATES = {"input_usd_per_mtok": 2, "output_usd_per_mtok": 8}
 SIZE = pricing.InputSize(likely_tokens=100, most_text_tokens=400)

@@ -10,12 +10,12 @@ import openai
 
 from tierline import StepError, tool, workflow
 from tierline.config.model import Config
-from tierline.steps.engine import EngineError, Load, ModelAnswer, ToolCall
 from tierline.steps.execution import Execution
 from tierline.steps.journal import Allowance, NotAdmitted, OutOfMoney, Parked, Task
+from tierline.wire.model import EngineError, Load, ModelAnswer, ToolCall
 from tierline.workflows.execute import execute
-from tierline_policies.facts import Path
-from tierline_policies.policy import Policy
+from tierline_policies.routing.facts import Path
+from tierline_policies.routing.policy import Policy
 
 REGIONS = ["eu", "us", "onprem"]
 CLASSES = ["pii", "health", "public"]

@@ -25,7 +25,7 @@ from tierline import (
     tool_context,
     workflow,
 )
-from tierline.steps.payloads import fingerprint
+from tierline.base.payloads import fingerprint
 from tierline.testing import calls, in_order, run_workflow
 
 TICKET = {"text": "Hi"}

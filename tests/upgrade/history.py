@@ -15,8 +15,8 @@ from tests.outside.spans import Trace, as_request
 from tests.support.cluster import eventually
 from tests.support.model_server import ModelServer, last_text
 from tests.upgrade.desk_project import RULES, desk_cluster, respond
-from tierline.broker import SUBMIT, Broker
 from tierline.cli.main import cli
+from tierline.db.broker import SUBMIT, Broker
 
 _THINGS = ("lamp", "desk", "kettle", "coat", "phone", "chair", "book")
 _COMPLAINTS = {

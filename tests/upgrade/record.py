@@ -15,8 +15,8 @@ from tests.support.cluster import migrated_database, throwaway_servers
 from tests.upgrade.declaration import DECLARED, declaration_of
 from tests.upgrade.dumps import RELEASES, figures_of, postgres_tool
 from tests.upgrade.history import live_through
+from tierline.db.revisions import known_revisions
 from tierline.local import postgres
-from tierline.store.revisions import known_revisions
 
 _MOST_BYTES = 300_000
 _ROOT = Path(__file__).parents[2]

@@ -23,10 +23,10 @@ from tests.upgrade.dumps import (
     postgres_tool,
     recorded_figures,
 )
+from tierline.base.state_dir import project_lock
 from tierline.cli.main import cli
 from tierline.local import postgres
 from tierline.local.servers import PrivateServers, discard
-from tierline.local.state import project_lock
 
 PAGE = (Path(__file__).parents[2] / "docs" / "backup.md").read_text()
 UP_BACKUP, UP_RESTORE, OWN_BACKUP, OWN_RESTORE, COMPOSE_BACKUP, COMPOSE_RESTORE = re.findall(

@@ -17,8 +17,8 @@ from tests.upgrade.dumps import (
     postgres_tool,
     recorded_figures,
 )
-from tierline.store.database import Database
-from tierline.store.migrate import migrate
+from tierline.db.database import Database
+from tierline.db.migrate import migrate
 
 assert REVISIONS
 

@@ -5,12 +5,12 @@ import json
 import sys
 from pathlib import Path
 
-from tierline.broker import Broker
+from tierline.base.errors import ConfigError, TierlineError
+from tierline.base.gc_tuning import collect_seldom
+from tierline.base.logs import hide_secrets_in_crashes, log_to_stderr
 from tierline.config import environment
-from tierline.config.project import Project
-from tierline.errors import ConfigError, TierlineError
-from tierline.garbage import collect_seldom
-from tierline.logs import hide_secrets_in_crashes, log_to_stderr
+from tierline.db.broker import Broker
+from tierline.project.project import Project
 
 
 def main() -> None:
@@ -25,7 +25,7 @@ def main() -> None:
     hide_secrets_in_crashes()
     try:
         if arguments.job == "bench":
-            from tierline_workers.bench import bench
+            from tierline_workers.model_worker.bench import bench
 
             print(json.dumps(bench(arguments.config, arguments.tier, arguments.model)))
         else:
@@ -48,22 +48,22 @@ def _do(job: str, project: Project, tier_name: str) -> None:
     broker = Broker(environment.setting(environment.BROKER_URL, project.path))
     broker.ping()
     if job == "model":
-        from tierline_workers.model_worker import run_model_worker
+        from tierline_workers.model_worker.process import run_model_worker
 
         return run_model_worker(project, broker, tier_name)
     if job == "evals":
-        from tierline.store.migrate import open_database
-        from tierline_workers.eval_runner import run_evals
+        from tierline.db.migrate import open_database
+        from tierline_workers.runner.eval_runner import run_evals
 
         return run_evals(project, open_database(project.path, check_connections=False), broker)
-    from tierline.store.startup import open_and_publish
-    from tierline_workers.runner import Runner
+    from tierline.server.startup import open_and_publish
+    from tierline_workers.runner.process import Runner
 
     return Runner(project, open_and_publish(project, check_connections=False), broker).run()
 
 
 def _fetch_models(project: Project) -> None:
-    from tierline_workers.models.files import resolve_model
+    from tierline_workers.convert.files import resolve_model
 
     for name, tier in project.config.tiers.items():
         if tier.has_workers:

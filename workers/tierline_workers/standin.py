@@ -26,11 +26,11 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from pydantic import BaseModel, Field, PositiveInt
 from starlette.exceptions import HTTPException
 
-from tierline.errors import ConfigError, one_line
-from tierline.steps.engine import EngineError, Message, ModelAnswer, ModelRequest, ToolSpec
-from tierline_workers.models.files import resolve_model
-from tierline_workers.models.llama import LlamaModel
-from tierline_workers.models.params import SamplingParams
+from tierline.base.errors import ConfigError, one_line
+from tierline.wire.model import EngineError, Message, ModelAnswer, ModelRequest, ToolSpec
+from tierline_workers.convert.files import resolve_model
+from tierline_workers.llama.chat import LlamaModel
+from tierline_workers.llama.params import SamplingParams
 
 MAX_WAITING = 32
 _DEFAULT_OUTPUT_TOKENS = 512

@@ -4,11 +4,11 @@ import json
 
 import httpx2
 
-from tierline.config.project import Project
-from tierline.errors import ConfigError, one_line
+from tierline.base.errors import ConfigError, one_line
+from tierline.project.project import Project
+from tierline_workers.convert.files import check_model
 from tierline_workers.engines.exchange import Endpoint
-from tierline_workers.models.files import check_model
-from tierline_workers.models.params import parse_params
+from tierline_workers.llama.params import parse_params
 
 _TIMEOUT_S = 5
 

@@ -1,1 +1,1 @@
-"""The HTTP API and its client."""
+"""The HTTP API."""

@@ -7,7 +7,6 @@ from fastapi import BackgroundTasks, Depends, FastAPI, Header, Query, Request
 from fastapi.security import HTTPBearer
 from starlette.responses import Response, StreamingResponse
 
-from tierline.access import Caller
 from tierline.api.events import EventStreams
 from tierline.api.gate import METRICS_PATH, Gate
 from tierline.api.otlp import receive_traces
@@ -22,21 +21,25 @@ from tierline.api.rights import (
     require_declared_rights,
 )
 from tierline.api.spec import describe_answers
-from tierline.api.throttle import Throttle
-from tierline.broker import Broker
-from tierline.config.project import Project
+from tierline.auth.keys import Keyring
+from tierline.auth.rights import Caller
+from tierline.base.errors import InvalidRequest, NotFound
+from tierline.base.validation import Strict
 from tierline.dashboard.app import Dashboard
-from tierline.errors import InvalidRequest, NotFound
+from tierline.db.broker import Broker
+from tierline.db.database import Database
+from tierline.ledger.outcomes import OutcomeRecord, record_outcome
 from tierline.metrics.scrape import CONTENT_TYPE, Scraper
-from tierline.store import broker_messages, erasure, signals, submissions, task_control, tasks
-from tierline.store.backlog import Backlog
-from tierline.store.database import Database
-from tierline.store.keys import Keyring
-from tierline.store.outcomes import OutcomeRecord, record_outcome
-from tierline.store.redis_erasure import erase_copies
-from tierline.store.task_control import RetryOptions
-from tierline.store.tenancy import require_allowed_budget, require_own_question, require_own_task
-from tierline.validation import Strict
+from tierline.project.project import Project
+from tierline.retention import erasure
+from tierline.retention.redis_erasure import erase_copies
+from tierline.server.throttle import Throttle
+from tierline.tasks import broker_messages, signals, submissions
+from tierline.tasks import control as task_control
+from tierline.tasks import reading as tasks
+from tierline.tasks.backlog import Backlog
+from tierline.tasks.control import RetryOptions
+from tierline.tasks.tenancy import require_allowed_budget, require_own_question, require_own_task
 
 _Asked = TypeVar("_Asked", bound=Strict)
 # An index entry is at most about 2,700 bytes.

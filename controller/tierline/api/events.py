@@ -11,15 +11,15 @@ from redis import Redis
 
 from tierline.api.batching import Batcher
 from tierline.api.feed import Event, Feed
-from tierline.broker import BROKER_ERRORS
+from tierline.auth.keys import Keyring
+from tierline.base.errors import Unavailable
+from tierline.base.json_output import to_json
+from tierline.base.limits import Overloaded
 from tierline.config.model import Config
-from tierline.drafts import read_drafts
-from tierline.errors import Unavailable
-from tierline.limits import Overloaded
-from tierline.store.database import Database
-from tierline.store.keys import Keyring
-from tierline.store.task_events import EventPage, read_events
-from tierline.wire import to_json
+from tierline.db.broker import BROKER_ERRORS
+from tierline.db.database import Database
+from tierline.tasks.drafts import read_drafts
+from tierline.tasks.events import EventPage, read_events
 
 MAX_STREAMS_PER_KEY = 2000
 # Polled, because NOTIFY would make every step's commit queue on one lock in Postgres.

@@ -6,7 +6,7 @@ from typing import Any
 
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, TracesData
 
-from tierline.outside.delivery import Delivery, TooLarge
+from tierline.ingest.delivery import Delivery, TooLarge
 
 MAX_SPANS = 100_000
 MAX_FIELDS = 3_000_000

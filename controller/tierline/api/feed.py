@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from tierline.store.task_events import StoredEvent
-from tierline.wire import FINAL_STATES
+from tierline.base.json_output import FINAL_STATES
+from tierline.tasks.events import StoredEvent
 
 Event = dict[str, Any]
 

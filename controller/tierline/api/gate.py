@@ -8,14 +8,14 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tierline.access import Caller
 from tierline.api.bodies import Bodies, replaying
 from tierline.api.otlp import MAX_TRACES_BYTES, TRACES_PATH
 from tierline.api.responses import refusal_for, refuse
 from tierline.api.rights import OPEN_PATHS
-from tierline.errors import Unavailable
-from tierline.limits import MAX_BODY_BYTES, Overloaded, shape_problem
-from tierline.store.keys import FIRST_ADMIN, Keyring, digest_of
+from tierline.auth.keys import FIRST_ADMIN, Keyring, digest_of
+from tierline.auth.rights import Caller
+from tierline.base.errors import Unavailable
+from tierline.base.limits import MAX_BODY_BYTES, Overloaded, shape_problem
 
 log = logging.getLogger(__name__)
 

@@ -13,13 +13,13 @@ from starlette.responses import Response
 
 from tierline.api.export_size import LimitedDelivery, require_few_fields
 from tierline.api.rights import TraceSender
+from tierline.base.errors import InvalidRequest, Unavailable
 from tierline.config.model import Config
-from tierline.errors import InvalidRequest, Unavailable
-from tierline.outside.booking import Bookings
-from tierline.outside.delivery import TooLarge, gunzip
-from tierline.outside.otlp_json import json_documents, read_request
-from tierline.outside.otlp_protobuf import read_protobuf
-from tierline.store.database import Database
+from tierline.db.database import Database
+from tierline.ingest.booking import Bookings
+from tierline.ingest.delivery import TooLarge, gunzip
+from tierline.ingest.otlp_json import json_documents, read_request
+from tierline.ingest.otlp_protobuf import read_protobuf
 
 log = logging.getLogger(__name__)
 

@@ -2,11 +2,11 @@
 
 import logging
 
-from tierline.broker import Broker
+from tierline.base.errors import Unavailable
 from tierline.config.model import Config
-from tierline.errors import Unavailable
-from tierline.health import find_obstacles
-from tierline.store.database import Database
+from tierline.db.broker import Broker
+from tierline.db.database import Database
+from tierline.tasks.health import find_obstacles
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from tierline.api import otlp
-from tierline.api.statuses import STATUS_OF
-from tierline.errors import TierlineError
-from tierline.limits import Overloaded
-from tierline.validation import describe_details
-from tierline.wire import to_json
+from tierline.base.errors import TierlineError
+from tierline.base.http_statuses import STATUS_OF
+from tierline.base.json_output import to_json
+from tierline.base.limits import Overloaded
+from tierline.base.validation import describe_details
 
 
 def reply(content: Any, status: int = 200) -> Response:

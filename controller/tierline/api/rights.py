@@ -7,7 +7,7 @@ from fastapi import Depends, FastAPI, Request
 from fastapi.routing import APIRoute
 from starlette.routing import BaseRoute
 
-from tierline.access import Caller, Right
+from tierline.auth.rights import Caller, Right
 
 OPEN_PATHS = ("/healthz", "/openapi.json")
 

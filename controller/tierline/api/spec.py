@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from tierline.api.gate import METRICS_PATH
 from tierline.api.otlp import TRACES_PATH
 from tierline.api.rights import OPEN_PATHS
-from tierline.store.tasks import State
+from tierline.tasks.reading import State
 
 Schema = dict[str, Any]
 

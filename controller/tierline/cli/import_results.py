@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from tierline.cli.display import harmless
-from tierline.imports.results import RowResult
-from tierline.wire import to_json
+from tierline.base.json_output import to_json
+from tierline.base.terminal import harmless
+from tierline.tables.row_results import RowResult
 
 
 def print_results(

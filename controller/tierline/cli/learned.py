@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import click
 
+from tierline.base.errors import InvalidRequest
 from tierline.cli.options import config_option, json_option
 from tierline.cli.table_options import table_options
-from tierline.errors import InvalidRequest
 
 if TYPE_CHECKING:
-    from tierline.batches.sheet import TableOptions
+    from tierline.tables.sheet import TableOptions
 
 _tenant_option = click.option("--tenant", help="Whose model.")
 _WORDS = {status: status for status in ("added", "relabelled", "unchanged", "refused")}
@@ -37,10 +37,10 @@ def learned() -> None:
 @json_option
 def list_versions(step: str | None, tenant: str | None, as_json: bool) -> None:
     """List each step's versions, newest first."""
-    from tierline.cli.display import harmless, print_table
+    from tierline.base.json_output import to_json
+    from tierline.base.terminal import harmless, print_table
+    from tierline.db.migrate import open_database
     from tierline.learning.versions import learners
-    from tierline.store.migrate import open_database
-    from tierline.wire import to_json
 
     entries = learners(open_database(), step, tenant)
     if as_json:
@@ -86,9 +86,9 @@ def list_versions(step: str | None, tenant: str | None, as_json: bool) -> None:
 @_tenant_option
 def rollback(step: str, version: int | None, tenant: str | None) -> None:
     """Go back to VERSION, or to the one before, and pause training."""
-    from tierline.cli.display import harmless
+    from tierline.base.terminal import harmless
+    from tierline.db.migrate import open_database
     from tierline.learning.versions import one_learner, roll_back
-    from tierline.store.migrate import open_database
 
     database = open_database()
     entry = one_learner(database, step, tenant)
@@ -105,9 +105,9 @@ def rollback(step: str, version: int | None, tenant: str | None) -> None:
 @_tenant_option
 def resume(step: str, tenant: str | None) -> None:
     """Train again after a rollback. The versions that were set aside stay so."""
-    from tierline.cli.display import harmless
+    from tierline.base.terminal import harmless
+    from tierline.db.migrate import open_database
     from tierline.learning import versions
-    from tierline.store.migrate import open_database
 
     database = open_database()
     entry = versions.one_learner(database, step, tenant)
@@ -151,14 +151,14 @@ def import_history(
     FILE is a CSV, xlsx or JSON Lines file with the columns text, and label or strong_answer.
     Without one, the history is the tasks that Tierline has stored, with their labels.
     """
-    from tierline.batches.sheet import read_sheet
+    from tierline.base.json_output import to_json
     from tierline.cli.import_results import print_results
-    from tierline.cli.policy_sources import Sources
-    from tierline.imports import labelled
-    from tierline.imports.stored_steps import import_stored
-    from tierline.store.policies import current_version
-    from tierline.store.submissions import DEFAULT_TENANT
-    from tierline.wire import to_json
+    from tierline.cli.policy.sources import Sources
+    from tierline.learning import labelled
+    from tierline.learning.stored_steps import import_stored
+    from tierline.project.policies import current_version
+    from tierline.tables.sheet import read_sheet
+    from tierline.tasks.submissions import DEFAULT_TENANT
 
     if bool(file) != bool(source):
         raise InvalidRequest(

@@ -2,40 +2,39 @@
 
 import click
 
-from tierline.cli import (
-    backups,
-    bench,
+from tierline.base.errors import TierlineError
+from tierline.base.gc_tuning import collect_seldom
+from tierline.base.logs import hide_secrets_in_crashes
+from tierline.cli import learned, retention, traces
+from tierline.cli.evals import commands as evals
+from tierline.cli.finance import (
     budget,
-    changes,
     close,
-    config,
-    demo,
-    doctor,
-    evals,
     export,
-    finance_role,
     hardware,
-    init,
-    keys,
-    learned,
     outcomes,
     plan,
-    policy,
     rates,
     reconcile,
     report,
-    retention,
+)
+from tierline.cli.finance import role as finance_role
+from tierline.cli.operations import (
+    backups,
+    bench,
+    changes,
+    config,
+    demo,
+    doctor,
+    init,
+    keys,
     schema,
     services,
-    signals,
-    submit,
-    tasks,
-    traces,
 )
 from tierline.cli.options import config_option
-from tierline.errors import TierlineError
-from tierline.garbage import collect_seldom
-from tierline.logs import hide_secrets_in_crashes
+from tierline.cli.policy import commands as policy
+from tierline.cli.tasks import commands as tasks
+from tierline.cli.tasks import signals, submit
 
 
 class _Commands(click.Group):

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tierline.config import environment
-from tierline.store.revisions import require_current_schema
-from tierline.store.snapshot import Reader, snapshot
+from tierline.db.revisions import require_current_schema
+from tierline.db.snapshot import Reader, snapshot
 
 
 @contextmanager

@@ -4,8 +4,8 @@ from datetime import timedelta
 
 import click
 
+from tierline.base.errors import InvalidRequest
 from tierline.cli.options import config_option, json_option
-from tierline.errors import InvalidRequest
 
 _MOST_LISTED = 20
 _UNITS_S = {"d": 86400, "h": 3600, "m": 60}
@@ -23,14 +23,14 @@ def erase(
     task_id: str | None, key: str | None, tenant: str | None, cancel: bool, yes: bool, as_json: bool
 ) -> None:
     """Erase inputs, prompts, answers and outputs for good. Costs and outcomes stay."""
-    from tierline.broker import Broker
-    from tierline.cli.display import harmless
+    from tierline.base.json_output import to_json
+    from tierline.base.terminal import harmless
     from tierline.config import environment
-    from tierline.store import erasure as store
-    from tierline.store.migrate import open_database
-    from tierline.store.redis_erasure import erase_copies
-    from tierline.store.tasks import parse_task_id
-    from tierline.wire import to_json
+    from tierline.db.broker import Broker
+    from tierline.db.migrate import open_database
+    from tierline.retention import erasure as store
+    from tierline.retention.redis_erasure import erase_copies
+    from tierline.tasks.reading import parse_task_id
 
     # An unset variable in `--key "$KEY" --tenant acme` must not erase the whole tenant.
     if "" in (task_id, key, tenant):
@@ -98,15 +98,15 @@ def run(compact: bool, as_json: bool) -> None:
     """Expire what is due, and free its space. Runners do the same in the background."""
     from rich.filesize import decimal
 
-    from tierline.broker import Broker
+    from tierline.base.json_output import to_json
     from tierline.config import environment
-    from tierline.config.project import Project
-    from tierline.store import disk_space
-    from tierline.store import retention as store
-    from tierline.store.migrate import open_database
-    from tierline.store.redis_erasure import compact_redis
-    from tierline.store.startup import is_deployed
-    from tierline.wire import to_json
+    from tierline.db.broker import Broker
+    from tierline.db.migrate import open_database
+    from tierline.project.project import Project
+    from tierline.retention import disk_space
+    from tierline.retention import expiry as store
+    from tierline.retention.redis_erasure import compact_redis
+    from tierline.server.startup import is_deployed
 
     project, database = Project(), open_database()
     if is_deployed(database, project):

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
+from tierline.base.errors import InvalidRequest
 from tierline.cli.options import together
-from tierline.errors import InvalidRequest
 from tierline.reports.selection import Selection, last_day_of
 
 

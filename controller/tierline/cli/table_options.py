@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
+from tierline.base.errors import InvalidRequest
 from tierline.cli.options import together
-from tierline.errors import InvalidRequest
 
 reading_options = together(
     click.option("--sheet", metavar="NAME", help="The workbook's sheet."),
@@ -28,7 +28,7 @@ def table_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def with_table(**flags: Any) -> None:
-        from tierline.batches.sheet import TableOptions
+        from tierline.tables.sheet import TableOptions
 
         table = TableOptions(
             flags.pop("encoding"),

@@ -31,17 +31,17 @@ def import_files(files: tuple[Path, ...], as_json: bool, **given: str | None) ->
     A file is JSON, JSON Lines, a Tempo export or protobuf, with or without gzip. Importing it
     again charges nothing twice.
     """
-    from tierline.config.project import Project
-    from tierline.errors import InvalidRequest
-    from tierline.outside.booking import Bookings
-    from tierline.outside.conventions import as_name
-    from tierline.outside.files import read_file
-    from tierline.outside.totals import totals_of
-    from tierline.store.bookkeeping import fold_changes
-    from tierline.store.database import storable
-    from tierline.store.migrate import open_database
-    from tierline.store.startup import publish_if_first
-    from tierline.wire import to_json
+    from tierline.base.errors import InvalidRequest
+    from tierline.base.json_output import to_json
+    from tierline.db.database import storable
+    from tierline.db.migrate import open_database
+    from tierline.ingest.booking import Bookings
+    from tierline.ingest.conventions import as_name
+    from tierline.ingest.files import read_file
+    from tierline.ingest.totals import totals_of
+    from tierline.ledger.bookkeeping import fold_changes
+    from tierline.project.project import Project
+    from tierline.server.startup import publish_if_first
 
     defaults = {name: value for name, value in given.items() if value is not None}
     for name, value in defaults.items():
@@ -78,7 +78,7 @@ def import_files(files: tuple[Path, ...], as_json: bool, **given: str | None) ->
 
 
 def _print(totals: dict[str, Any]) -> None:
-    from tierline.cli.display import harmless
+    from tierline.base.terminal import harmless
     from tierline.reports.figures import usd
 
     lines = [

@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tierline.errors import ConfigError, Unavailable
-from tierline.local.state import write_private
-from tierline.secrecy import note_password_in, note_secret
+from tierline.base.errors import ConfigError, Unavailable
+from tierline.base.secrets import note_password_in, note_secret
+from tierline.base.state_dir import write_private
 
 CONFIG = "TIERLINE_CONFIG"
 DATABASE_URL = "TIERLINE_DATABASE_URL"

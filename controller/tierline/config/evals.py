@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, WithJsonSchema, model_validator
 
-from tierline.durations import Seconds, to_seconds
-from tierline.validation import Name, Strict, Usd
-from tierline_policies.quality import Pattern, from_percent
+from tierline.base.durations import Seconds, to_seconds
+from tierline.base.validation import Name, Strict, Usd
+from tierline_policies.routing.quality import Pattern, from_percent
 
 
 def _at_least_a_minute(written: Any) -> float:

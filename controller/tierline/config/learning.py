@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from tierline.validation import Name, Strict
+from tierline.base.validation import Name, Strict
 
 
 class ExampleFile(Strict):

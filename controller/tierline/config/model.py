@@ -8,16 +8,16 @@ from zoneinfo import ZoneInfo
 
 from pydantic import Field, field_validator, model_validator
 
+from tierline.base.durations import Seconds
+from tierline.base.validation import Name, Strict, Usd
 from tierline.config.evals import EvalSet
 from tierline.config.learning import Learning
 from tierline.config.prices import HumanRates, Machine, in_force
 from tierline.config.retention import Retention
 from tierline.config.tier import HttpAddress, Tier, VariableName
 from tierline.config.traces import Traces
-from tierline.durations import Seconds
-from tierline.validation import Name, Strict, Usd
-from tierline_policies.conditions import Names
-from tierline_policies.policy import Identifier
+from tierline_policies.routing.conditions import Names
+from tierline_policies.routing.policy import Identifier
 
 _SCOPE = ("tenant", "feature", "workflow")
 WebhookEvent = Literal[

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from tierline.validation import Name, Strict, Usd, rounded
+from tierline.base.validation import Name, Strict, Usd, rounded
 
 PRICE_FORMS = "`{usd_per_hour: 0.08}` or `{input_usd_per_mtok: 2, output_usd_per_mtok: 8}`"
 

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, WithJsonSchema
 
-from tierline.durations import to_seconds
-from tierline.validation import Strict
+from tierline.base.durations import to_seconds
+from tierline.base.validation import Strict
 
 # A unit is required: `content: 30`, read as seconds, would destroy a month of content.
 _WRITTEN = r"^(task_end|forever|\d+(\.\d+)?\s*(ms|s|m|h|d))$"

@@ -6,9 +6,9 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
+from tierline.base.durations import to_seconds
 from tierline.config.model import Config
-from tierline.durations import to_seconds
-from tierline_policies.policy import Policy
+from tierline_policies.routing.policy import Policy
 
 _FILES: dict[str, tuple[type[BaseModel], str]] = {
     "config": (Config, "Tierline config"),

@@ -5,10 +5,10 @@ import os
 import re
 from urllib.parse import unquote
 
+from tierline.base.secrets import note_secret
+from tierline.base.validation import Location
 from tierline.config.model import Config
 from tierline.config.yaml_file import YamlFile
-from tierline.secrecy import note_secret
-from tierline.validation import Location
 
 # Other headers, such as a data set's name, hold ordinary words.
 _CREDENTIAL = re.compile("auth|key|token|secret|password|team", re.IGNORECASE)

@@ -7,12 +7,12 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
+from tierline.base.durations import Seconds
+from tierline.base.validation import Name, Strict
 from tierline.config.prices import PRICE_FORMS, Price, Prices, by_the_hour, in_force
-from tierline.durations import Seconds
-from tierline.validation import Name, Strict
 
 if TYPE_CHECKING:
-    from tierline.steps.price_list import Listing
+    from tierline.config.price_list import Listing
 
 DialectName = Literal[
     "generic",
@@ -209,7 +209,7 @@ class Tier(Strict):
         is_hosted = base_url.startswith("https:") and self.dialect not in _SELF_HOSTED_DIALECTS
         if not (self.price_provider or is_hosted):
             raise LookupError
-        from tierline.steps.price_list import find_listing
+        from tierline.config.price_list import find_listing
 
         return find_listing(self.price_model or self.model, self.price_provider, base_url)
 

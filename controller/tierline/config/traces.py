@@ -1,8 +1,8 @@
 """The `traces` key of tierline.yaml."""
 
+from tierline.base.validation import Name, Strict
 from tierline.config.tier import HttpAddress, VariableName
-from tierline.validation import Name, Strict
-from tierline_policies.policy import Identifier
+from tierline_policies.routing.policy import Identifier
 
 
 class Exporter(Strict):

@@ -9,9 +9,9 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from yaml.reader import ReaderError
 
-from tierline.errors import ConfigError
-from tierline.limits import MAX_DIGITS
-from tierline.validation import Location, first_problem
+from tierline.base.errors import ConfigError
+from tierline.base.limits import MAX_DIGITS
+from tierline.base.validation import Location, first_problem
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -13,9 +13,11 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tierline.api.statuses import STATUS_OF
-from tierline.broker import Broker
-from tierline.config.project import Project
+from tierline.auth.change_log import acting_as
+from tierline.auth.keys import Keyring, digest_of
+from tierline.auth.sign_ins import use_link
+from tierline.base.errors import Forbidden, InvalidRequest, NotFound, TierlineError, Unavailable
+from tierline.base.http_statuses import STATUS_OF
 from tierline.dashboard.assets import serve_asset
 from tierline.dashboard.blocks import Block, Chart, tables_in
 from tierline.dashboard.page import Page, Visit
@@ -29,12 +31,10 @@ from tierline.dashboard.sessions import (
     refuse_other_sites,
     set_cookie,
 )
-from tierline.errors import Forbidden, InvalidRequest, NotFound, TierlineError, Unavailable
+from tierline.db.broker import Broker
+from tierline.db.database import Database, storable
+from tierline.project.project import Project
 from tierline.reports.names import names_in_use
-from tierline.store.change_log import acting_as
-from tierline.store.database import Database, storable
-from tierline.store.keys import Keyring, digest_of
-from tierline.store.sign_ins import use_link
 
 log = logging.getLogger(__name__)
 

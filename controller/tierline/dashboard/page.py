@@ -7,14 +7,14 @@ from datetime import date
 from typing import Any
 from urllib.parse import urlencode
 
-from tierline.access import Caller, Right
-from tierline.broker import Broker
-from tierline.config.project import Project
+from tierline.auth.rights import Caller, Right
+from tierline.base.errors import InvalidRequest
 from tierline.dashboard.blocks import Block
-from tierline.errors import InvalidRequest
+from tierline.db.broker import Broker
+from tierline.db.database import Database
+from tierline.db.snapshot import Reader
+from tierline.project.project import Project
 from tierline.reports.selection import GROUP, Selection
-from tierline.store.database import Database
-from tierline.store.snapshot import Reader
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from tierline.dashboard import blocks, cells
 from tierline.dashboard.assets import asset_url
 from tierline.dashboard.charts import chart_spec
 from tierline.dashboard.page import Page
+from tierline.db.database import storable
 from tierline.reports.csv_text import write_csv
 from tierline.reports.figures import duration, usd
-from tierline.store.database import storable
 
 _HEADERS = {
     # Plotly and the bars set styles inline. No script is ever inline.

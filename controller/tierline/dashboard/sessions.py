@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tierline.access import Caller
-from tierline.errors import Forbidden
-from tierline.store import sign_ins
-from tierline.store.database import Database
-from tierline.store.keys import Keyring, digest_of
+from tierline.auth import sign_ins
+from tierline.auth.keys import Keyring, digest_of
+from tierline.auth.rights import Caller
+from tierline.base.errors import Forbidden
+from tierline.db.database import Database
 
 _TELL_OF_TLS = ("x-forwarded-proto", "forwarded", "origin")
 _HTTPS = re.compile(r'(^|proto="?)https\b', re.IGNORECASE)

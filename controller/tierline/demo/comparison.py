@@ -4,13 +4,13 @@ from typing import Any
 
 import click
 
-from tierline.cli.display import harmless, percent, print_table
+from tierline.base.json_output import LATENCY_PARTS
+from tierline.base.terminal import harmless, percent, print_table
+from tierline.db.database import Database
 from tierline.reports.figures import duration, usd
 from tierline.reports.kinds import COST
 from tierline.reports.report import build_report
 from tierline.reports.selection import Selection
-from tierline.store.database import Database
-from tierline.wire import LATENCY_PARTS
 
 _CALLS = """
     SELECT policy_version, tier, count(*) AS calls

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from tierline.errors import ConfigError
+from tierline.base.errors import ConfigError
 from tierline.local import fetching
 
 

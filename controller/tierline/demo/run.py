@@ -8,17 +8,17 @@ from pathlib import Path
 
 import click
 
-from tierline.api.client import Client
-from tierline.api.server import listen
+from tierline.base.worker_commands import python_module
+from tierline.client import Client
 from tierline.config import environment
-from tierline.config.project import Project
 from tierline.demo import messages, setup
 from tierline.demo.comparison import print_comparison
 from tierline.demo.models import fetch_models
 from tierline.demo.takeover import run_takeover
 from tierline.demo.tickets import LEGEND, Task, print_failures, read_tickets, run_tickets
 from tierline.local.stack import Stack, answers_ok, running_stack
-from tierline.local.workers import python_module
+from tierline.project.project import Project
+from tierline.server.serving import listen
 
 _POLICY_FILES = ("all-frontier.yaml", "tiered.yaml")
 

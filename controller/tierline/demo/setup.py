@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
+from tierline.base.errors import ConfigError
+from tierline.base.state_dir import project_lock
 from tierline.config import environment
-from tierline.errors import ConfigError
-from tierline.local.state import project_lock
 
 LOCAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"

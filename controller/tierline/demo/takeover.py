@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 import click
 
-from tierline.api.client import Client
-from tierline.cli.policy_sources import Found
-from tierline.cli.policy_status_view import print_status
+from tierline.cli.policy.sources import Found
+from tierline.cli.policy.status_view import print_status
+from tierline.client import Client
 from tierline.demo.stream import Labelled, made_up_tickets
 from tierline.demo.tickets import Task, as_they_end, print_failures
 from tierline.learning.status import floor_statuses
 from tierline.local.stack import Stack
+from tierline.project.policies import activate_policy
 from tierline.reports.figures import usd
-from tierline.store.policies import activate_policy
-from tierline_policies.policy import Policy
+from tierline_policies.routing.policy import Policy
 
 _BATCH = 15
 _BATCHES_ONCE_CERTIFIED = 2

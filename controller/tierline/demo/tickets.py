@@ -6,15 +6,15 @@ from typing import Any
 
 import click
 
-from tierline.api.client import Client, TaskHandle
-from tierline.batches.batch import BatchFile
-from tierline.cli.display import harmless, progress_bars
-from tierline.errors import InvalidRequest
+from tierline.base.errors import InvalidRequest
+from tierline.base.json_output import FINAL_STATES
+from tierline.base.terminal import harmless, progress_bars
+from tierline.client import Client, TaskHandle
 from tierline.local.stack import Stack
+from tierline.project.policies import activate_policy
 from tierline.reports.figures import usd
-from tierline.store.policies import activate_policy
-from tierline.wire import FINAL_STATES
-from tierline_policies.policy import Policy
+from tierline.tables.batch import BatchFile
+from tierline_policies.routing.policy import Policy
 
 LEGEND = "A step runs on L, the local tier, or F, the frontier. L>F is an escalation."
 _POLL_EVERY_S = 0.1

@@ -9,12 +9,12 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from tierline.errors import InvalidRequest
+from tierline.base.errors import InvalidRequest
+from tierline.base.validation import describe
+from tierline.db.database import Database
 from tierline.evals.scores import Result
 from tierline.evals.sets import FrozenSet
 from tierline.evals.targets import IN_FORCE, Target
-from tierline.store.database import Database
-from tierline.validation import describe
 
 
 class SavedRun(BaseModel):

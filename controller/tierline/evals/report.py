@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from tierline.base.errors import NotFound
 from tierline.config.evals import EvalGate
-from tierline.errors import NotFound
+from tierline.db.database import Database
 from tierline.evals.baselines import SavedRun
 from tierline.evals.scores import Result, change_of, figures_of, gate_failures
-from tierline.store.database import Database
 
 Report = dict[str, Any]
 

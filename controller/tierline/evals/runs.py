@@ -3,14 +3,14 @@
 from datetime import timedelta
 from typing import Any
 
-from tierline.broker import Broker
-from tierline.config.project import Project
+from tierline.db.broker import Broker
+from tierline.db.database import Database, payload, record
 from tierline.evals.baselines import Baseline
 from tierline.evals.report import report_of
 from tierline.evals.sets import FrozenSet
 from tierline.evals.targets import Target
-from tierline.store.database import Database, payload, record
-from tierline.store.submissions import Submission, prepare
+from tierline.project.project import Project
+from tierline.tasks.submissions import Submission, prepare
 
 _LOWEST_PRIORITY = -100
 # Long enough for a deploy to replace every runner.

@@ -3,10 +3,10 @@
 import logging
 from datetime import timedelta
 
-from tierline.broker import Broker
-from tierline.config.project import Project
-from tierline.errors import TierlineError, Unavailable
-from tierline.store.database import Database, record
+from tierline.base.errors import TierlineError, Unavailable
+from tierline.db.broker import Broker
+from tierline.db.database import Database, record
+from tierline.project.project import Project
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
+from tierline.base.validation import Usd
 from tierline.config.evals import EvalGate
 from tierline.reports.intervals import Z, share_interval, student_t
-from tierline.validation import Usd
 
 Figures = dict[str, Any]
 

@@ -8,18 +8,18 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from tierline.batches.batch import BatchFile, Entry
-from tierline.batches.json_rows import json_or_text
-from tierline.batches.rows import BadFile, Row, check_cell, plain_name
-from tierline.batches.source import read_source
-from tierline.batches.spelling import Spelling
-from tierline.batches.table import Table
+from tierline.base.errors import InvalidRequest, suggest
+from tierline.base.payloads import fingerprint
+from tierline.base.validation import describe
 from tierline.config.evals import EvalSet, ToolResults
-from tierline.config.project import Project
-from tierline.errors import InvalidRequest, suggest
-from tierline.steps.payloads import fingerprint
-from tierline.validation import describe
-from tierline_policies.answers import comparable
+from tierline.project.project import Project
+from tierline.tables.batch import BatchFile, Entry
+from tierline.tables.json_rows import json_or_text
+from tierline.tables.rows import BadFile, Row, check_cell, plain_name
+from tierline.tables.source import read_source
+from tierline.tables.spelling import Spelling
+from tierline.tables.table import Table
+from tierline_policies.routing.answers import comparable
 
 _TOOLS: TypeAdapter[ToolResults] = TypeAdapter(ToolResults)
 _BAD_ROWS_NAMED = 10

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tierline.config.project import Project
+from tierline.base.errors import InvalidRequest, NotFound, suggest
 from tierline.config.shipped import SHIPPED
-from tierline.errors import InvalidRequest, NotFound, suggest
-from tierline.store.database import Database
-from tierline.store.policies import (
+from tierline.db.database import Database
+from tierline.project.policies import (
     current_version,
     find_version,
     load_policy,
     store_policy,
 )
-from tierline_policies.policy import Policy, Rule
+from tierline.project.project import Project
+from tierline_policies.routing.policy import Policy, Rule
 
 IN_FORCE = "in-force"
 # With no threshold a learned tier never answers, and so could not be measured.

@@ -6,13 +6,13 @@ from typing import Any
 
 from sqlalchemy import RowMapping
 
+from tierline.db.database import record
 from tierline.learning.examples import examples_of
 from tierline.learning.floor_records import FloorRecords
 from tierline.learning.scoring import Scored, score
+from tierline.learning.stored import load_version
 from tierline.learning.training import Trained
 from tierline.steps.tutor import Version
-from tierline.store.database import record
-from tierline.store.tutor import load_version
 from tierline_policies.floors import drift, trials
 from tierline_policies.floors.evidence import Evidence
 

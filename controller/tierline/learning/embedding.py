@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
 from tierline.config.model import Config
+from tierline.db.database import Database
 from tierline.learning.examples import examples_of
-from tierline.steps.engine import Engine, EngineError, ModelRequest
 from tierline.steps.tutor import Learner
-from tierline.store.database import Database
+from tierline.wire.model import Engine, EngineError, ModelRequest
 from tierline_policies.floors.trials import MOST_STEPS
 
 # Small, since tasks' steps wait behind a batch on the same workers.

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from sqlalchemy import RowMapping
 
+from tierline.db.database import Database
 from tierline.steps.tutor import Learner, Setup
-from tierline.store.database import Database
-from tierline_policies.answers import comparable
 from tierline_policies.floors.evidence import Evidence, Floats
+from tierline_policies.routing.answers import comparable
 
 # Two longer texts are hardly ever equal, however well they agree.
 LONGEST_TO_COMPARE = 80

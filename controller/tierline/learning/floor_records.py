@@ -9,7 +9,7 @@ from sqlalchemy import RowMapping
 from tierline.learning.examples import Subject, evidence_from
 from tierline.learning.scoring import UNKNOWN, Scored
 from tierline_policies.floors.evidence import Evidence
-from tierline_policies.quality import Floor
+from tierline_policies.routing.quality import Floor
 
 
 class FloorRecords:

@@ -13,15 +13,15 @@ from uuid import UUID
 
 from sqlalchemy import RowMapping
 
+from tierline.base.errors import Conflict, InvalidRequest
+from tierline.base.payloads import to_json_value
 from tierline.config.model import Config
-from tierline.errors import Conflict, InvalidRequest
+from tierline.db.database import Database, payload
 from tierline.learning.examples import examples_of
-from tierline.learning.keeper import FEWEST_STEPS
-from tierline.steps.payloads import to_json_value
+from tierline.learning.trainer import FEWEST_STEPS
+from tierline.ledger.outcomes import OutcomeRecord, record_outcome
 from tierline.steps.tutor import Learner, Setup
-from tierline.store.database import Database, payload
-from tierline.store.outcomes import OutcomeRecord, record_outcome
-from tierline.store.task_records import TAKES_LABEL
+from tierline.tasks.records import TAKES_LABEL
 
 NO_RIGHT_ANSWER = "(none fits)"
 RECENT_STEPS = 2000

@@ -7,13 +7,13 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tierline.batches.sheet import Column, TableOptions, read_sheet
-from tierline.errors import InvalidRequest
+from tierline.base.errors import InvalidRequest
 from tierline.steps.tutor import Learner, Setup, shortened
-from tierline_policies.answers import comparable
+from tierline.tables.sheet import Column, TableOptions, read_sheet
+from tierline_policies.routing.answers import comparable
 
 if TYPE_CHECKING:
-    from tierline.config.project import Project
+    from tierline.project.project import Project
     from tierline_policies.learned.head import Origin
 
 _COLUMNS = (Column("text", required=True), Column("label", "json", required=True))

@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 from sqlalchemy import RowMapping
 
+from tierline.db.database import Database
 from tierline.learning.examples import LONGEST_TO_COMPARE, Subject, examples_of, right_answer, said
 from tierline.learning.floor_records import FloorRecords
-from tierline.learning.keeper import FEWEST_STEPS, STEPS_LOOKED_AT
+from tierline.learning.trainer import FEWEST_STEPS, STEPS_LOOKED_AT
 from tierline.steps.tutor import Learner, Setup, conditions_of
-from tierline.store.database import Database
 from tierline_policies.floors import trials
-from tierline_policies.policy import Policy
-from tierline_policies.quality import Floor
+from tierline_policies.routing.policy import Policy
+from tierline_policies.routing.quality import Floor
 
 # Counts go this far back, so that a status is quick however long the history.
 RECENT_STEPS = 20_000

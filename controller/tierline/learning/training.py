@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from sqlalchemy import RowMapping
 
+from tierline.db.database import record
 from tierline.learning.examples import Subject, right_answer, said, vectors_of, would_do
 from tierline.learning.scoring import Scored, drafts, gated
 from tierline.learning.seeds import Seed
 from tierline.steps.tutor import Version
-from tierline.store.database import record
 from tierline_policies.learned import gate, head
 
 _FEWEST_NEW = 5

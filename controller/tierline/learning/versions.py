@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from tierline.errors import InvalidRequest, NotFound, suggest
+from tierline.base.errors import InvalidRequest, NotFound, suggest
+from tierline.db.database import Database
 from tierline.learning.examples import newest_id
 from tierline.steps.tutor import Learner
-from tierline.store.database import Database
 
 _MOST_LISTED = 30
 

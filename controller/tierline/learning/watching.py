@@ -3,9 +3,9 @@
 import numpy as np
 from sqlalchemy import RowMapping
 
+from tierline.db.database import record
 from tierline.learning.examples import IS_LABELLED, said
 from tierline.learning.floor_records import FloorRecords
-from tierline.store.database import record
 from tierline_policies.floors import drift
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tierline.errors import ConfigError
+from tierline.base.errors import ConfigError
 
 ACCOUNT_NAME = "tierline-servers"
 _ADMIN_PATH = "/usr/sbin:/sbin:/usr/bin:/bin"

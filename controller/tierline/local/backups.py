@@ -9,16 +9,16 @@ from urllib.parse import urlsplit
 
 from sqlalchemy.exc import DBAPIError
 
+from tierline.base.errors import ConfigError, Conflict, InvalidRequest, Unavailable
+from tierline.base.state_dir import is_running, open_private, project_lock
 from tierline.config import environment
-from tierline.errors import ConfigError, Conflict, InvalidRequest, Unavailable
+from tierline.db.database import Database
+from tierline.db.migrate import migrate
+from tierline.db.revisions import current_revision
 from tierline.local import datadir, programs
 from tierline.local.postgres import data_major, remembered_url
 from tierline.local.servers import PrivateServers, is_private_url
-from tierline.local.state import is_running, open_private, project_lock
-from tierline.store.carry_over import carry_over
-from tierline.store.database import Database
-from tierline.store.migrate import migrate
-from tierline.store.revisions import current_revision
+from tierline.retention.carry_over import carry_over
 
 Say = Callable[[str], None]
 _DRAFT = "restoring"

@@ -11,13 +11,13 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from tierline.errors import ConfigError
+from tierline.base.errors import ConfigError
+from tierline.base.state_dir import write_private
 from tierline.local import processes
 from tierline.local.account import Account
 from tierline.local.logs import Log
 from tierline.local.processes import MARK_VARIABLE, Identity
 from tierline.local.signals import uninterrupted
-from tierline.local.state import write_private
 
 _LEFTOVER_GRACE_S = 5
 

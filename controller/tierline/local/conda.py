@@ -7,11 +7,11 @@ import stat
 from collections.abc import Callable
 from pathlib import Path
 
-from tierline.errors import ConfigError, Unavailable
+from tierline.base.errors import ConfigError, Unavailable
+from tierline.base.state_dir import open_private, try_lock
 from tierline.local.account import is_open_to_others, is_root, make_open_dir
 from tierline.local.children import Children, Command
 from tierline.local.logs import Log
-from tierline.local.state import open_private, try_lock
 
 _ROOT_CACHE = Path("/var/cache/tierline")
 # A conda prefix has its own path compiled in, so it cannot be built aside and renamed.

@@ -10,9 +10,9 @@ import secrets
 from collections.abc import Callable
 from pathlib import Path
 
-from tierline.errors import ConfigError
+from tierline.base.errors import ConfigError
+from tierline.base.state_dir import write_private
 from tierline.local.account import Account, is_open_to_others, is_root, make_open_dir
-from tierline.local.state import write_private
 
 SYSTEM_DATA_DIR = Path("/var/lib/tierline")
 _ID_FILE = "data-id"

@@ -6,25 +6,25 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from tierline.api.client import Client
-from tierline.broker import Broker
+from tierline.base.errors import ConfigError, Forbidden, TierlineError, Unavailable
+from tierline.base.state_dir import is_running
+from tierline.base.worker_commands import worker_command
+from tierline.client import Client
 from tierline.config import environment
-from tierline.config.policy_check import check_policy
-from tierline.config.project import Project
-from tierline.errors import ConfigError, Forbidden, TierlineError, Unavailable
-from tierline.health import find_obstacles
+from tierline.db.broker import Broker
+from tierline.db.database import Database
+from tierline.db.revisions import current_revision, require_current_schema
+from tierline.ledger.invariants import check_invariants
 from tierline.local import servers
 from tierline.local.programs import POSTGRES, REDIS, Finding
-from tierline.local.state import is_running
-from tierline.local.workers import worker_command
-from tierline.store.configs import describe_outdated, outdated_parts
-from tierline.store.database import Database
-from tierline.store.deliveries import failing_webhooks
-from tierline.store.invariants import check_invariants
-from tierline.store.leases import stranded_versions
-from tierline.store.policies import current_version, load_policy
-from tierline.store.revisions import current_revision, require_current_schema
-from tierline.store.span_outbox import failing_exporters
+from tierline.project.configs import describe_outdated, outdated_parts
+from tierline.project.policies import current_version, load_policy
+from tierline.project.policy_check import check_policy
+from tierline.project.project import Project
+from tierline.tasks.deliveries import failing_webhooks
+from tierline.tasks.health import find_obstacles
+from tierline.tasks.leases import stranded_versions
+from tierline.traces.outbox import failing_exporters
 
 
 def diagnose(*, is_thorough: bool = False) -> Iterator[Finding]:

@@ -6,8 +6,8 @@ import socket
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from tierline.errors import ConfigError, Unavailable
-from tierline.local.state import write_private
+from tierline.base.errors import ConfigError, Unavailable
+from tierline.base.state_dir import write_private
 
 HOST = "127.0.0.1"
 # Below the ports that kernels give to outgoing connections, which could take a stopped server's.

@@ -7,8 +7,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from tierline.errors import ConfigError
-from tierline.local.workers import worker_command
+from tierline.base.errors import ConfigError
+from tierline.base.worker_commands import worker_command
 
 
 def fetch_models(config_path: Path) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from tierline.local.state import open_private
+from tierline.base.state_dir import open_private
 
 _ROTATE_BYTES = 20 * 1024 * 1024
 _TAIL_BYTES = 16 * 1024

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import psutil
 
-from tierline.errors import ConfigError
+from tierline.base.errors import ConfigError
+from tierline.base.state_dir import write_private
 from tierline.local import processes, programs
 from tierline.local.account import hand_over
 from tierline.local.children import Command
 from tierline.local.endpoints import HOST, Endpoint, endpoint_path, read_endpoint
 from tierline.local.server import Server
-from tierline.local.state import write_private
 
 _NAME = "tierline"  # Of the role and of the database.
 _SETTINGS = {

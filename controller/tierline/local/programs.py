@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tierline.errors import ConfigError
+from tierline.base.errors import ConfigError
 from tierline.local import conda
 from tierline.local.account import is_open_to_others, is_root
 from tierline.local.children import Children

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
-from tierline.errors import TierlineError, Unavailable
+from tierline.base.backoff import Backoff
+from tierline.base.errors import TierlineError, Unavailable
 from tierline.local import programs
 from tierline.local.account import Account
-from tierline.local.backoff import Backoff
 from tierline.local.children import Child, Children, Command
 from tierline.local.endpoints import endpoint_path, is_free, settle_endpoint
 from tierline.local.logs import Log

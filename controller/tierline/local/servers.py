@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from tierline.errors import ConfigError, Unavailable, one_line
+from tierline.base.errors import ConfigError, Unavailable, one_line
+from tierline.base.state_dir import exclusive, prepare_state_dir
 from tierline.local import datadir, programs
 from tierline.local.account import server_account
 from tierline.local.children import Children
@@ -16,7 +17,6 @@ from tierline.local.postgres import PostgresServer, data_major
 from tierline.local.redis import RedisServer
 from tierline.local.server import Server, Site
 from tierline.local.signals import uninterrupted
-from tierline.local.state import exclusive, prepare_state_dir
 
 
 class PrivateServers:

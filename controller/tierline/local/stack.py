@@ -9,20 +9,20 @@ from dataclasses import dataclass
 
 import httpx2
 
-from tierline.api.server import listen
-from tierline.broker import Broker
+from tierline.auth.sign_ins import sign_in_link
+from tierline.base.errors import ConfigError, Unavailable
+from tierline.base.state_dir import project_lock
+from tierline.base.worker_commands import WORKER_ENV, python_module, worker_command
 from tierline.config import environment
-from tierline.config.project import Project
-from tierline.errors import ConfigError, Unavailable
+from tierline.db.broker import Broker
+from tierline.db.database import Database
+from tierline.db.migrate import migrate
 from tierline.local.fetching import fetch_models
 from tierline.local.programs import POSTGRES, REDIS
 from tierline.local.servers import PrivateServers, outside_url
-from tierline.local.state import project_lock
 from tierline.local.supervisor import Supervisor
-from tierline.local.workers import WORKER_ENV, python_module, worker_command
-from tierline.store.database import Database
-from tierline.store.migrate import migrate
-from tierline.store.sign_ins import sign_in_link
+from tierline.project.project import Project
+from tierline.server.serving import listen
 
 _START_PATIENCE_S = 600
 _TEND_EVERY_S = 0.5
@@ -62,7 +62,7 @@ class Stack:
 
     def core_warnings(self) -> dict[str, str]:
         """Of the model workers that found too few free cores, by name."""
-        return self._supervisor.logged("WARNING tierline_workers.cores: ")
+        return self._supervisor.logged("WARNING tierline_workers.model_worker.cores: ")
 
     def tend(self) -> None:
         """Restart whatever has died."""

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from tierline.errors import ConfigError
-from tierline.local.backoff import Backoff
+from tierline.base.backoff import Backoff
+from tierline.base.errors import ConfigError
+from tierline.base.state_dir import exclusive, prepare_state_dir
 from tierline.local.children import Child, Children, Command
 from tierline.local.logs import Log
 from tierline.local.signals import uninterrupted
-from tierline.local.state import exclusive, prepare_state_dir
 
 
 @dataclass

@@ -10,9 +10,9 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 from prometheus_client.utils import floatToGoString
 from sqlalchemy import RowMapping
 
+from tierline.db.database import Database
 from tierline.metrics.counting import FIRST_TOKEN_BOUNDS_S
 from tierline.metrics.labels import Labels
-from tierline.store.database import Database
 
 _KINDS = ["model", "hardware", "tool", "human", "idle", "correction"]
 _BUDGETS = ["total", "first_token", "network", "hops", "hop"]

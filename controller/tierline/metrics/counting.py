@@ -1,8 +1,8 @@
 """Moves what has happened into the counters. Any number of processes may do it at once."""
 
-from tierline.broker import Broker
+from tierline.db.broker import Broker
+from tierline.db.database import Database, record
 from tierline.metrics.labels import Labels
-from tierline.store.database import Database, record
 
 FIRST_TOKEN_BOUNDS_S = [0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 20, 60, 120]
 _OBSERVATIONS_AT_ONCE = 5000

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from sqlalchemy import RowMapping
 
-from tierline.broker import Broker
 from tierline.config.model import Config
+from tierline.db.broker import Broker
+from tierline.db.database import Database
+from tierline.ledger.budgets import list_caps
 from tierline.metrics.labels import OTHER, Labels
 from tierline.reports.queues import FAILING, IN_FLIGHT
-from tierline.store.budgets import list_caps
-from tierline.store.database import Database
-from tierline.store.leases import count_live_runners
+from tierline.tasks.leases import count_live_runners
 
 _QUEUED = "SELECT workflow, count(*) FROM tierline.tasks WHERE state = 'queued' GROUP BY 1"
 _RUNNING = "SELECT workflow, count(*) FROM tierline.tasks WHERE state = 'running' GROUP BY 1"

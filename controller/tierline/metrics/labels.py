@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tierline.config.project import Project
+from tierline.project.project import Project
 
 OTHER = "other"
 NONE = "none"

@@ -6,14 +6,14 @@ from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tierline.broker import BROKER_ERRORS, Broker
-from tierline.config.project import Project
-from tierline.errors import Unavailable
+from tierline.base.errors import Unavailable
+from tierline.db.broker import BROKER_ERRORS, Broker
+from tierline.db.database import Database
 from tierline.metrics.counters import read_counters
 from tierline.metrics.counting import count_observations, keep_starts
 from tierline.metrics.gauges import read_gauges, read_pools, read_quality_alerts
 from tierline.metrics.labels import Labels
-from tierline.store.database import Database
+from tierline.project.project import Project
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Runners do the bulk of the folding. This much keeps the figures moving while none is alive.

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
-from tierline.batches.text import read_content
-from tierline.errors import InvalidRequest
-from tierline.validation import Name, describe
+from tierline.base.errors import InvalidRequest
+from tierline.base.validation import Name, describe
+from tierline.tables.text import read_content
 
 _Speed = Annotated[float, Field(ge=0.001, le=1e12, strict=True)]
 

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
+from tierline.base.errors import InvalidRequest
 from tierline.config.model import Config
-from tierline.errors import InvalidRequest
+from tierline.db.snapshot import Reader
 from tierline.planning.bench_file import Benched
 from tierline.planning.inputs import DEFAULT_DAYS, Given
 from tierline.planning.options import KINDS, Offers, find_options
 from tierline.planning.origins import Origins
 from tierline.planning.steps import DAYS_PER_MONTH, build_step
 from tierline.planning.traffic import MOST_STEPS, Traffic, read_traffic
-from tierline.store.snapshot import Reader
 from tierline_policies.capacity.model import Shared, Step
 from tierline_policies.capacity.plan import plan
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from tierline.errors import InvalidRequest
+from tierline.base.errors import InvalidRequest
 
 SOURCES = ("stored", "flags")
 DEFAULT_DAYS = 30
@@ -105,7 +105,7 @@ def _number(wanted: Input, text: str) -> float:
     plain = plain.replace(",", "") if _GROUPED.fullmatch(plain) else plain
     try:
         if wanted.form == "duration":
-            from tierline.durations import to_seconds
+            from tierline.base.durations import to_seconds
 
             number = to_seconds(plain)
         elif wanted.form == "share" and plain.endswith("%"):

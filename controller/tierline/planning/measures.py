@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from tierline.planning.origins import Candidate
 from tierline.planning.sample import Call
 from tierline.planning.traffic import StoredStep
-from tierline_policies.answers import comparable
+from tierline_policies.routing.answers import comparable
 
 FEWEST_ANSWERS = 20
 _UNKNOWN: Candidate = (None, "measured", "")

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from itertools import pairwise
 from typing import Any
 
-from tierline.store.snapshot import Reader
+from tierline.db.snapshot import Reader
 
 Call = Mapping[str, Any]
 Range = tuple[datetime, datetime]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tierline.errors import InvalidRequest
+from tierline.base.errors import InvalidRequest
 from tierline.planning import measures
 from tierline.planning.options import Offers, Option, Tokens
 from tierline.planning.origins import Candidate, Origins

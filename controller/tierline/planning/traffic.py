@@ -7,9 +7,9 @@ from datetime import UTC, date, datetime, time, timedelta
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from tierline.errors import InvalidRequest, suggest
+from tierline.base.errors import InvalidRequest, suggest
+from tierline.db.snapshot import Reader
 from tierline.planning.sample import Call, Day, Sample, peak_concurrency, read_sample
-from tierline.store.snapshot import Reader
 
 MOST_STEPS = 25
 _DAY = timedelta(days=1)

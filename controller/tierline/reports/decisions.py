@@ -4,8 +4,8 @@ from uuid import UUID
 
 from sqlalchemy import RowMapping
 
-from tierline.errors import NotFound
-from tierline.store.database import Database
+from tierline.base.errors import NotFound
+from tierline.db.database import Database
 
 
 def decided_steps(database: Database, task: str) -> tuple[str, list[RowMapping]]:

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tierline.db.snapshot import Reader
 from tierline.reports.recent_tasks import conditions_of, recent_tasks
 from tierline.reports.selection import PERIODS, Selection
-from tierline.store.snapshot import Reader
 
 Row = dict[str, Any]
 

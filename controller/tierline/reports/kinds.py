@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tierline.base.json_output import LATENCY_PARTS
 from tierline.reports.selection import GROUP, PERIODS
-from tierline.wire import LATENCY_PARTS
 
 
 @dataclass(frozen=True)

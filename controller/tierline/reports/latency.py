@@ -4,7 +4,9 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
 
-from tierline.errors import InvalidRequest, suggest
+from tierline.base.errors import InvalidRequest, suggest
+from tierline.base.json_output import LATENCY_PARTS
+from tierline.db.snapshot import Reader
 from tierline.reports.distributions import (
     CALL_DIMENSIONS,
     call_rows,
@@ -15,8 +17,6 @@ from tierline.reports.figures import duration
 from tierline.reports.kinds import MEAN_TIMES
 from tierline.reports.selection import GROUP, PERIODS, Selection
 from tierline.reports.summary import summarise
-from tierline.store.snapshot import Reader
-from tierline.wire import LATENCY_PARTS
 
 Row = dict[str, Any]
 

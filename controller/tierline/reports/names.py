@@ -2,8 +2,8 @@
 
 from datetime import date
 
+from tierline.db.snapshot import Reader
 from tierline.reports.selection import GROUP, Selection
-from tierline.store.snapshot import Reader
 
 _MOST_NAMES = 200
 

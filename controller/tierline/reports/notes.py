@@ -6,12 +6,12 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
-from tierline.reports.doubts import commonest_doubts
+from tierline.db.snapshot import Reader
+from tierline.ledger.doubts import commonest_doubts
 from tierline.reports.figures import usd
 from tierline.reports.kinds import SAVINGS
 from tierline.reports.selection import Selection
 from tierline.reports.summary import baseline_of, summarise
-from tierline.store.snapshot import Reader
 
 _MOST_REASONS = 4
 

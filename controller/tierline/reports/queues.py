@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tierline.broker import BROKER_ERRORS, Broker
 from tierline.config.model import Config
-from tierline.store.snapshot import Reader
+from tierline.db.broker import BROKER_ERRORS, Broker
+from tierline.db.snapshot import Reader
 
 Row = dict[str, Any]
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from uuid import UUID
 
+from tierline.db.snapshot import Reader
 from tierline.reports.selection import GROUP, PERIODS, Selection
-from tierline.store.snapshot import Reader
 
 MOST_TASKS = 1500
 FEWEST_FOR_A_ROW = 100

@@ -4,6 +4,7 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
+from tierline.db.snapshot import Reader
 from tierline.reports.intervals import share_interval, unit_cost_factors
 from tierline.reports.kinds import (
     BUDGETS,
@@ -27,7 +28,6 @@ from tierline.reports.notes import (
 )
 from tierline.reports.selection import GROUP, Selection
 from tierline.reports.summary import Summary, baseline_of, configured_baseline, summarise
-from tierline.store.snapshot import Reader
 
 _COST_WITH_SPREAD = replace(COST, hidden=tuple({*COST.hidden} - {*FOR_INTERVALS}))
 # Evals, and differences from bills, which have no step, are no part of the cost report.

@@ -5,14 +5,14 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from tierline.errors import InvalidRequest
+from tierline.base.errors import InvalidRequest
+from tierline.db.snapshot import Reader
 from tierline.reports.intervals import FEWEST_TASKS, share_interval
 from tierline.reports.kinds import UTILISATION
 from tierline.reports.notes import warnings_on
 from tierline.reports.report import unit_costs
 from tierline.reports.selection import PERIODS, Selection
 from tierline.reports.summary import Summary, summarise
-from tierline.store.snapshot import Reader
 
 Row = dict[str, Any]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Self
 
-from tierline.errors import InvalidRequest
+from tierline.base.errors import InvalidRequest
 
 GROUP = ("tenant", "feature", "workflow", "policy_version")
 # A week is named by its Monday.

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tierline.errors import InvalidRequest, suggest
+from tierline.base.errors import InvalidRequest, suggest
+from tierline.db.snapshot import Reader
 from tierline.reports.kinds import KINDS, SAVINGS, Kind
 from tierline.reports.selection import PERIODS, Selection
-from tierline.store.snapshot import Reader
 
 Summary = dict[str, Any]
 """`total`, and `rows` with their dimensions first."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from uuid import UUID
 
-from tierline import errors
+from tierline.base import errors
 
 FAILED_STEP_HEADER = "x-tierline-failed-step"
 

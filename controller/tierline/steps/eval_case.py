@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from tierline.steps.journal import Place, Task, WorkflowFault
-from tierline_policies.answers import comparable, unwrapped
+from tierline_policies.routing.answers import comparable, unwrapped
 
 # SQL reads both of these when the task ends.
 VERDICT_STEP = "verdict"

@@ -8,7 +8,6 @@ from typing import Any
 from uuid import uuid4, uuid5
 
 from tierline.config.model import Config
-from tierline.steps.engine import Engine
 from tierline.steps.journal import (
     Attempt,
     Interrupt,
@@ -26,7 +25,8 @@ from tierline.steps.journal import (
 from tierline.steps.monitor import Monitor
 from tierline.steps.sources import Sources
 from tierline.steps.tutor import Tutor
-from tierline_policies.policy import Policy
+from tierline.wire.model import Engine
+from tierline_policies.routing.policy import Policy
 
 _CHANGED_FIX = (
     "Either the code changed under a running task (restore it and run `tierline retry`, "

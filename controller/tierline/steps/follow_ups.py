@@ -4,8 +4,8 @@ import json
 
 from pydantic import BaseModel, ValidationError
 
-from tierline.steps.engine import ModelAnswer, ModelRequest
-from tierline_policies.policy import Judge
+from tierline.wire.model import ModelAnswer, ModelRequest
+from tierline_policies.routing.policy import Judge
 
 
 class _Ruling(BaseModel):

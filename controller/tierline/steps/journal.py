@@ -7,10 +7,10 @@ from decimal import Decimal
 from typing import Any, Literal, Protocol
 from uuid import UUID
 
-from tierline import errors
-from tierline.steps.engine import ModelRequest, Timing, Usage
-from tierline_policies.decision import Decision
-from tierline_policies.facts import Facts, Path
+from tierline.base import errors
+from tierline.wire.model import ModelRequest, Timing, Usage
+from tierline_policies.routing.decision import Decision
+from tierline_policies.routing.facts import Facts, Path
 
 StepKind = Literal["model", "tool", "map", "wait", "human", "sleep", "value"]
 Role = Literal["answer", "repair", "judge"]

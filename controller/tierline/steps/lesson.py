@@ -5,15 +5,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 from uuid import UUID
 
-from tierline.steps.engine import ModelAnswer, ModelRequest
 from tierline.steps.execution import Execution
 from tierline.steps.model_call import ModelCall
 from tierline.steps.tier_call import tier_fingerprint
 from tierline.steps.tutor import Example, Learner, Setup, conditions_of, input_text, written
-from tierline_policies.answers import with_defaults
-from tierline_policies.decision import Decision
-from tierline_policies.facts import Facts
-from tierline_policies.policy import Rule
+from tierline.wire.model import ModelAnswer, ModelRequest
+from tierline_policies.routing.answers import with_defaults
+from tierline_policies.routing.decision import Decision
+from tierline_policies.routing.facts import Facts
+from tierline_policies.routing.policy import Rule
 
 if TYPE_CHECKING:
     from tierline_policies.learned.gate import GateModel

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from tierline.steps.engine import ModelAnswer, ModelRequest, ToolCall
-from tierline.steps.payloads import fingerprint
-from tierline_policies.answers import Choice, choices_in
+from tierline.base.payloads import fingerprint
+from tierline.wire.model import ModelAnswer, ModelRequest, ToolCall
+from tierline_policies.routing.answers import Choice, choices_in
 
 # How a problem begins when an answer or a tool call has the wrong shape.
 _SCHEMA_PROBLEM = re.compile(

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from tierline.config.tier import Tier
-from tierline.steps.engine import ModelRequest
 from tierline.steps.execution import Execution
 from tierline.steps.journal import Allowance, Place
 from tierline.steps.model_call import ModelCall
 from tierline.steps.pricing import InputSize
-from tierline_policies.facts import Facts, Path, TierFacts
-from tierline_policies.prediction import Leg, predict
+from tierline.wire.model import ModelRequest
+from tierline_policies.routing.facts import Facts, Path, TierFacts
+from tierline_policies.routing.prediction import Leg, predict
 
 
 def gather_facts(

@@ -1,7 +1,6 @@
 """A model step: from the journal, or else by facts, a decision and its route."""
 
-from tierline.errors import TierUnavailable
-from tierline.steps.engine import ModelAnswer
+from tierline.base.errors import TierUnavailable
 from tierline.steps.execution import Execution
 from tierline.steps.journal import Place, Recorded, Step, StepEnd
 from tierline.steps.lesson import begin_lesson
@@ -9,7 +8,8 @@ from tierline.steps.model_call import ModelCall
 from tierline.steps.model_facts import gather_facts
 from tierline.steps.pricing import InputSize
 from tierline.steps.route import Route
-from tierline_policies.decision import decide
+from tierline.wire.model import ModelAnswer
+from tierline_policies.routing.decision import decide
 
 
 def run_model_step(execution: Execution, place: Place, call: ModelCall) -> ModelAnswer:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tierline_policies.prediction import Leg, Speed
+from tierline_policies.routing.prediction import Leg, Speed
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from typing import Any
 
 from tierline.config.prices import TOKEN_PARTS, Price
 from tierline.config.tier import Tier
-from tierline.steps.engine import ModelAnswer, ModelRequest, Usage
 from tierline.steps.journal import Charge
 from tierline.steps.rates import (
     LONG_CACHE_WRITES,
@@ -20,7 +19,8 @@ from tierline.steps.rates import (
     stored_rates,
     worst_usd,
 )
-from tierline.steps.usage import with_search
+from tierline.wire.model import ModelAnswer, ModelRequest, Usage
+from tierline.wire.usage import with_search
 
 _BYTES_PER_TOKEN = 4
 _LIKELY_IMAGE_TOKENS = 1000

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
+from tierline.base.validation import rounded
 from tierline.config.prices import TOKEN_PARTS, Price
-from tierline.steps.engine import Usage
 from tierline.steps.journal import Charge
-from tierline.validation import rounded
+from tierline.wire.model import Usage
 
 # What providers call the class of service that their listed rates are for.
 STANDARD_SERVICE = (None, "auto", "default", "standard", "standard_only", "on_demand")

@@ -5,9 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from uuid import UUID
 
-from tierline.errors import AnswerRejected, BudgetExceeded, StepError, TierUnavailable, one_line
+from tierline.base.errors import (
+    AnswerRejected,
+    BudgetExceeded,
+    StepError,
+    TierUnavailable,
+    one_line,
+)
 from tierline.steps import follow_ups
-from tierline.steps.engine import EngineError, ModelAnswer, ModelRequest
 from tierline.steps.execution import Execution
 from tierline.steps.journal import (
     Interrupt,
@@ -22,8 +27,9 @@ from tierline.steps.lesson import Lesson
 from tierline.steps.model_call import ModelCall, Verdict
 from tierline.steps.pricing import InputSize
 from tierline.steps.tier_call import Answered, TierCall, content_of
-from tierline_policies.decision import Decision
-from tierline_policies.quality import NEVER
+from tierline.wire.model import EngineError, ModelAnswer, ModelRequest
+from tierline_policies.routing.decision import Decision
+from tierline_policies.routing.quality import NEVER
 
 _CUT_SHORT = {
     "length": Verdict("it was cut off at max_output_tokens"),

@@ -16,8 +16,8 @@ from typing import NoReturn
 
 import psutil
 
-from tierline.errors import ToolError
-from tierline.local.workers import PURPOSE
+from tierline.base.errors import ToolError
+from tierline.base.worker_commands import PURPOSE
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 from uuid import uuid4
 
+from tierline.base.payloads import fingerprint
 from tierline.config.tier import Tier
 from tierline.steps import pricing
-from tierline.steps.engine import EngineError, ModelAnswer, ModelRequest, Timing
 from tierline.steps.execution import Execution
 from tierline.steps.journal import (
     Admission,
@@ -20,7 +20,7 @@ from tierline.steps.journal import (
     StepEnd,
 )
 from tierline.steps.model_call import Verdict
-from tierline.steps.payloads import fingerprint
+from tierline.wire.model import EngineError, ModelAnswer, ModelRequest, Timing
 
 _FIRST_BACKOFF_S = 0.5
 _LONGEST_BACKOFF_S = 60

@@ -18,12 +18,12 @@ from pydantic import (
 )
 from pydantic_core import to_json
 
-from tierline.durations import Duration, Seconds
-from tierline.errors import ConfigError, one_line
-from tierline.steps.engine import ToolSpec
-from tierline.steps.payloads import refuse_hidden_fields, to_json_value
+from tierline.base.durations import Duration, Seconds
+from tierline.base.errors import ConfigError, one_line
+from tierline.base.payloads import refuse_hidden_fields, to_json_value
+from tierline.base.validation import Name, Strict, Usd, describe
 from tierline.steps.stray_calls import refuse_in_eval
-from tierline.validation import Name, Strict, Usd, describe
+from tierline.wire.model import ToolSpec
 
 P = ParamSpec("P")
 R = TypeVar("R")

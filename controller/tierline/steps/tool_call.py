@@ -14,8 +14,8 @@ from uuid import uuid4
 
 from pydantic import TypeAdapter
 
+from tierline.base.validation import Usd
 from tierline.steps.tool import Arguments
-from tierline.validation import Usd
 
 _USD: TypeAdapter[Decimal] = TypeAdapter(Usd)
 _starting_loop = threading.Lock()

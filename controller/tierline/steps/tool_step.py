@@ -9,8 +9,8 @@ from traceback import format_tb
 from typing import Any
 from uuid import uuid4
 
-from tierline.errors import BudgetExceeded, StepError, ToolError, one_line
-from tierline.steps.engine import Timing
+from tierline.base.errors import BudgetExceeded, StepError, ToolError, one_line
+from tierline.base.payloads import fingerprint, refuse_iterators, to_json_value
 from tierline.steps.eval_case import Case, case_of
 from tierline.steps.execution import Execution
 from tierline.steps.journal import (
@@ -24,9 +24,9 @@ from tierline.steps.journal import (
     StepEnd,
     WorkflowFault,
 )
-from tierline.steps.payloads import fingerprint, refuse_iterators, to_json_value
 from tierline.steps.tool import Arguments, Tool
 from tierline.steps.tool_call import ToolContext, ToolTimedOut, invoke
+from tierline.wire.model import Timing
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from uuid import UUID
 
 from pydantic import BaseModel, ConfigDict
 
+from tierline.base.payloads import fingerprint
 from tierline.config.model import Config
-from tierline.steps.engine import Message, ModelAnswer
-from tierline.steps.payloads import fingerprint
-from tierline_policies.answers import Choice, comparable
-from tierline_policies.policy import Rule
-from tierline_policies.quality import Floor
+from tierline.wire.model import Message, ModelAnswer
+from tierline_policies.routing.answers import Choice, comparable
+from tierline_policies.routing.policy import Rule
+from tierline_policies.routing.quality import Floor
 
 if TYPE_CHECKING:
     from tierline_policies.learned.gate import GateModel

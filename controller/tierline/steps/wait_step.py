@@ -8,7 +8,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from tierline.errors import one_line
+from tierline.base.errors import one_line
+from tierline.base.payloads import fingerprint, to_json_value, with_defaults_fixed
+from tierline.base.validation import describe
 from tierline.steps.eval_case import Case, case_of
 from tierline.steps.execution import Execution
 from tierline.steps.journal import (
@@ -21,8 +23,6 @@ from tierline.steps.journal import (
     StepKind,
     WorkflowFault,
 )
-from tierline.steps.payloads import fingerprint, to_json_value, with_defaults_fixed
-from tierline.validation import describe
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan
 
-from tierline.errors import one_line
-from tierline.secrecy import hide_within
+from tierline.base.errors import one_line
+from tierline.base.secrets import hide_within
 from tierline.steps.journal import Attempt, Settlement, Step, StepEnd
 from tierline.traces import messages
 from tierline.traces.attributes import AttributeSorter

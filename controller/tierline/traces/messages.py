@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from tierline.steps.engine import Message
+from tierline.wire.model import Message
 
 
 def input_messages(messages: list[Message]) -> str:

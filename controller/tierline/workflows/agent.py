@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tierline.errors import AgentStopped, ToolError, one_line
-from tierline.steps.engine import Message, ModelAnswer, ModelRequest, ToolCall
+from tierline.base.errors import AgentStopped, ToolError, one_line
+from tierline.base.payloads import fingerprint, has_non_finite, with_defaults_fixed
+from tierline.base.validation import describe
 from tierline.steps.model_call import ModelCall, Verdict
-from tierline.steps.payloads import fingerprint, has_non_finite, with_defaults_fixed
 from tierline.steps.tool import Tool
 from tierline.steps.tool_step import ToolStep
-from tierline.validation import describe
+from tierline.wire.model import Message, ModelAnswer, ModelRequest, ToolCall
 from tierline.workflows.asking import ask_model
 from tierline.workflows.fan_out import Job, run_side_by_side
 from tierline.workflows.output import OutputType, unusable_json

@@ -1,11 +1,11 @@
 """The one way in which a workflow's code reaches a model step."""
 
-from tierline.steps.engine import ModelAnswer
 from tierline.steps.eval_case import case_of
 from tierline.steps.execution import Execution
 from tierline.steps.journal import Place
 from tierline.steps.model_call import ModelCall
 from tierline.steps.model_step import run_model_step
+from tierline.wire.model import ModelAnswer
 
 
 def ask_model(execution: Execution, place: Place, call: ModelCall) -> ModelAnswer:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tierline.errors import ConfigError, InvalidRequest, suggest
+from tierline.base.errors import ConfigError, InvalidRequest, suggest
 from tierline.workflows.definition import Workflow
 
 

@@ -4,10 +4,10 @@ import json
 import re
 from typing import Any
 
-from tierline.limits import load_json
-from tierline.steps.engine import ModelAnswer, ModelRequest, ToolSpec
+from tierline.base.limits import load_json
+from tierline.base.validation import schema_problem
 from tierline.steps.model_call import Verdict
-from tierline.validation import schema_problem
+from tierline.wire.model import ModelAnswer, ModelRequest, ToolSpec
 from tierline.workflows.prompt import to_messages
 
 # These only shape the answer. What else a request holds could change its price or its meaning.

@@ -16,12 +16,12 @@ from pydantic import (
     ValidationError,
 )
 
-from tierline.durations import Duration, Seconds
-from tierline.errors import ConfigError, InvalidRequest, one_line
-from tierline.steps.payloads import with_defaults_fixed
-from tierline.validation import Name, Strict, Usd, describe
+from tierline.base.durations import Duration, Seconds
+from tierline.base.errors import ConfigError, InvalidRequest, one_line
+from tierline.base.payloads import with_defaults_fixed
+from tierline.base.validation import Name, Strict, Usd, describe
 from tierline.workflows.scope import current_scope
-from tierline_policies.quality import from_percent
+from tierline_policies.routing.quality import from_percent
 
 Function = Callable[[Any, Any], Any]
 

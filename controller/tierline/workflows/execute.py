@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
 
+from tierline.base.payloads import to_json_value
 from tierline.steps.eval_case import VERDICT_STEP, case_of
 from tierline.steps.execution import Execution
 from tierline.steps.journal import WorkflowFault
-from tierline.steps.payloads import to_json_value
 from tierline.steps.stray_calls import calling_as
 from tierline.steps.wait_step import run_value_step
 from tierline.workflows.definition import Workflow

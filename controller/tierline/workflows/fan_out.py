@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
-from tierline.errors import BranchesFailed, one_line
+from tierline.base.errors import BranchesFailed, one_line
 from tierline.steps.journal import Interrupt, Parked, Step, StepEnd
 from tierline.workflows.scope import Scope
 

@@ -7,10 +7,10 @@ from typing import Any
 import httpx2
 import openai
 
-from tierline.errors import BudgetExceeded, StepError, one_line
+from tierline.base.errors import BudgetExceeded, StepError, one_line
+from tierline.base.payloads import fingerprint
 from tierline.steps.blame import FAILED_STEP_HEADER
 from tierline.steps.model_call import ModelCall
-from tierline.steps.payloads import fingerprint
 from tierline.workflows import chat_protocol
 from tierline.workflows.as_step import off_the_loop
 from tierline.workflows.asking import ask_model

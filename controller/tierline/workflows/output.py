@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError, create_model
 
-from tierline.errors import ConfigError, one_line
-from tierline.limits import load_json
+from tierline.base.errors import ConfigError, one_line
+from tierline.base.limits import load_json
+from tierline.base.payloads import has_non_finite, with_defaults_fixed
+from tierline.base.validation import describe
 from tierline.steps.model_call import Verdict
-from tierline.steps.payloads import has_non_finite, with_defaults_fixed
-from tierline.validation import describe
 
 _FENCE = "```"
 

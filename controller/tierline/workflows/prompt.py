@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tierline.steps.engine import Message
-from tierline.steps.payloads import to_json_value
+from tierline.base.payloads import to_json_value
+from tierline.wire.model import Message
 
 Prompt = str | Sequence[str | Mapping[str, Any]]
 

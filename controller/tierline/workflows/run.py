@@ -10,13 +10,13 @@ from uuid import UUID, uuid4
 
 from pydantic import TypeAdapter, ValidationError
 
-from tierline.durations import Duration, to_seconds
-from tierline.steps.engine import ModelAnswer, ModelRequest
+from tierline.base.durations import Duration, to_seconds
+from tierline.base.validation import Minutes, Usd
 from tierline.steps.model_call import ModelCall, Verdict
 from tierline.steps.tool import Tool, as_tool
 from tierline.steps.tool_step import ToolStep
 from tierline.steps.wait_step import Question, run_sleep_step, run_value_step, run_wait_step
-from tierline.validation import Minutes, Usd
+from tierline.wire.model import ModelAnswer, ModelRequest
 from tierline.workflows.agent import Agent
 from tierline.workflows.asking import ask_model
 from tierline.workflows.fan_out import run_map

@@ -11,9 +11,9 @@ from contextvars import ContextVar
 from typing import NoReturn, TypeVar
 from uuid import UUID
 
+from tierline.base.payloads import fingerprint
 from tierline.steps.execution import Execution
 from tierline.steps.journal import Interrupt, Parked, Place, WorkflowFault
-from tierline.steps.payloads import fingerprint
 from tierline.steps.tool_call import is_inside_tool
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tierline_policies.floors.evidence import Evidence, Floats, known_results
-from tierline_policies.quality import Floor
+from tierline_policies.routing.quality import Floor
 
 WINDOW = 2000
 """Of labelled or audited steps."""

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tierline_policies.quality import Floor
+from tierline_policies.routing.quality import Floor
 
 Floats = NDArray[np.floating[Any]]
 Flags = NDArray[np.bool_]

@@ -21,7 +21,7 @@ from tierline_policies.floors.evidence import (
     known_results,
     sound_results,
 )
-from tierline_policies.quality import Floor
+from tierline_policies.routing.quality import Floor
 
 MOST_AT_ONCE = 4
 MOST_STEPS = 20_000

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tierline_policies.policy import Policy
 from tierline_policies.replay import notes
 from tierline_policies.replay.curve import Floats, audit_of
 from tierline_policies.replay.effects import Effects, Replayed
@@ -18,6 +17,7 @@ from tierline_policies.replay.plans import Plan, Planner
 from tierline_policies.replay.resampling import Figure, Resampling, figure, ratio
 from tierline_policies.replay.times import latencies_ms
 from tierline_policies.replay.walk import as_it_was, follow
+from tierline_policies.routing.policy import Policy
 
 Comparison = dict[str, Figure]
 """`today`, `candidate` and `difference`."""

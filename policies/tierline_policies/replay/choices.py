@@ -7,14 +7,14 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from tierline_policies.facts import TierFacts
-from tierline_policies.policy import Policy, Rule
-from tierline_policies.quality import NEVER, Floor
 from tierline_policies.replay.curve import FEWEST_RESULTS, Curve, Floats, Quality
 from tierline_policies.replay.floors import cheapest_threshold
 from tierline_policies.replay.guesses import Guesses
 from tierline_policies.replay.history import PastStep, agree
 from tierline_policies.replay.plans import Planner
+from tierline_policies.routing.facts import TierFacts
+from tierline_policies.routing.policy import Policy, Rule
+from tierline_policies.routing.quality import NEVER, Floor
 
 # Standard errors: one-sided 95%. The cheapest of many that only just pass would fail on new tasks.
 _MARGIN = 1.645

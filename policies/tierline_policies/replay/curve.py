@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierline_policies.quality import NEVER, Audit, Measure
 from tierline_policies.replay.guesses import Guesses
 from tierline_policies.replay.history import Call, PastStep, Spent, agree
 from tierline_policies.replay.plans import Plan
 from tierline_policies.replay.walk import Walk, follow, score_of
+from tierline_policies.routing.quality import NEVER, Audit, Measure
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tierline_policies.quality import NEVER, Floor
 from tierline_policies.replay.curve import Curve, Quality
 from tierline_policies.replay.guesses import Guesses
 from tierline_policies.replay.history import History, PastStep, StepKey
 from tierline_policies.replay.plans import Planner
+from tierline_policies.routing.quality import NEVER, Floor
 
 Cell = tuple[int, StepKey]
 """A rule's number, and one of the steps that it takes."""

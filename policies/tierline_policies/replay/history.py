@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from tierline_policies.answers import comparable
-from tierline_policies.decision import Decision
-from tierline_policies.facts import Facts
-from tierline_policies.policy import Rule
+from tierline_policies.routing.answers import comparable
+from tierline_policies.routing.decision import Decision
+from tierline_policies.routing.facts import Facts
+from tierline_policies.routing.policy import Rule
 
 
 class StepKey(NamedTuple):

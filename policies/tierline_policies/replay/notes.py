@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tierline_policies.quality import NEVER, Measure
 from tierline_policies.replay.consequences import FEWEST_OF_EACH
 from tierline_policies.replay.curve import FEWEST_AUDITS, FEWEST_RESULTS
 from tierline_policies.replay.effects import Effects
 from tierline_policies.replay.floors import Cell, Setting
 from tierline_policies.replay.walk import Lack
+from tierline_policies.routing.quality import NEVER, Measure
 
 _LABELS = (
     f"send labels with source census or sample, until they show {FEWEST_OF_EACH} right and "

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from tierline_policies.decision import Decision, decide
-from tierline_policies.policy import Policy, Rule
 from tierline_policies.replay.history import PastStep
+from tierline_policies.routing.decision import Decision, decide
+from tierline_policies.routing.policy import Policy, Rule
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from tierline_policies.analysis import analyse
-from tierline_policies.policy import Policy, Rule
+from tierline_policies.lint.analysis import analyse
+from tierline_policies.lint.surroundings import Surroundings
 from tierline_policies.replay.floors import Cell
-from tierline_policies.surroundings import Surroundings
+from tierline_policies.routing.policy import Policy, Rule
 
 
 def rewritten(policy: Policy, changes: Mapping[Cell, Rule], around: Surroundings) -> Policy:

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tierline_policies.analysis import analyse
-from tierline_policies.policy import Policy
-from tierline_policies.quality import NEVER, Floor
+from tierline_policies.lint.analysis import analyse
+from tierline_policies.lint.surroundings import Surroundings
 from tierline_policies.replay.choices import Choice, Menu
 from tierline_policies.replay.consequences import harm_of_wrong_answers, rework_usd_by_workflow
 from tierline_policies.replay.curve import Floats
@@ -19,7 +18,8 @@ from tierline_policies.replay.notes import as_written
 from tierline_policies.replay.plans import Planner
 from tierline_policies.replay.resampling import Resampling
 from tierline_policies.replay.rewriting import rewritten
-from tierline_policies.surroundings import Surroundings
+from tierline_policies.routing.policy import Policy
+from tierline_policies.routing.quality import NEVER, Floor
 
 # As shares of what the step's calls cost today.
 _WORTH_A_CHANGE = 0.02

@@ -5,8 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tierline_policies.policy import Policy
-from tierline_policies.quality import NEVER
+from tierline_policies.lint.surroundings import Surroundings
 from tierline_policies.replay.candidate import replay
 from tierline_policies.replay.choices import Choice
 from tierline_policies.replay.curve import FEWEST_RESULTS, Quality
@@ -17,7 +16,8 @@ from tierline_policies.replay.notes import MEASURE_NAMES, as_written
 from tierline_policies.replay.plans import Planner
 from tierline_policies.replay.rewriting import rewritten
 from tierline_policies.replay.search import Goal, Options, Search
-from tierline_policies.surroundings import Surroundings
+from tierline_policies.routing.policy import Policy
+from tierline_policies.routing.quality import NEVER
 
 Verdict = Literal[
     "changed", "already_best", "no_evidence", "floor_unmet", "too_slow", "unconfirmed"

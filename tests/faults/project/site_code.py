@@ -10,7 +10,7 @@ from pathlib import Path
 
 from notes import note
 
-from tierline.errors import Unavailable
+from tierline.base.errors import Unavailable
 from tierline_workers.__main__ import main
 
 _WRITES = {"open_attempt": "hold", "settle_attempt": "settle", "finish_task": "end"}
@@ -45,8 +45,8 @@ def wrap(owner, name):
 def set_traps():
     import flows
 
-    from tierline.broker import GENERATE, Broker
-    from tierline.store.database import Database
+    from tierline.db.broker import GENERATE, Broker
+    from tierline.db.database import Database
     from tierline_workers.engines.chat_stream import Completion
 
     flows.in_tool = lambda: springs_at("in a tool's call")
@@ -83,7 +83,7 @@ def set_traps():
 
 
 def note_generations():
-    from tierline_workers.mailbox import Mailbox
+    from tierline_workers.celery.mailbox import Mailbox
 
     @wrap(Mailbox, "take_ticket")
     def take(real, mailbox, taker):

@@ -10,10 +10,10 @@ from decimal import Decimal
 from typing import Any
 from uuid import uuid4
 
-from tierline.limits import MAX_BODY_BYTES, shape_problem
-from tierline.steps.engine import ModelAnswer, Timing, ToolCall, Usage
-from tierline.steps.usage import read_body
-from tierline_workers.models.confidence import ConfidenceMeter
+from tierline.base.limits import MAX_BODY_BYTES, shape_problem
+from tierline.wire.confidence import ConfidenceMeter
+from tierline.wire.model import ModelAnswer, Timing, ToolCall, Usage
+from tierline.wire.usage import read_body
 
 OnText = Callable[[str], None]
 

@@ -1,7 +1,7 @@
 """Takes a tier's key out of an answer, should its server send the key back."""
 
-from tierline.secrecy import HIDDEN, is_unmistakable
-from tierline.steps.engine import ModelAnswer
+from tierline.base.secrets import HIDDEN, is_unmistakable
+from tierline.wire.model import ModelAnswer
 from tierline_workers.engines.chat_stream import OnText
 
 

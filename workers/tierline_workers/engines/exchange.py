@@ -9,9 +9,9 @@ from typing import Any
 import httpx2
 import openai
 
+from tierline.base.limits import MAX_BODY_BYTES, load_json
 from tierline.config.environment import may_use_proxy
 from tierline.config.tier import Tier
-from tierline.limits import MAX_BODY_BYTES, load_json
 from tierline.traces.context import current_headers
 from tierline_workers.engines.chat_stream import Completion, ReplyTooLarge, sse_data
 from tierline_workers.engines.connections import reading_for_at_most, watch_connections

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from tierline.secrecy import hide, hide_one
-from tierline.steps.engine import EngineError, ModelAnswer, Timing
+from tierline.base.secrets import hide, hide_one
+from tierline.wire.model import EngineError, ModelAnswer, Timing
 
 _NO_CREDIT = re.compile(
     "insufficient_quota|credit_balance_exhausted|billing_not_active"

@@ -4,10 +4,10 @@ import threading
 import time
 from contextlib import suppress
 
-from tierline.broker import BROKER_ERRORS, GENERATE, Broker, tier_queue
-from tierline.steps.engine import EngineError, Load, ModelAnswer, ModelRequest, Timing
+from tierline.db.broker import BROKER_ERRORS, GENERATE, Broker, tier_queue
 from tierline.traces.context import current_headers
-from tierline_workers.mailbox import QUEUED, Mailbox, Reply
+from tierline.wire.model import EngineError, Load, ModelAnswer, ModelRequest, Timing
+from tierline_workers.celery.mailbox import QUEUED, Mailbox, Reply
 
 _POLL_S = 0.5
 # Long enough for a supervisor to restart a model worker.

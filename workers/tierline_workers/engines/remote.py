@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import httpx2
 
 from tierline.config.tier import Tier
-from tierline.steps.engine import EngineError, Load, ModelAnswer, ModelRequest, Timing
+from tierline.wire.confidence import ConfidenceMeter
+from tierline.wire.model import EngineError, Load, ModelAnswer, ModelRequest, Timing
 from tierline_workers.engines.chat_request import chat_body, with_logprobs
 from tierline_workers.engines.chat_stream import Completion, OnText
 from tierline_workers.engines.dialects import DIALECTS
@@ -19,10 +20,9 @@ from tierline_workers.engines.http_errors import classify, classify_in_reply, me
 from tierline_workers.engines.round_trip import RoundTrip
 from tierline_workers.engines.server_load import LoadWatch
 from tierline_workers.engines.truncation import check_prompt_was_read
-from tierline_workers.models.confidence import ConfidenceMeter
 
 if TYPE_CHECKING:
-    from tierline_workers.drafts import DraftWriter
+    from tierline_workers.celery.drafts import DraftWriter
 
 _NOT_A_COMPLETION = "the reply is not a chat completion; check `base_url`"
 # The second is OpenRouter's, when no provider of the model gives logprobs.

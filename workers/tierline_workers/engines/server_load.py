@@ -11,7 +11,7 @@ import httpx2
 
 from tierline.config.environment import may_use_proxy
 from tierline.config.tier import Tier
-from tierline.steps.engine import Load
+from tierline.wire.model import Load
 from tierline_workers.engines.dialects import Dialect
 
 log = logging.getLogger(__name__)

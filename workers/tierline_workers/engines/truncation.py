@@ -1,7 +1,7 @@
 """Notices a prompt that a server cut to fit, and answered without saying so."""
 
 from tierline.config.tier import Tier
-from tierline.steps.engine import EngineError, Message, ModelAnswer, ModelRequest
+from tierline.wire.model import EngineError, Message, ModelAnswer, ModelRequest
 
 
 def check_prompt_was_read(tier: Tier, request: ModelRequest, answer: ModelAnswer) -> None:

@@ -6,15 +6,15 @@ import shlex
 from decimal import Decimal
 from typing import Any
 
-from tierline.access import Right
+from tierline.auth.rights import Right
+from tierline.base.errors import InvalidRequest
 from tierline.dashboard.blocks import Block, Chart, Column, Empty, Notes, Part, Row, Table
 from tierline.dashboard.cells import sentence
 from tierline.dashboard.page import DAYS, GROUPS, Action, Filter, Page, Visit
 from tierline.dashboard.pages.engineering.tunings import Question, Tunings
-from tierline.errors import InvalidRequest
-from tierline.store.policies import current_version, load_policy
-from tierline_policies.quality import MEASURES
+from tierline.project.policies import current_version, load_policy
 from tierline_policies.replay.notes import MEASURE_NAMES
+from tierline_policies.routing.quality import MEASURES
 
 _MEASURE = Filter("measure", "Floor", ("automatic", *MEASURES))
 _LEVEL = Filter("level", "Level, as 0.9")

@@ -4,13 +4,13 @@ from dataclasses import asdict
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from tierline.access import Right
+from tierline.auth.rights import Right
 from tierline.dashboard.blocks import Block, Column, Empty, Notes, Part, Table, Tile, Tiles, Tone
 from tierline.dashboard.page import GROUPS, Page, Visit
 from tierline.dashboard.pages.floor_pages import page_of_learners
 from tierline.learning.status import FloorStatus, floor_statuses, quality_alerts, rule_numbers
 from tierline.learning.status_text import sentences, unit_of
-from tierline.store.policies import current_version, load_policy
+from tierline.project.policies import current_version, load_policy
 
 _MOST_ALERTS = 200
 _TONES: dict[str, Tone] = {

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from tierline.access import Right
+from tierline.auth.rights import Right
+from tierline.base.json_output import LATENCY_PARTS
 from tierline.dashboard.blocks import (
     Block,
     Chart,
@@ -21,8 +22,7 @@ from tierline.reports.kinds import MEAN_TIMES
 from tierline.reports.latency import latency_report
 from tierline.reports.queues import MOST_QUEUED, task_queues, tier_queues
 from tierline.reports.summary import summarise
-from tierline.store.leases import count_live_runners
-from tierline.wire import LATENCY_PARTS
+from tierline.tasks.leases import count_live_runners
 
 _PERCENTILES = [Column(f"p{n}_ms", f"p{n}") for n in PERCENTILES]
 _WITHIN = Column("attainment", "Within budget", "percent")

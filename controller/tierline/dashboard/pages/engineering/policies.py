@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from tierline.access import Right
+from tierline.auth.rights import Right
+from tierline.canary.canaries import Canary, read_canary
+from tierline.canary.text import COLUMNS, comparison_rows, conclusions
 from tierline.dashboard.blocks import Block, Column, Empty, Notes, Part, Row, Table, Tone
 from tierline.dashboard.page import DAYS, GROUPS, Action, Page, Visit
 from tierline.dashboard.pages.engineering.versions import link_to, roll_back_as_confirmed
-from tierline.reports.canary_text import COLUMNS, comparison_rows, conclusions
+from tierline.project.policies import history, undoable_to
 from tierline.reports.distributions import read_histograms, task_percentiles
 from tierline.reports.figures import usd
 from tierline.reports.report import unit_costs
-from tierline.store.canary import Canary, read_canary
-from tierline.store.policies import history, undoable_to
 
 _TONES: dict[str, Tone] = {"worse": "bad", "no worse": "good", "in force": "good", "canary": "info"}
 _VERSION = Column("version", form="code", link=lambda row: link_to(row["version"]))

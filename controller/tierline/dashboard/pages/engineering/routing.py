@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from tierline.access import Right
+from tierline.auth.rights import Right
 from tierline.dashboard.blocks import Block, Chart, Column, Empty, Table, Tile, Tiles
 from tierline.dashboard.page import DAYS, GROUPS, PER, Page, Visit
 from tierline.reports.kinds import COST, REWORK

@@ -3,17 +3,17 @@
 from contextlib import suppress
 from urllib.parse import quote
 
-from tierline.access import Right
-from tierline.config.policy_history import changes
-from tierline.config.policy_text import as_yaml, diff_lines
-from tierline.config.project import Project
+from tierline.auth.rights import Right
+from tierline.base.errors import ConfigError, InvalidRequest, NotFound
+from tierline.canary.canaries import read_canary
 from tierline.dashboard.blocks import Block, Empty, Part
 from tierline.dashboard.page import Page, Visit
-from tierline.errors import ConfigError, InvalidRequest, NotFound
-from tierline.store import policies as stored
-from tierline.store.canary import read_canary
-from tierline.store.startup import is_deployed
-from tierline_policies.policy import Policy
+from tierline.project import policies as stored
+from tierline.project.policy_history import changes
+from tierline.project.policy_text import as_yaml, diff_lines
+from tierline.project.project import Project
+from tierline.server.startup import is_deployed
+from tierline_policies.routing.policy import Policy
 
 _MOST_REASON_CHARACTERS = 500
 

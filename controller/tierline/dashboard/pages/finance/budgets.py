@@ -3,7 +3,7 @@
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
-from tierline.access import Right
+from tierline.auth.rights import Right
 from tierline.dashboard.blocks import (
     Block,
     Column,

@@ -1,6 +1,6 @@
 """Who pays, by the month of posting, and the months that are closed."""
 
-from tierline.access import Right
+from tierline.auth.rights import Right
 from tierline.dashboard.blocks import Block, Chart, Column, Notes, Table
 from tierline.dashboard.page import DAYS, GROUPS, Page, Visit
 from tierline.dashboard.pages.finance.common import (

@@ -8,9 +8,9 @@ from decimal import Decimal
 from tierline.dashboard.blocks import Column, Empty, Notes, Row, Tone
 from tierline.dashboard.cells import NO_NAME
 from tierline.dashboard.page import Visit
+from tierline.db.snapshot import Reader
 from tierline.reports.names import days_in_use
 from tierline.reports.selection import GROUP
-from tierline.store.snapshot import Reader
 
 NO_TASK = Empty("No task matches", "Submit one with `tierline submit`.")
 NO_CHARGE = Empty("No charge matches", "Submit a task with `tierline submit`.")

@@ -1,6 +1,6 @@
 """Cost per resolved task, over time and by group."""
 
-from tierline.access import Right
+from tierline.auth.rights import Right
 from tierline.dashboard.blocks import Block, Chart, Column, Notes, Row, Table, Tile, Tiles
 from tierline.dashboard.page import DAYS, GROUPS, PER, Page, Visit
 from tierline.dashboard.pages.finance.common import (

@@ -1,6 +1,6 @@
 """Cost per resolved task, quality and utilisation side by side, with a verdict on each move."""
 
-from tierline.access import Right
+from tierline.auth.rights import Right
 from tierline.dashboard.blocks import Block, Chart, Column, Notes, Part, Row, Table, Tone
 from tierline.dashboard.page import DAYS, GROUPS, Filter, Page, Visit
 from tierline.dashboard.pages.finance.common import LOADED, NO_TASK, findings, newest_first

@@ -1,6 +1,6 @@
 """How often people had to mend a task, what that cost, and which step caused it."""
 
-from tierline.access import Right
+from tierline.auth.rights import Right
 from tierline.dashboard.blocks import Block, Chart, Column, Notes, Row, Table, Tile, Tiles
 from tierline.dashboard.page import DAYS, GROUPS, PER, Page, Visit
 from tierline.dashboard.pages.finance.common import (

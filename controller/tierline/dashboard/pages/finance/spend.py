@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tierline.access import Right
+from tierline.auth.rights import Right
 from tierline.dashboard.blocks import Block, Chart, Column, Notes, Row, Table, Tile, Tiles
 from tierline.dashboard.cells import NO_NAME
 from tierline.dashboard.page import DAYS, GROUPS, PER, Filter, Page, Visit

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from tierline.access import Right
+from tierline.auth.rights import Right
+from tierline.base.errors import InvalidRequest
 from tierline.dashboard.blocks import (
     Block,
     Column,
@@ -19,7 +20,6 @@ from tierline.dashboard.blocks import (
 )
 from tierline.dashboard.cells import sentence
 from tierline.dashboard.page import Page, Visit
-from tierline.errors import InvalidRequest
 from tierline.planning.build import build_plan
 from tierline.planning.inputs import DEFAULT_DAYS, GROUPS, read_inputs
 from tierline.planning.tables import Section, sections, value_text

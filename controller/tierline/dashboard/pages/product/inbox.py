@@ -6,13 +6,13 @@ The list is live and so has no buttons: one could move under a click, and approv
 from typing import Any
 from uuid import uuid4
 
-from tierline.access import Right
+from tierline.auth.rights import Right
+from tierline.base.errors import Conflict
 from tierline.dashboard.blocks import Block, Column, Empty, Part, Row, Table
 from tierline.dashboard.page import Action, Filter, Page, Visit
 from tierline.dashboard.pages.product.typed_form import TypedForm, checked, typed_form
 from tierline.dashboard.pages.product.words import clipped, gist
-from tierline.errors import Conflict
-from tierline.store.signals import (
+from tierline.tasks.signals import (
     Answer,
     Approval,
     QuestionFilter,
@@ -20,7 +20,7 @@ from tierline.store.signals import (
     list_questions,
     read_question,
 )
-from tierline.store.tenancy import require_own_question
+from tierline.tasks.tenancy import require_own_question
 
 _ON_A_PAGE = 50
 _FILTERS = (Filter("workflow", "Workflow"), Filter("tenant", "Tenant"))

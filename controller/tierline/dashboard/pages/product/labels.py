@@ -4,17 +4,17 @@ import json
 from collections import Counter
 from uuid import UUID
 
-from tierline.access import Right
+from tierline.auth.rights import Right
+from tierline.base.errors import NotFound
 from tierline.dashboard.blocks import Block, Column, Empty, Part, Row, Table
 from tierline.dashboard.page import Action, Page, Visit
 from tierline.dashboard.pages.floor_pages import page_of_learners
 from tierline.dashboard.pages.product.typed_form import label_form, read_label
 from tierline.dashboard.pages.product.words import TONES, messages_in
-from tierline.errors import NotFound
 from tierline.learning.label_sample import NO_RIGHT_ANSWER, Sample, floors_to_label, not_in_sample
 from tierline.learning.status import FloorStatus, floor_statuses
 from tierline.steps.tutor import Learner, Setup
-from tierline_policies.quality import Floor
+from tierline_policies.routing.quality import Floor
 
 _NONE_LEFT = "No recent step is left to label. More come as tasks run."
 

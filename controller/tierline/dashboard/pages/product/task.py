@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from tierline.access import Right
+from tierline.auth.rights import Right
+from tierline.base.json_output import LATENCY_PARTS
 from tierline.dashboard.blocks import Block, Column, Notes, Part, Row, Table, Tile, Tiles
 from tierline.dashboard.page import Page, Visit
 from tierline.dashboard.pages.product.task_actions import ACTIONS, own_task_id
@@ -15,10 +16,9 @@ from tierline.dashboard.pages.product.words import TONES, clipped, messages_in
 from tierline.reports.figures import duration
 from tierline.reports.step_lines import describe_budget, describe_doubt, lines_of
 from tierline.reports.waterfall import PARTS, Bar, describe_breach, describe_hop, waterfall_of
-from tierline.store.signals import QuestionFilter, list_questions
-from tierline.store.task_records import Rows, find_step_to_label, read_charges, read_outcomes
-from tierline.store.tasks import read_task
-from tierline.wire import LATENCY_PARTS
+from tierline.tasks.reading import read_task
+from tierline.tasks.records import Rows, find_step_to_label, read_charges, read_outcomes
+from tierline.tasks.signals import QuestionFilter, list_questions
 
 _LINES_ON_A_PAGE = 200
 _ANSWER_CHARACTERS = 2000

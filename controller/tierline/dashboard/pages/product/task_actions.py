@@ -3,16 +3,17 @@
 from typing import Any
 from uuid import UUID
 
-from tierline.access import Right
+from tierline.auth.rights import Right
+from tierline.base.errors import InvalidRequest
+from tierline.base.payloads import fingerprint
 from tierline.dashboard.page import Action, Visit
 from tierline.dashboard.pages.product.typed_form import checked, read_label
-from tierline.errors import InvalidRequest
-from tierline.steps.payloads import fingerprint
-from tierline.store import erasure, task_control
-from tierline.store.outcomes import OutcomeRecord, record_outcome
-from tierline.store.redis_erasure import erase_copies
-from tierline.store.task_records import find_step_to_label
-from tierline.store.tenancy import require_allowed_budget, require_own_task
+from tierline.ledger.outcomes import OutcomeRecord, record_outcome
+from tierline.retention import erasure
+from tierline.retention.redis_erasure import erase_copies
+from tierline.tasks import control as task_control
+from tierline.tasks.records import find_step_to_label
+from tierline.tasks.tenancy import require_allowed_budget, require_own_task
 
 
 def own_task_id(visit: Visit) -> UUID:

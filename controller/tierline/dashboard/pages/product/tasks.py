@@ -3,14 +3,14 @@
 from typing import Any, get_args
 from zoneinfo import ZoneInfo
 
-from tierline.access import Right
+from tierline.auth.rights import Right
 from tierline.dashboard.blocks import Block, Column, Empty, Part, Row, Table
 from tierline.dashboard.cells import shown
 from tierline.dashboard.page import DAYS, GROUPS, Filter, Page, Visit
 from tierline.dashboard.pages.product.words import TONES, gist
-from tierline.store.task_search import Search, search_tasks
-from tierline.store.tasks import State
-from tierline.store.tenancy import require_own_task
+from tierline.tasks.reading import State
+from tierline.tasks.search import Search, search_tasks
+from tierline.tasks.tenancy import require_own_task
 
 STATE = Filter("state", "State", ("", *get_args(State)))
 OUTCOME = Filter("outcome", "Outcome", ("", "pending", "resolved", "unresolved"))

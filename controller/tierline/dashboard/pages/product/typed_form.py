@@ -7,10 +7,10 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from tierline.base.errors import InvalidRequest
+from tierline.base.validation import describe, schema_problem
 from tierline.dashboard.cells import as_text
-from tierline.errors import InvalidRequest
-from tierline.store.database import storable
-from tierline.validation import describe, schema_problem
+from tierline.db.database import storable
 
 Model = TypeVar("Model", bound=BaseModel)
 Schema = Mapping[str, Any]

@@ -1,0 +1,1 @@
+"""Keys, their rights, and the log of who changed what."""

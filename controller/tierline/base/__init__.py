@@ -1,0 +1,1 @@
+"""What every layer uses: errors, durations, secrets, JSON and the terminal."""

@@ -1,1 +1,0 @@
-"""Table files, as people save them: CSV, xlsx and JSON Lines."""

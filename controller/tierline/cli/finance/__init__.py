@@ -1,0 +1,1 @@
+"""Commands on the books: reports, outcomes, budgets, bills and plans."""

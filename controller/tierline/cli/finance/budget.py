@@ -1,0 +1,161 @@
+"""`tierline budget`."""
+
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+import click
+
+from tierline.base.errors import InvalidRequest
+from tierline.cli.options import config_option, json_option
+
+_MOST_SHOWN = 50
+
+
+@click.group()
+def budget() -> None:
+    """See the caps in force, change them with no restart, or release doubtful money."""
+
+
+@budget.command("list")
+@config_option
+@json_option
+def list_budgets(as_json: bool) -> None:
+    """Each cap, with what is spent, in doubt, left and held in this period."""
+    from tierline.base.json_output import to_json
+    from tierline.base.terminal import print_table
+    from tierline.db.migrate import open_database
+    from tierline.ledger.budgets import list_caps
+    from tierline.reports.figures import usd
+
+    caps = list_caps(open_database())
+    if as_json:
+        click.echo(to_json(caps, indent=2))
+    elif not caps:
+        click.echo("No cap is in force. Add `budgets` to the config; `tierline budget apply` it.")
+    else:
+        amounts = ("usd", "spent_usd", "doubtful_usd", "remaining_usd", "held_usd")
+        print_table(
+            [
+                *("tenant", "feature", "workflow", "per"),
+                *(">cap", ">spent", ">doubtful", ">left", ">held"),
+            ],
+            [
+                (
+                    *(cap[name] or "all" for name in ("tenant", "feature", "workflow")),
+                    cap["per"] + (" (overflow)" if cap["overflow"] else ""),
+                    *(
+                        "~" * (name == "spent_usd" and cap["estimated_usd"] > 0) + usd(cap[name])
+                        for name in amounts
+                    ),
+                )
+                for cap in caps
+            ],
+        )
+        if any(cap["estimated_usd"] or cap["doubtful_usd"] for cap in caps):
+            click.echo(
+                "\n~ includes estimates, and doubtful is what those calls may have cost beyond "
+                "them. `tierline budget release --dry-run` lists the calls."
+            )
+
+
+@budget.command()
+@config_option
+@click.option("--tenant")
+@click.option("--feature")
+@click.option("--workflow")
+@click.option("--tier")
+@click.option("--task", "task_id", type=click.UUID, metavar="ID")
+@click.option("--since", type=click.DateTime(["%Y-%m-%d"]), metavar="DAY")
+@click.option("--until", type=click.DateTime(["%Y-%m-%d"]), metavar="DAY", help="Inclusive.")
+@click.option("--all", "is_for_all", is_flag=True, help="Every call in doubt.")
+@click.option(
+    "--unbilled",
+    is_flag=True,
+    help="Also take back the estimates of calls that gave no answer: they were never billed.",
+)
+@click.option("--note", help="Why, for `tierline changes`.")
+@click.option("--dry-run", is_flag=True, help="List the calls, and release nothing.")
+def release(
+    is_for_all: bool, unbilled: bool, note: str | None, dry_run: bool, **scope: Any
+) -> None:
+    """Give back the doubtful money that caps keep for calls of unknown cost.
+
+    A call that timed out, broke or gave no usage counts at its worst case. Once released, it
+    counts at its estimate.
+    """
+    from tierline.db.migrate import open_database
+    from tierline.ledger import release as doubts
+    from tierline.reports.figures import usd
+
+    if not (is_for_all or dry_run or any(value is not None for value in scope.values())):
+        raise InvalidRequest("say which calls, as with --tenant or --task, or give --all")
+    database = open_database()
+    calls = doubts.find_releasable(database, **scope)
+    if not calls:
+        return click.echo("No such call is in doubt, so there is nothing to release.")
+    if dry_run:
+        return _print_calls(calls)
+    done = doubts.release(database, calls, is_unbilled=unbilled, note=note)
+    click.echo(
+        f"Calls released: {done.calls:,}. Caps have {usd(done.freed_usd)} back, "
+        f"and {usd(done.credited_usd)} is taken off the ledger."
+    )
+    unheard_usd = sum((call["cost_usd"] for call in calls if call["is_unheard"]), Decimal(0))
+    if unheard_usd and not unbilled:
+        click.echo(
+            f"Calls that gave no answer still count at an estimated {usd(unheard_usd)}. "
+            "If they were never billed, run this again with --unbilled."
+        )
+    return click.echo("`tierline retry --all-failed` goes on with tasks that a cap failed.")
+
+
+def _print_calls(calls: Sequence[Mapping[Any, Any]]) -> None:
+    from tierline.base.terminal import print_table
+    from tierline.reports.figures import usd
+
+    print_table(
+        ["when", "task", "tenant", "step", "tier", ">estimate", ">doubtful", "answered", "why"],
+        [
+            (
+                f"{call['incurred_at'].astimezone():%Y-%m-%d %H:%M}",
+                *(call[name] for name in ("task_id", "tenant", "step", "tier")),
+                usd(call["cost_usd"]),
+                usd(max(call["capped_usd"] - call["cost_usd"], 0)),
+                "no" if call["is_unheard"] else "yes",
+                call["doubt"],
+            )
+            for call in calls[-_MOST_SHOWN:]
+        ],
+        unbroken="task",
+    )
+    if len(calls) > _MOST_SHOWN:
+        click.echo(f"These are the last {_MOST_SHOWN} of {len(calls):,}.")
+
+
+@budget.command()
+@config_option
+def apply() -> None:
+    """Put the config's `budgets` into force, and wake the tasks that wait for money."""
+    from tierline.db.migrate import open_database
+    from tierline.ledger.budgets import note_configs_caps, publish_caps
+    from tierline.project.configs import note_applied
+    from tierline.project.project import Project
+    from tierline.server.startup import is_deployed
+    from tierline.tasks.reading import TaskFilter, list_tasks
+
+    project = Project()
+    project.check_budgets()
+    budgets, database = project.config.budgets, open_database()
+    has_changed = publish_caps(database, budgets)
+    if is_deployed(database, project):
+        note_configs_caps(database, budgets)
+        note_applied(database, project, "budgets")
+    click.echo("Now in force:" if has_changed else "Already in force:")
+    click.echo("\n".join(f"  {cap}" for cap in budgets) or "  no cap")
+    for field in ("tenant", "feature"):
+        for name in dict.fromkeys(filter(None, (getattr(cap, field) for cap in budgets))):
+            if not list_tasks(database, TaskFilter.model_validate({field: name, "limit": 1})):
+                click.echo(
+                    f"No task has had the {field} '{name}' yet; check its spelling.", err=True
+                )

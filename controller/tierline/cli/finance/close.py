@@ -1,0 +1,44 @@
+"""`tierline close`."""
+
+from datetime import datetime
+
+import click
+
+from tierline.cli.options import config_option, json_option
+from tierline.cli.selection_options import MONTH
+
+
+@click.command()
+@config_option
+@click.argument("month", type=MONTH, metavar="YYYY-MM")
+@click.option("--early", is_flag=True, help="Close a month that has not ended.")
+@json_option
+def close(month: datetime, early: bool, as_json: bool) -> None:
+    """Freeze a month's chargeback, and keep a snapshot of its unit costs. It cannot be undone."""
+    from tierline.base.json_output import to_json
+    from tierline.cli.finance.report_view import print_report
+    from tierline.db.migrate import open_database
+    from tierline.ledger.periods import close_month
+    from tierline.reports.figures import usd
+    from tierline.reports.kinds import CLOSED
+    from tierline.reports.report import build_report
+    from tierline.reports.selection import Selection
+
+    database = open_database()
+    period, is_new = close_month(database, month.date(), early=early)
+    if as_json:
+        return click.echo(to_json(dict(period) | {"already_closed": not is_new}, indent=2))
+    click.echo(
+        f"{month:%Y-%m} {'is now' if is_new else 'was already'} closed, at "
+        f"{usd(period['cost_usd'])} in "
+        f"{period['charges']:,} charge{'s' * (period['charges'] != 1)}. "
+        "What comes later is posted in the open month."
+    )
+    selection = Selection(["feature"], month.date(), month.date())
+    if (figures := build_report(database, CLOSED, selection))["rows"]:
+        click.echo("\nUnit costs of the tasks submitted in it, as they stood:")
+        print_report(figures, CLOSED, selection)
+        click.echo(
+            "\nIts ledger also has evals, providers' differences and earlier tasks' late charges."
+        )
+    return None

@@ -1,0 +1,1 @@
+"""Commands that set up, run and check Tierline."""

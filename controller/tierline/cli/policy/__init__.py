@@ -1,0 +1,1 @@
+"""`tierline policy` and its commands."""

@@ -1,0 +1,121 @@
+"""`tierline policy tune`."""
+
+import math
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tierline.base.errors import InvalidRequest, NotFound, suggest
+from tierline.cli.options import config_option, json_option, read_share
+from tierline.cli.policy.replay import history_options, read_history
+
+if TYPE_CHECKING:
+    from tierline.config.model import Config
+    from tierline_policies.replay.history import History
+    from tierline_policies.routing.quality import Floor
+
+
+@click.command()
+@click.argument("file", required=False)
+@config_option
+@click.option("--min-accuracy", metavar="SHARE", help="Against unbiased labels.")
+@click.option("--max-loss", metavar="SHARE", help="Below the strong tier's accuracy.")
+@click.option("--min-agreement", metavar="SHARE", help="With the strong tier.")
+@click.option("--p95", metavar="TIME", help="A task's latency budget, such as 2s.")
+@click.option("--strong", metavar="TIER", help="[default: the baseline tier, else the dearest]")
+@click.option("--step", metavar="NAME", help="Tune only this step.")
+@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE")
+@click.option("--force", is_flag=True, help="Replace the output file if it exists.")
+@history_options
+@json_option
+def tune(file: str | None, output: Path | None, force: bool, as_json: bool, **flags: Any) -> None:
+    """Find the cheapest policy that meets a quality floor, as a diff to review.
+
+    It starts from FILE, or else from the version in force, and applies nothing. The exit status
+    is 1 if no policy is shown to meet the floor and the budget.
+    """
+    from tierline.cli.policy.replay_view import print_json
+    from tierline.cli.policy.sources import Sources
+    from tierline.cli.policy.tune_view import print_tuning
+    from tierline.files.exports.output import STDOUT, opened
+    from tierline.project.policy_check import surroundings
+    from tierline.project.policy_text import as_yaml, diff_lines
+    from tierline_policies.lint.analysis import analyse
+    from tierline_policies.replay import tuning
+    from tierline_policies.replay.search import Goal
+
+    floor, p95_ms = _floor(flags), _milliseconds(flags["p95"])
+    if output == STDOUT:
+        raise InvalidRequest("the report goes to standard output; give -o a file's name")
+    if output and output.exists() and not force:
+        raise InvalidRequest(f"{output} exists; give another -o, or add --force to replace it")
+    sources = Sources()
+    project = sources.project
+    start = sources.file(file).policy if file else sources.stored(None).policy
+    project.require_tiers(start, start.version)
+    around = surroundings(project)
+    if findings := analyse(start, around):
+        raise InvalidRequest(
+            f"{start.version} fails `tierline policy check`: {findings[0].message}"
+        )
+    history = read_history(project.config, flags)
+    names = {step.key.step for step in history.steps()}
+    if flags["step"] and flags["step"] not in names:
+        raise NotFound(
+            f"no task has a model step '{flags['step']}'; {suggest(flags['step'], names)}"
+        )
+    strong = _strong_tier(flags["strong"], project.config, history)
+    goal = Goal(floor, strong, p95_ms, flags["rework_usd"], flags["step"])
+
+    found = tuning.tune(history, start, goal, around, seed=flags["seed"])
+    tuned = found.policy
+    if tuned and output:
+        with opened(output) as written:
+            written.write(as_yaml(tuned).encode())
+    result = asdict(replace(found, policy=None)) | {
+        "from": start.version,
+        "to": tuned and tuned.version,
+        "strong": strong,
+        "policy": tuned and tuned.body(),
+        "diff": diff_lines(start, tuned, start.version, tuned.version) if tuned else [],
+        "written": str(output) if tuned and output else None,
+    }
+    (print_json if as_json else print_tuning)(result)
+    if found.verdict not in ("changed", "already_best"):
+        raise SystemExit(1)
+
+
+def _floor(flags: dict[str, Any]) -> "Floor":
+    from tierline_policies.routing.quality import MEASURES, Floor
+
+    given = {name: flags[name] for name in MEASURES if flags[name] is not None}
+    if len(given) != 1:
+        raise InvalidRequest("give exactly one of --min-accuracy, --max-loss and --min-agreement")
+    [(name, written)] = given.items()
+    if not 0 < (level := read_share(written)) < 1:
+        flag = f"--{name.replace('_', '-')}"
+        refusal = click.UsageError if math.isnan(level) else InvalidRequest
+        raise refusal(f"{flag} {written} is not between 0 and 1; write 90% as 0.9")
+    return Floor.model_validate({name: level})
+
+
+def _milliseconds(text: str | None) -> float | None:
+    from tierline.base.durations import to_seconds
+
+    try:
+        return None if text is None else to_seconds(text) * 1000
+    except ValueError as error:
+        raise InvalidRequest(f"--p95: {error}") from None
+
+
+def _strong_tier(named: str | None, config: "Config", history: "History") -> str:
+    from tierline_policies.replay.history import Tokens
+
+    if named and named not in config.tiers:
+        raise InvalidRequest(f"tier '{named}' is not in the config; {suggest(named, config.tiers)}")
+    if named and config.tiers[named].engine == "learned":
+        raise InvalidRequest(f"'{named}' is a learned tier, and may abstain; give another --strong")
+    usd = {name: card.price_usd(Tokens(1000, 100), 1000) for name, card in history.tiers.items()}
+    return named or config.baseline or max(usd, key=lambda name: usd[name])

@@ -1,0 +1,1 @@
+"""Commands that submit, show and steer tasks."""

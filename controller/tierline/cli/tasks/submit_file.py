@@ -1,0 +1,165 @@
+"""Submits a task for each row of a file, and waits for them."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.progress import Progress
+
+from tierline.base.errors import Conflict, Forbidden, InvalidRequest, Unavailable
+from tierline.base.payloads import fingerprint
+from tierline.base.terminal import harmless, progress_bars
+from tierline.cli.tasks.submit_wait import as_they_end, noting_ctrl_c
+from tierline.client import Client, TaskHandle
+from tierline.reports.step_lines import cost_of
+from tierline.tables.batch import BatchFile, Entry
+from tierline.tables.file_limits import MAX_BATCH_ROWS
+
+
+def submit_file(
+    client: Client, workflow: str, path: Path, options: dict[str, Any], flags: dict[str, Any]
+) -> None:
+    """Exits with 1 if a row was refused or, with --wait, a task did not complete."""
+    columns = {name: flags[f"{name}_column"] for name in ("key", "tenant", "feature")}
+    if flags["again"] and columns["key"]:
+        raise InvalidRequest("--again cannot reuse the keys in --key-column; leave one out")
+    batch = BatchFile(
+        path,
+        client.input_schema(workflow),
+        {name: column for name, column in columns.items() if column},
+        flags["encoding"],
+        flags["decimal"],
+        flags["dates"],
+        flags["sheet"],
+    )
+    entries = batch.read()
+    if len(entries) > MAX_BATCH_ROWS:
+        raise InvalidRequest(f"{path} has over {MAX_BATCH_ROWS:,} rows; split it")
+    for note in batch.notes:
+        click.echo(harmless(note), err=True)
+    if flags["dry_run"]:
+        return _print_inputs(path, entries)
+
+    with progress_bars() as progress:
+        submitter = _Submitter(client, workflow, path, options, progress, flags["again"])
+        handles = submitter.submit_all(entries)
+    refused = len(entries) - len(handles)
+    click.echo(_describe_submission(handles, refused, flags), err=flags["as_json"])
+    tasks = _wait_for_all(path, handles) if flags["wait"] and handles else {}
+    if flags["as_json"]:
+        for line, handle in handles:
+            click.echo(json.dumps({"line": line, "id": handle.id} | tasks.get(handle.id, {})))
+    if tasks:
+        click.echo(_describe_ends(list(tasks.values())), err=flags["as_json"])
+        if not flags["as_json"]:
+            click.echo("For each task's result, see `tierline list` and `tierline show ID`.")
+    if refused or any(task["state"] != "completed" for task in tasks.values()):
+        raise SystemExit(1)
+
+
+def _describe_submission(
+    handles: list[tuple[int, TaskHandle]], refused: int, flags: dict[str, Any]
+) -> str:
+    new = sum(handle.is_new for _, handle in handles)
+    summary = f"{new} submitted, {len(handles) - new} already there, {refused} refused."
+    if refused and flags["again"]:
+        summary += " Mend those rows and submit them alone: --again would repeat the others."
+    elif refused:
+        summary += " Mend those rows and submit the file again: the others are not repeated."
+    elif new < len(handles) and not flags["key_column"]:
+        summary += " To run those as new tasks, give --again."
+    return summary
+
+
+def _describe_ends(tasks: list[dict[str, Any]]) -> str:
+    states = Counter(task["state"] for task in tasks)
+    ended = ", ".join(f"{count} {state}" for state, count in states.most_common())
+    resolved = sum(task["outcome"] == "resolved" for task in tasks)
+    return f"{ended}; {resolved} resolved, for {cost_of(*tasks)}. See `tierline report`."
+
+
+class _Submitter:
+    def __init__(
+        self,
+        client: Client,
+        workflow: str,
+        path: Path,
+        options: dict[str, Any],
+        progress: Progress,
+        again: bool,
+    ) -> None:
+        self._client = client
+        self._workflow = workflow
+        self._path = path
+        self._options = options
+        self._progress = progress
+        self._again = again
+        self._times_seen: Counter[str] = Counter()
+
+    def submit_all(self, entries: list[Entry]) -> list[tuple[int, TaskHandle]]:
+        handles = []
+        bar = self._progress.add_task("Submitting", total=len(entries))
+        for entry in entries:
+            try:
+                handles.append((entry.line, self._submit(entry)))
+            except (InvalidRequest, Conflict, Forbidden) as error:
+                if self._is_about_a_flag(error, entry):
+                    self._progress.remove_task(bar)
+                    raise
+                _complain(self._progress, f"{self._path}:{entry.line}: {error}")
+            except Unavailable as error:
+                raise Unavailable(f"stopped at {self._path}:{entry.line}: {error}") from None
+            self._progress.advance(bar)
+        return handles
+
+    def _is_about_a_flag(self, error: Exception, entry: Entry) -> bool:
+        """Such a refusal would be repeated for every row. The API's starts with the option."""
+        if isinstance(error, Forbidden):
+            return "tenant" not in entry.options
+        flags = [n for n, value in self._options.items() if value is not None]
+        starts = [f"{name}: " for name in flags if name not in entry.options]
+        return not entry.problem and str(error).startswith((*starts, "data class "))
+
+    def _submit(self, entry: Entry) -> TaskHandle:
+        if entry.problem:
+            raise InvalidRequest(entry.problem)
+        options: dict[str, Any] = self._options | dict(entry.options)
+        if "key" not in options and not self._again:
+            # From the content and not the line, so that mending one row leaves the others' keys.
+            content = json.dumps([self._workflow, entry.input, options], sort_keys=True)
+            digest = fingerprint(content)[:24]
+            self._times_seen[digest] += 1
+            options["key"] = f"row-{digest}-{self._times_seen[digest]}"
+        return self._client.submit(self._workflow, entry.input, **options)
+
+
+def _wait_for_all(path: Path, handles: list[tuple[int, TaskHandle]]) -> dict[str, dict[str, Any]]:
+    line_of = {handle.id: line for line, handle in handles}
+    tasks = {}
+    with noting_ctrl_c(), progress_bars() as progress:
+
+        def say(task_id: str, news: str) -> None:
+            _complain(progress, f"{path}:{line_of[task_id]}: task {task_id} {news}")
+
+        ends = as_they_end([handle for _, handle in handles], say)
+        for task in progress.track(ends, total=len(handles), description="Running"):
+            tasks[task["id"]] = task
+            if task["state"] == "failed":
+                say(task["id"], f"failed: {task['error']}")
+    return tasks
+
+
+def _print_inputs(path: Path, entries: list[Entry]) -> None:
+    for entry in entries:
+        if entry.problem:
+            click.echo(harmless(f"{path}:{entry.line}: {entry.problem}"), err=True)
+        else:
+            click.echo(json.dumps({"input": entry.input, **entry.options}, sort_keys=True))
+    if any(entry.problem for entry in entries):
+        raise SystemExit(1)
+
+
+def _complain(progress: Progress, line: str) -> None:
+    progress.console.print(harmless(line), markup=False, highlight=False, emoji=False)

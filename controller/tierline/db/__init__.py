@@ -1,0 +1,1 @@
+"""Connections to Postgres and Redis, transactions, and the schema's upgrade."""

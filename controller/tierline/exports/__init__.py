@@ -1,1 +1,0 @@
-"""Reports and the ledger, as the files that finance takes."""

@@ -1,0 +1,1 @@
+"""The files that finance brings and takes: outcomes, rates, bills and exports."""

@@ -1,0 +1,1 @@
+"""Reports and the ledger as CSV, xlsx and FOCUS."""

@@ -1,0 +1,90 @@
+"""One function for each format. Each returns what the user should be told."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+from tierline.base.errors import InvalidRequest
+from tierline.db.database import Database
+from tierline.files.exports import focus
+from tierline.files.exports.books import open_books
+from tierline.files.exports.ledger import Ledger
+from tierline.files.exports.output import opened, save_csv
+from tierline.files.exports.tables import Table, report_table, workbook_reports
+from tierline.files.exports.workbook import write_workbook
+from tierline.reports.figures import usd
+from tierline.reports.kinds import KINDS
+from tierline.reports.selection import Selection
+from tierline.reports.summary import kind_for
+
+CHARGES = "charges"
+
+
+def export_csv(
+    database: Database, path: Path, names: Sequence[str], selection: Selection
+) -> list[str]:
+    if len(names) > 1:
+        raise InvalidRequest("a CSV file holds one table; give one --of, or --format xlsx")
+    with open_books(database) as books:
+        if CHARGES in names:
+            _refuse_grouping(selection)
+            table = _charges_table(Ledger(books, selection))
+        else:
+            kind = KINDS[names[0]] if names else kind_for(selection)
+            table = report_table(books, kind, selection)
+        save_csv(path, table.columns, table.rows, for_excel=True)
+    return [*table.warnings, f"Exported rows of {table.name}: {table.row_count:,}."]
+
+
+def export_xlsx(
+    database: Database, path: Path, names: Sequence[str], selection: Selection
+) -> list[str]:
+    with open_books(database) as books:
+        reports = workbook_reports(books, [name for name in names if name != CHARGES], selection)
+        now = datetime.now(ZoneInfo(books.value("SELECT tierline.timezone()")))
+        tables = list(reports.tables)
+        if CHARGES in names:
+            tables.append(_charges_table(Ledger(books, selection)))
+        with opened(path) as file:
+            write_workbook(file, tables, selection, reports.notes, now)
+    written = ", ".join(["summary", *(table.name for table in tables if table.row_count)])
+    return [*reports.notes, f"Exported sheets: {written}."]
+
+
+def export_focus(
+    database: Database, path: Path, names: Sequence[str], selection: Selection
+) -> list[str]:
+    if set(names) - {CHARGES}:
+        raise InvalidRequest("FOCUS holds charges, not a report; leave out --of")
+    if selection.local_suffix:
+        raise InvalidRequest("FOCUS is in the ledger's US dollars; leave out --currency")
+    _refuse_grouping(selection)
+    with open_books(database) as books:
+        ledger = Ledger(books, selection)
+        save_csv(path, focus.COLUMNS, focus.focus_rows(ledger), for_excel=False)
+    totals, notes = ledger.totals, list(ledger.notes)
+    if unpriced := totals.unpriced_charges:
+        notes.append(
+            f"Unpriced charges left out: {unpriced:,}. The true cost is higher; "
+            "`--format csv --of charges` lists them."
+        )
+    cost_usd = totals.amounts["cost_usd"]
+    return [*notes, f"Exported charges: {totals.billed_charges:,}, for {usd(cost_usd)}."]
+
+
+EXPORTERS = {"csv": export_csv, "xlsx": export_xlsx, "focus": export_focus}
+
+
+def _refuse_grouping(selection: Selection) -> None:
+    if selection.by or selection.baseline:
+        flag = "--by" if selection.by else "--baseline"
+        raise InvalidRequest(f"charges are exported one by one; leave out {flag}")
+
+
+def _charges_table(ledger: Ledger) -> Table:
+    rows, totals, warnings = ledger.charges(), ledger.totals, list(ledger.notes)
+    if totals.unpriced_charges:
+        warnings.append(f"Unpriced charges: {totals.unpriced_charges:,}. Their cost is left empty.")
+    columns = list(rows.keys())
+    return Table(CHARGES, columns, rows, totals.charges, totals.amounts, warnings, (), columns[:1])

@@ -1,0 +1,67 @@
+"""Where an export goes. A file is replaced whole, or not at all."""
+
+import io
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tierline.base.errors import InvalidRequest
+from tierline.reports.csv_text import write_csv
+
+STDOUT = Path("-")
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    """Raises InvalidRequest."""
+    try:
+        if path == STDOUT:
+            yield sys.stdout.buffer
+            sys.stdout.buffer.flush()
+        elif path.exists() and not path.is_file():
+            # A pipe or a device must not be renamed over.
+            with path.open("wb") as file:
+                yield file
+        else:
+            with _replacing(Path(os.path.realpath(path))) as file:
+                yield file
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise InvalidRequest(
+            f"cannot write {path}: {error.strerror}; mend that, or give another -o"
+        ) from None
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    draft = path.with_name(f".tierline-{secrets.token_hex(4)}.part")
+    try:
+        with draft.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save_csv(
+    path: Path, columns: Sequence[str], rows: Iterable[Mapping[Any, Any]], *, for_excel: bool
+) -> None:
+    # Excel needs this mark to see UTF-8; a program at the end of a pipe may trip on it.
+    mark = "\ufeff" if for_excel and path != STDOUT else ""
+    with opened(path) as file:
+        text = io.TextIOWrapper(file, encoding="utf-8", newline="")
+        try:
+            text.write(mark)
+            write_csv(text, columns, rows)
+        finally:
+            text.detach()

@@ -1,0 +1,165 @@
+"""The xlsx export: a summary, then a sheet for each table."""
+
+import math
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from decimal import Decimal
+from itertools import chain, islice
+from typing import Any, BinaryIO
+
+from openpyxl import Workbook
+from openpyxl.utils import get_column_letter
+
+from tierline.base.errors import InvalidRequest
+from tierline.files.exports.cells import HEADER, HEADING, LEFT, TITLE, TOTAL, make_cell, places_for
+from tierline.files.exports.labels import SHEETS, label
+from tierline.files.exports.tables import Table
+from tierline.reports.kinds import KINDS
+from tierline.reports.selection import Selection
+
+# Excel's limit, less the header, the total and the gap above it.
+MOST_ROWS = 1_048_576 - 3
+_ROWS_MEASURED = 1000
+_WIDEST_COLUMN = 44
+_SUMMARY_WIDTHS = {"A": 36, "B": 84}
+_LINE_POINTS = 15
+_CHARGES_SHOWN = ("period", "incurred_at", "tenant", "feature", "kind", "basis", "cost_usd")
+_HEADLINE = (
+    *("tasks", "resolved", "pending", "cost_usd", "idle_cost_usd", "cost_per_resolved_usd"),
+    *("loaded_cost_per_resolved_usd", "rework_rate", "rework_cost_usd", "escalation_rate"),
+)
+
+
+def write_workbook(
+    file: BinaryIO, tables: Sequence[Table], selection: Selection, notes: list[str], now: datetime
+) -> None:
+    """`now` is in the books' zone. Raises InvalidRequest."""
+    for table in tables:
+        if table.row_count > MOST_ROWS:
+            raise InvalidRequest(
+                f"{SHEETS[table.name][0]} has {table.row_count:,} rows, and a sheet holds "
+                f"{MOST_ROWS:,}; select less, as with --month or --tenant, or use --format csv"
+            )
+    book = Workbook(write_only=True)
+    book.properties.creator = "Tierline"
+    _write_summary(book.create_sheet("Summary"), tables, selection, notes, now)
+    for table in tables:
+        if table.row_count:
+            _write_table(book.create_sheet(SHEETS[table.name][0]), table, selection.currency)
+    book.save(file)
+
+
+def _write_summary(
+    sheet: Any, tables: Sequence[Table], selection: Selection, notes: list[str], now: datetime
+) -> None:
+    chosen = {
+        "since": selection.since or "the start",
+        "until": selection.until or "now",
+        **selection.only,
+        "local_currency": selection.currency,
+        "baseline_tier": selection.baseline,
+        "time_zone": str(now.tzinfo),
+        "exported_at": now.replace(microsecond=0),
+    }
+    totals = {table.name: table.total for table in tables if table.row_count}
+    cost, posted = (totals.get(name, {}) for name in ("cost", "chargeback"))
+    headline = {name: cost.get(name) for name in _with_local(_HEADLINE, selection.currency)}
+    for name in _with_local(["cost_usd"], selection.currency):
+        headline[f"posted_{name}"] = posted.get(name)
+    # Reports word one gap differently, and the first has the most to say.
+    warnings: dict[str, str] = {}
+    for warning in chain.from_iterable(table.warnings for table in tables):
+        warnings.setdefault(warning.partition(":")[0], warning)
+    findings = dict.fromkeys(chain.from_iterable(table.findings for table in tables))
+    sheets = [SHEETS[table.name] for table in tables if table.row_count]
+
+    def figures(values: Mapping[str, Any]) -> list[list[Any]]:
+        return [
+            [
+                make_cell(sheet, label(name, selection.currency), **LEFT),
+                make_cell(sheet, value, name, places_for([value]), **LEFT),
+            ]
+            for name, value in values.items()
+            if value is not None
+        ]
+
+    sections: dict[str, Sequence[Any]] = {
+        "Selection": figures(chosen),
+        "Totals": figures(headline),
+        "Findings": list(findings),
+        "Warnings": [*warnings.values(), *notes, *([] if sheets else ["Nothing matches."])],
+        "Sheets": [[make_cell(sheet, words) for words in line] for line in sheets],
+    }
+    lines: list[Any] = [[make_cell(sheet, "Tierline cost report", **TITLE)]]
+    for heading, section in sections.items():
+        if section:
+            lines += [[], [make_cell(sheet, heading, **HEADING)], *section]
+    sheet.sheet_view.showGridLines = False
+    _fit_to_page(sheet)
+    for letter, width in _SUMMARY_WIDTHS.items():
+        sheet.column_dimensions[letter].width = width
+    for number, line in enumerate(lines, start=1):
+        if isinstance(line, str):
+            # A merged cell does not grow with its text.
+            sheet.merged_cells.add(f"A{number}:B{number}")
+            height = math.ceil(len(line) / sum(_SUMMARY_WIDTHS.values()))
+            sheet.row_dimensions[number].height = _LINE_POINTS * min(height, 25) + 2
+            line = [make_cell(sheet, line, **LEFT)]
+        sheet.append(line)
+
+
+def _write_table(sheet: Any, table: Table, currency: str | None) -> None:
+    shown = KINDS[table.name].shown if table.name in KINDS else _CHARGES_SHOWN
+    leading = [n for n in (*table.dimensions, *_with_local(shown, currency)) if n in table.columns]
+    columns = list(dict.fromkeys([*leading, *table.columns]))
+    rows = iter(table.rows)
+    measured = list(islice(rows, _ROWS_MEASURED))
+    places = {name: places_for(row[name] for row in measured) for name in columns}
+    for number, name in enumerate(columns, start=1):
+        values = [table.total.get(name), *(row[name] for row in measured)]
+        width = _width(label(name, currency), values, places[name])
+        sheet.column_dimensions[get_column_letter(number)].width = width
+    sheet.row_dimensions[1].height = 3 * _LINE_POINTS + 2
+    # More frozen columns would leave a small screen nothing to scroll.
+    sheet.freeze_panes = f"{get_column_letter(min(len(table.dimensions), 3) + 1)}2"
+    sheet.auto_filter.ref = f"A1:{get_column_letter(len(columns))}{table.row_count + 1}"
+    sheet.print_title_rows = "1:1"
+    _fit_to_page(sheet, pages=math.ceil(len(columns) / 14))
+
+    sheet.append([make_cell(sheet, label(name, currency), **HEADER) for name in columns])
+    for row in chain(measured, rows):
+        sheet.append(
+            [None if row[n] is None else make_cell(sheet, row[n], n, places[n]) for n in columns]
+        )
+    if table.total:
+        # The gap keeps the total out of sorts, filters and pivot tables.
+        sheet.append([])
+        totals = [make_cell(sheet, table.total.get(n), n, places[n], **TOTAL) for n in columns[1:]]
+        sheet.append([make_cell(sheet, "Total", **TOTAL), *totals])
+
+
+def _with_local(names: Sequence[str], currency: str | None) -> list[str]:
+    suffix = f"_{currency or 'usd'}".lower()
+    return list(dict.fromkeys(n for name in names for n in (name, name.replace("_usd", suffix))))
+
+
+def _width(header: str, values: Sequence[Any], places: int) -> int:
+    def characters(value: Any) -> int:
+        if isinstance(value, Decimal):
+            return len(f"${value:,.{max(places, -value.adjusted())}f}")
+        if isinstance(value, datetime):
+            return len("2026-03-31 17:05:00")
+        if isinstance(value, int | float):
+            return len(f"{value:,}" if isinstance(value, int) else f"{value:.1%}")
+        return len(str(value or ""))
+
+    # A header wraps over three lines, beside its filter's button.
+    for_header = max(*map(len, header.split()), len(header) // 3 + 2) + 2
+    return min(max(for_header, *map(characters, values)) + 3, _WIDEST_COLUMN)
+
+
+def _fit_to_page(sheet: Any, pages: int = 1) -> None:
+    sheet.sheet_properties.pageSetUpPr.fitToPage = True
+    sheet.page_margins.top = sheet.page_margins.bottom = 0.4
+    sheet.page_setup.orientation = "landscape"
+    sheet.page_setup.fitToWidth, sheet.page_setup.fitToHeight = pages, 0

@@ -1,1 +1,0 @@
-"""Imports outcomes, exchange rates, providers' bills and labelled history."""

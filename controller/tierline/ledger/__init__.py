@@ -1,0 +1,1 @@
+"""The books: charges, budgets, outcomes, hardware and closed months."""

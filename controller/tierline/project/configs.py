@@ -1,0 +1,143 @@
+"""The configs that have been in force, and how a project's folder stands to them."""
+
+import socket
+from datetime import datetime, timedelta
+
+from tierline.base.errors import ConfigError
+from tierline.config.model import Budget
+from tierline.config.shipped import SHIPPED
+from tierline.db.database import Database, record, storable
+from tierline.project.parts import Parts, config_following, edited_at, parts_of
+from tierline.project.policies import activations, file_version
+from tierline.project.project import Project
+from tierline.project.staleness import Snapshot, is_stale
+
+# Each new container is a new folder.
+_FOLDERS_KEPT_FOR = timedelta(days=90)
+
+
+def outdated_parts(database: Database, project: Project) -> list[str]:
+    """What differs from the config in force, if the folder is older; else nothing."""
+    folder = Snapshot(parts_of(project), edited_at(project))
+    rows = database.rows("SELECT parts, edited_at, adopted_at FROM tierline.configs ORDER BY id")
+    as_filed, as_in_force, set_at = _policy_and_caps(database, project, folder.parts)
+    if not rows:
+        # A database from before configs were kept knows only these two.
+        unknown = as_filed | as_in_force
+        return [part for part in set_at if part not in unknown and folder.edited_at < set_at[part]]
+    history = [Snapshot(row["parts"], row["edited_at"]) for row in rows]
+    live = history[-1].parts
+    changed = [p for p, own in folder.parts.items() if own != live.get(p) and p not in as_in_force]
+    last = database.rows(
+        "SELECT parts, edited_at FROM tierline.config_folders WHERE host = :host AND path = :path",
+        **_place(project),
+    )
+    applied_at = {part: at for part, at in set_at.items() if at > rows[-1]["adopted_at"]}
+    at_last_start = Snapshot(**last[0]) if last else None
+    applied_in = {
+        part: sum(row["adopted_at"] < at for row in rows) - 1
+        for part, at in _last_applied(database, project, folder.parts).items()
+    }
+    is_old = is_stale(folder, changed, history, at_last_start, applied_at, applied_in)
+    return changed if is_old else []
+
+
+def describe_outdated(project: Project, outdated: list[str]) -> str:
+    return (
+        f"{project.path} is older than the config in force, and differs in: {', '.join(outdated)}; "
+        "copy the current project here, or go back to this one with `tierline config apply`"
+    )
+
+
+def follow_in_force(database: Database, project: Project) -> list[str]:
+    """Gives an old project the prices and rules in force. Returns its outdated parts."""
+    if outdated := outdated_parts(database, project):
+        history = [r["parts"] for r in database.rows("SELECT * FROM tierline.configs ORDER BY id")]
+        if not history:
+            raise ConfigError(describe_outdated(project, outdated))
+        project.config = config_following(project, history, outdated)
+    return outdated
+
+
+def record_config(database: Database, project: Project, *, is_forced: bool = False) -> None:
+    database.rows(
+        """
+        WITH latest AS (SELECT * FROM tierline.configs ORDER BY id DESC LIMIT 1)
+        INSERT INTO tierline.configs (parts, edited_at)
+        SELECT :parts, greatest(least(CAST(:edited_at AS timestamptz), now()),
+                                (SELECT edited_at FROM latest))
+        WHERE :parts IS DISTINCT FROM (SELECT parts FROM latest)
+        """,
+        parts=record(parts_of(project)),
+        edited_at=None if is_forced else edited_at(project),
+    )
+
+
+def record_start(database: Database, project: Project) -> None:
+    database.rows(
+        "DELETE FROM tierline.config_folders WHERE started_at < now() - :kept_for",
+        kept_for=_FOLDERS_KEPT_FOR,
+    )
+    database.rows(
+        """
+        INSERT INTO tierline.config_folders (host, path, parts, edited_at)
+        VALUES (:host, :path, :parts, least(:edited_at, now()))
+        ON CONFLICT (host, path) DO UPDATE
+        SET parts = excluded.parts, edited_at = excluded.edited_at, started_at = now()
+        """,
+        **_place(project),
+        parts=record(parts_of(project)),
+        edited_at=edited_at(project),
+    )
+
+
+def note_applied(database: Database, project: Project, part: str) -> None:
+    """After this, a folder that lacks that part of the deployed project is an old one."""
+    parts = record({part: parts_of(project)[part]})
+    database.call("note_applied", host=socket.gethostname(), parts=parts)
+
+
+def _policy_and_caps(
+    database: Database, project: Project, parts: Parts
+) -> tuple[set[str], set[str], dict[str, datetime]]:
+    """Commands change these two with no restart.
+
+    Returns those that are as a start last found them, those that are as in force, and when each
+    was set.
+    """
+    [settings] = database.rows("SELECT caps, config_caps, caps_changed_at FROM tierline.settings")
+    log, version = activations(database), parts.get("policy")
+
+    is_filed = project.config.policy in SHIPPED or file_version(log) in (None, version)
+    filed = {
+        "budgets": _has_caps(project, settings["config_caps"]),
+        "policy": is_filed or not version,
+    }
+    in_force = {
+        "budgets": _has_caps(project, settings["caps"]),
+        "policy": log and log[-1].version == version,
+    }
+    set_at = {"budgets": settings["caps_changed_at"]}
+    set_at |= {"policy": log[-1].activated_at} if log else {}
+    return {p for p in filed if filed[p]}, {p for p in in_force if in_force[p]}, set_at
+
+
+def _last_applied(database: Database, project: Project, parts: Parts) -> dict[str, datetime]:
+    """When its policy and caps were last applied, as from a copy that no process starts in."""
+    applied = [each for each in activations(database) if each.version == parts.get("policy")]
+    found = {"policy": applied[-1].activated_at} if applied else {}
+    query = """
+        SELECT at, details -> 'after' AS caps FROM tierline.change_log
+        WHERE subject = 'budgets' AND action = 'apply' ORDER BY id
+    """
+    times = [row["at"] for row in database.rows(query) if _has_caps(project, row["caps"])]
+    return found | ({"budgets": times[-1]} if times else {})
+
+
+def _has_caps(project: Project, caps: list[dict[str, object]] | None) -> bool:
+    stored = [{key: cap[key] for key in cap if key != "description"} for cap in caps or []]
+    return caps is None or [*map(Budget.model_validate, stored)] == project.config.budgets
+
+
+def _place(project: Project) -> dict[str, str]:
+    return {"host": socket.gethostname(), "path": storable(str(project.path))}

@@ -1,0 +1,198 @@
+"""A project: its config, policy and workflows, each checked against the others."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tierline.base.errors import ConfigError, suggest
+from tierline.base.validation import Location
+from tierline.config.environment import find_config
+from tierline.config.model import Config
+from tierline.config.secrets import Secrets
+from tierline.config.shipped import SHIPPED, shipped_path, shipped_text
+from tierline.config.yaml_file import YamlFile
+from tierline.project.workflow_modules import import_workflows
+from tierline.workflows.catalog import Catalog
+from tierline_policies.routing.policy import Policy
+
+
+@dataclass(frozen=True)
+class PolicyFile:
+    policy: Policy
+    file: YamlFile
+
+
+class Project:
+    """The policy and workflows load on first use, since model workers need neither."""
+
+    def __init__(self, config_path: Path | None = None) -> None:
+        self.file = YamlFile(find_config(config_path))
+        self.path = self.file.path.resolve()
+        self.folder = self.file.path.parent.resolve()
+        self.config = self.file.parse(Config)
+        self._secrets = Secrets(self.file, self.config)
+        self._secrets.note_all()
+        self._check_names()
+        self._check_prices()
+
+    def _check_names(self) -> None:
+        named: list[tuple[Location, str | None]] = [
+            (["default_data_class"], self.config.default_data_class)
+        ]
+        for index, rule in enumerate(self.config.redactions):
+            named += [(["redactions", index, key], getattr(rule, key)) for key in ("of", "to")]
+        for location, name in named:
+            if name and name not in self.config.residency:
+                raise self.file.error(location, self.unknown_data_class(name))
+        for tenant, access in self.config.tenants.items():
+            for index, tier in enumerate(access.tiers):
+                if tier not in self.config.tiers:
+                    message = (
+                        f"tier '{tier}' is not under `tiers`; {suggest(tier, self.config.tiers)}"
+                    )
+                    raise self.file.error(["tenants", tenant, "tiers", index], message)
+
+    def _check_prices(self) -> None:
+        tiers, machines = self.config.tiers, self.config.machines
+        for name, tier in tiers.items():
+            if tier.machine and tier.machine not in machines:
+                fix = suggest(tier.machine, machines) if machines else "add it there"
+                message = f"machine '{tier.machine}' is not under `machines`; {fix}"
+                raise self.file.error(["tiers", name, "machine"], message)
+            if name in machines and tier.price and tier.is_hardware:
+                message = f"tier '{name}' has its own price, so it is a machine too; rename one"
+                raise self.file.error(["machines", name], message)
+        by_token = [name for name, tier in tiers.items() if not tier.is_hardware]
+        if (baseline := self.config.baseline_tier) and baseline not in by_token:
+            message = f"'{baseline}' is no tier priced by the token; {suggest(baseline, by_token)}"
+            raise self.file.error(["baseline_tier"], message)
+
+    def check(self) -> None:
+        """Load the rest now. Raises ConfigError."""
+        _ = self.has_policy and self.policy, self.catalog
+        self.check_budgets()
+        self.check_examples()
+
+    @property
+    def has_policy(self) -> bool:
+        """A project that only takes in outside agents' traces routes nothing."""
+        return bool(self.config.workflows) or "policy" in self.config.model_fields_set
+
+    def check_budgets(self) -> None:
+        """A cap on a misspelt workflow would cap nothing."""
+        for index, budget in enumerate(self.config.budgets):
+            if budget.workflow and budget.workflow not in (known := self.catalog.versions()):
+                message = f"unknown workflow '{budget.workflow}'; {suggest(budget.workflow, known)}"
+                raise self.file.error(["budgets", index, "workflow"], message)
+
+    def check_examples(self) -> None:
+        from tierline.learning.seeds import read_examples
+
+        for key in self.config.learning.examples:
+            workflow = key.rpartition("/")[0]
+            if workflow and workflow not in (known := self.catalog.versions()):
+                message = f"unknown workflow '{workflow}'; {suggest(workflow, known)}"
+                raise self.file.error(["learning", "examples", key], message)
+            read_examples(self, key)
+
+    @property
+    def policy(self) -> Policy:
+        """The one that the config names. Another may have been applied since."""
+        return self.policy_file.policy
+
+    @cached_property
+    def policy_file(self) -> PolicyFile:
+        if self.config.policy in SHIPPED:
+            return self.shipped_policy(self.config.policy)
+        path = self.file.path.parent / self.config.policy
+        if not path.is_file():
+            fix = f"create it, or set `policy` to another file or to one of {', '.join(SHIPPED)}"
+            raise self.file.error(["policy"], f"there is no file {path}; {fix}")
+        return self.read_policy(path)
+
+    def load_policy(self, path: Path) -> Policy:
+        return self.read_policy(path).policy
+
+    def read_policy(self, path: Path) -> PolicyFile:
+        file = YamlFile(path)
+        policy = file.parse(Policy)
+        for location, tier in policy.tier_mentions():
+            if tier not in self.config.tiers:
+                fix = suggest(tier, self.config.tiers)
+                fix += "" if fix.endswith("?") else "; or add it there, under `tiers`"
+                raise file.error(location, f"tier '{tier}' is not in {self.path.name}; {fix}")
+        learned = {name for name, tier in self.config.tiers.items() if tier.engine == "learned"}
+        for location, problem in policy.misuses_of(learned):
+            raise file.error(location, problem)
+        return PolicyFile(policy, file)
+
+    def shipped_policy(self, name: str) -> PolicyFile:
+        policy = Policy.model_validate(yaml.safe_load(shipped_text(name, self.config.tiers)))
+        for _, tier in policy.tier_mentions():
+            if tier not in self.config.tiers:
+                raise self.file.error(
+                    ["tiers"],
+                    f"policy {name} needs a tier named '{tier}'; add one, "
+                    f"or edit a copy from `tierline policy show {name}`",
+                )
+        return PolicyFile(policy, YamlFile(shipped_path(name)))
+
+    def require_tiers(self, policy: Policy, version: str) -> None:
+        """A stored version may have outlived a tier."""
+        for _, tier in policy.tier_mentions():
+            if tier not in self.config.tiers:
+                raise ConfigError(
+                    f"{version} names tier '{tier}', which is not in {self.path.name}; "
+                    "add the tier again, or use another policy"
+                )
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        catalog = Catalog()
+        for index, module in enumerate(self.config.workflows):
+            for workflow in import_workflows(self.file, self.folder, index, module):
+                if (name := workflow.data_class) and name not in self.config.residency:
+                    raise ConfigError(f"{workflow.where}: {self.unknown_data_class(name)}")
+                catalog.add(workflow)
+        return catalog
+
+    def check_secrets(self) -> None:
+        """Only runners need them. Raises ConfigError."""
+        for name in self.config.tiers:
+            self.api_key(name)
+            self.tier_headers(name)
+        for name in self.config.webhooks:
+            self.webhook_secret(name)
+        for name in self.config.traces.export:
+            self.exporter_headers(name)
+
+    def api_key(self, tier_name: str) -> str | None:
+        return self._secrets.api_key(tier_name)
+
+    def tier_headers(self, tier_name: str) -> dict[str, str]:
+        """Those that are secrets."""
+        return self._secrets.tier_headers(tier_name)
+
+    def webhook_secret(self, name: str) -> bytes:
+        return self._secrets.webhook_secret(name)
+
+    def exporter_headers(self, name: str) -> dict[str, str]:
+        return self._secrets.exporter_headers(name)
+
+    def region_bar_on(self, task: Mapping[Any, Any], region: str | None) -> str | None:
+        """Why a stored task's text may not go to `region`, or None if it may."""
+        try:
+            workflow = self.catalog.exact(task["workflow"], task["workflow_version"])
+            classes = self.config.data_classes(task["data_class"], workflow.data_class)
+        except KeyError:
+            # Its version is gone, so it may have had any class.
+            classes = list(self.config.residency)
+        return self.config.region_bar(classes, region)
+
+    def unknown_data_class(self, name: str) -> str:
+        fix = suggest(name, self.config.residency)
+        return f"data class '{name}' is not under `residency` in {self.path.name}; {fix}"

@@ -1,0 +1,179 @@
+"""A file of tasks: one input for each row, shaped to the workflow's input type."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tierline.base.errors import InvalidRequest
+from tierline.tables.cells import FieldType, resolve
+from tierline.tables.dates import DateOrder
+from tierline.tables.numbers import DecimalMark
+from tierline.tables.rows import BadFile, Row, check_cell, is_total, plain_name
+from tierline.tables.source import read_source
+from tierline.tables.spelling import Spelling
+from tierline.tables.table import Table
+
+
+@dataclass(frozen=True)
+class Entry:
+    line: int
+    input: Any = None
+    options: Mapping[str, str] = field(default_factory=dict)
+    """The key, tenant or feature that the row's own columns give."""
+    problem: str | None = None
+
+
+@dataclass
+class BatchFile:
+    path: Path
+    schema: dict[str, Any]
+    option_columns: Mapping[str, str] = field(default_factory=dict)
+    """For `key`, `tenant` or `feature`, the column that holds it."""
+    encoding: str | None = None
+    decimal_mark: DecimalMark | None = None
+    date_order: DateOrder | None = None
+    sheet: str | None = None
+    notes: list[str] = field(default_factory=list)
+    """What reading guessed or left out, for the user to see."""
+
+    def __post_init__(self) -> None:
+        self._root = resolve(self.schema, self.schema)
+        self._kind = self._root.get("type", "object")
+        self._required: list[str] = self._root.get("required", [])
+        self._types = {
+            name: FieldType.of(part, self.schema)
+            for name, part in self._root.get("properties", {}).items()
+        }
+        self._takes_any_field = self._root.get("additionalProperties", not self._types) is not False
+        self._option_names = set(map(plain_name, self.option_columns.values()))
+
+    def read(self) -> list[Entry]:
+        """Raises InvalidRequest for what is wrong with the whole file."""
+        source = read_source(
+            self.path,
+            [*self._types, *self.option_columns.values()],
+            self.encoding,
+            self.sheet,
+            rows_are_arrays=self._kind == "array",
+        )
+        self.notes += source.notes
+        try:
+            table = source.table
+            if table and len(table.rows) > 1 and _is_sums(table.rows[-1]):
+                self.notes.append(f"Skipped line {table.rows.pop().line}, which is a total.")
+            entries = self._read_table(table) if table else self._read_json(source.rows)
+        except BadFile as error:
+            raise InvalidRequest(f"{self.path}:{error.line}: {error}") from None
+        if not entries:
+            raise InvalidRequest(f"{self.path} has no rows; add one for each task")
+        return entries
+
+    def _read_json(self, rows: list[Row]) -> list[Entry]:
+        keys = dict.fromkeys(k for row in rows if isinstance(row.value, dict) for k in row.value)
+        # Keys are passed on as written, and a model ignores those that it does not know.
+        if not self._takes_any_field and "additionalProperties" not in self._root:
+            self._note_unused("keys", (key for key in keys if key not in self._types))
+        return [self._entry(row, None) for row in rows]
+
+    def _read_table(self, table: Table) -> list[Entry]:
+        self._check_columns(table)
+        self._note_unused("columns", (c for c in table.columns if not self._field_for(c)))
+        sound = [row.value for row in table.rows if not row.problem]
+        spellings = {
+            column: Spelling(
+                [row[column] for row in sound], table.delimiter, self.decimal_mark, self.date_order
+            )
+            for column in table.columns
+        }
+        return [self._entry(row, spellings) for row in table.rows]
+
+    def _check_columns(self, table: Table) -> None:
+        line, listed = table.header_line, f"{', '.join(table.columns):.200}"
+        fields = Counter(filter(None, map(self._field_for, table.columns)))
+        fields |= Counter(plain_name(c) for c in table.columns if self._is_option(c))
+        if repeated := [name for name, count in fields.items() if count > 1]:
+            raise BadFile(line, f"column '{repeated[0]}' is there twice; rename one")
+        present = set(map(plain_name, table.columns))
+        for name in [*self._required, *self.option_columns.values()]:
+            if plain_name(name) not in present:
+                problem = f"there is no column '{name}' among {listed}; add it to the header"
+                raise BadFile(line, problem)
+        if self._types and not any(map(self._field_for, table.columns)):
+            problem = f"the workflow takes none of {listed}; name columns {', '.join(self._types)}"
+            raise BadFile(line, problem)
+        if self._kind != "object" and sum(not self._is_option(c) for c in table.columns) != 1:
+            raise BadFile(line, f"the workflow takes a single value; keep one column of {listed}")
+
+    def _note_unused(self, what: str, names: Iterable[str]) -> None:
+        if unused := ", ".join(name for name in names if not self._is_option(name)):
+            self.notes.append(f"Left out {what} that the workflow does not take: {unused:.200}.")
+
+    def _is_option(self, column: str) -> bool:
+        return plain_name(column) in self._option_names
+
+    def _field_for(self, column: str) -> str | None:
+        if column in self._types:
+            return column
+        alike = (name for name in self._types if plain_name(name) == plain_name(column))
+        return next(alike, column if self._takes_any_field else None)
+
+    def _entry(self, row: Row, spellings: dict[str, Spelling] | None) -> Entry:
+        if row.problem:
+            return Entry(row.line, problem=row.problem)
+        try:
+            options = {
+                option: _option_in(row.value, column)
+                for option, column in self.option_columns.items()
+            }
+            if spellings:
+                return Entry(row.line, self._shape(row.value, spellings), options)
+        except ValueError as error:
+            return Entry(row.line, problem=str(error))
+        if not options:
+            return Entry(row.line, row.value)
+        kept = {k: v for k, v in row.value.items() if self._field_for(k) or not self._is_option(k)}
+        return Entry(row.line, kept, options)
+
+    def _shape(self, cells: dict[str, str], spellings: dict[str, Spelling]) -> Any:
+        if self._kind != "object":
+            column = next(column for column in cells if not self._is_option(column))
+            return FieldType.of(self._root, self.schema).read(cells[column], spellings[column])
+        shaped: dict[str, Any] = {}
+        for column, cell in cells.items():
+            name = self._field_for(column)
+            if name is None:
+                continue
+            if name not in self._types:
+                check_cell(cell)
+                shaped[name] = cell
+            elif cell.strip():
+                try:
+                    shaped[name] = self._types[name].read(cell, spellings[column])
+                except ValueError as error:
+                    raise ValueError(f"{name}: {error}") from None
+            # Any other empty cell is left out, so that its field gets its default.
+            elif name in self._required:
+                if "null" not in self._types[name].kinds:
+                    raise ValueError(f"'{column}' is empty; fill it in")
+                shaped[name] = None
+        return shaped
+
+
+def _is_sums(row: Row) -> bool:
+    """A task's own text may be the word, so the other cells must be figures."""
+    cells = [cell for cell in (row.value or {}).values() if cell.strip()]
+    return len(cells) > 1 and is_total(cells[0]) and not any(map(str.isalpha, "".join(cells[1:])))
+
+
+def _option_in(fields: Any, column: str) -> str:
+    names = [*fields] if isinstance(fields, dict) else []
+    alike = [name for name in names if plain_name(name) == plain_name(column)]
+    value = fields[column if column in alike else alike[0]] if alike else None
+    if isinstance(value, bool | list | dict):
+        raise ValueError(f"'{column}' is not text or a number; make it one")
+    if value is None or not str(value).strip():
+        raise ValueError(f"'{column}' is empty; fill it in")
+    check_cell(value)
+    return str(value).strip()

@@ -1,0 +1,244 @@
+"""Reads the columns that a command wants from a CSV, xlsx or JSON Lines file, as typed values."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import date, datetime
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Literal
+
+from tierline.base.errors import InvalidRequest
+from tierline.tables.dates import DateOrder
+from tierline.tables.json_rows import json_or_text
+from tierline.tables.numbers import DecimalMark, bare_amount
+from tierline.tables.rows import ExactNumber, Row, check_cell, is_total, plain_name
+from tierline.tables.source import Source, read_source
+from tierline.tables.spelling import Spelling
+
+Kind = Literal["text", "number", "money", "moment", "day", "month", "json"]
+
+_NUMBER = re.compile(r"-?\d{0,30}\.?\d{1,40}(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
+# What databases and data frames write for no value. In a text column it may be meant.
+_NO_VALUE = ("", "null", "none", "n/a", "na", "\\n", "-")
+
+
+@dataclass(frozen=True)
+class Column:
+    """By kind, a value is:
+
+    text: a trimmed str. number, money (US dollars): a Decimal. day: a date, as written whatever
+    time follows it. month: the date of its first day. moment: a datetime, naive unless an offset is
+    written, or a date if no time is. json: any JSON value; a cell that is not JSON is its text.
+    """
+
+    name: str
+    kind: Kind = "text"
+    aliases: Sequence[str] = ()
+    """Other headers for it, best first. Case, spaces and punctuation play no part."""
+    required: bool = False
+    """The file must have the column, and each row a value in it."""
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    encoding: str | None = None
+    decimal_mark: DecimalMark | None = None
+    date_order: DateOrder | None = None
+    sheet: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """By column name, the header that holds it; an empty one leaves the column out."""
+
+
+@dataclass(frozen=True)
+class SheetRow:
+    line: int
+    values: dict[str, Any]
+    """By column name; None for an empty cell or an absent column."""
+
+
+@dataclass(frozen=True, order=True)
+class Problem:
+    line: int
+    message: str
+
+
+@dataclass(frozen=True)
+class Sheet:
+    rows: list[SheetRow]
+    """The sound ones."""
+    problems: list[Problem]
+    """One for each other row."""
+    notes: list[str]
+    """What reading guessed or left out, for the user to see."""
+    headers: dict[str, str]
+    """By column name, the header that was found for it."""
+
+
+def read_sheet(
+    path: Path,
+    columns: Sequence[Column],
+    options: TableOptions,
+    alternatives: Sequence[Sequence[str]] = (),
+) -> Sheet:
+    """Raises InvalidRequest for what is wrong with the whole file, such as having no rows.
+
+    The file must have at least one column of each group of names in `alternatives`.
+    """
+    wanted = _wanted_headers(columns, options)
+    expected = [header for headers in wanted.values() for header in headers]
+    source = read_source(path, expected, options.encoding, options.sheet)
+    records = [_with_plain_names(row) for row in source.rows]
+    notes = list(source.notes)
+    if len(records) > 1 and _is_total(records[-1]):
+        notes.append(f"Skipped line {records.pop().line}, which is a total.")
+    if not records:
+        raise InvalidRequest(f"{path} has no rows; export it again, with its header and rows")
+    sound = [record for record in records if not record.problem]
+    problems = [Problem(record.line, record.problem) for record in records if record.problem]
+    if not (present := _present_headers(source)) and problems:
+        raise InvalidRequest(f"{path}:{problems[0].line}: {problems[0].message}")
+    try:
+        headers = _match_headers(columns, wanted, present, options)
+        for names in alternatives:
+            if not headers.keys() & names:
+                raise _no_column(" or ".join(f"'{name}'" for name in names), names[0], present)
+    except ValueError as error:
+        line = source.table.header_line if source.table else records[0].line
+        raise InvalidRequest(f"{path}:{line}: {error}") from None
+    if unused := ", ".join(header for header in present if header not in headers.values()):
+        notes.append(f"Left out columns: {unused:.300}. To use one, give --column NAME=HEADER.")
+
+    keys = {name: plain_name(header) for name, header in headers.items()}
+    spellings = {
+        name: Spelling(
+            [_as_cell(record.value.get(key)) for record in sound],
+            source.table.delimiter if source.table else ",",
+            options.decimal_mark,
+            options.date_order,
+        )
+        for name, key in keys.items()
+    }
+    rows = []
+    for record in sound:
+        values: dict[str, Any] = dict.fromkeys(wanted)
+        try:
+            for column in (column for column in columns if column.name in keys):
+                value = record.value.get(keys[column.name])
+                if column.kind != "json" or source.table:
+                    value = _read(column, headers[column.name], value, spellings[column.name])
+                values[column.name] = value
+        except ValueError as error:
+            problems.append(Problem(record.line, str(error)))
+        else:
+            rows.append(SheetRow(record.line, values))
+    return Sheet(rows, sorted(problems), notes, headers)
+
+
+def _wanted_headers(columns: Sequence[Column], options: TableOptions) -> dict[str, list[str]]:
+    names = {plain_name(column.name): column.name for column in columns}
+    taken = set(map(plain_name, options.headers.values()))
+    wanted = {
+        column.name: [h for h in (column.name, *column.aliases) if plain_name(h) not in taken]
+        for column in columns
+    }
+    for name, header in options.headers.items():
+        if plain_name(name) not in names:
+            raise InvalidRequest(f"--column cannot set '{name}'; name one of {', '.join(wanted)}")
+        wanted[names[plain_name(name)]] = [header] if header else []
+    return wanted
+
+
+def _present_headers(source: Source) -> list[str]:
+    if source.table:
+        return source.table.columns
+    keys = (key for row in source.rows if isinstance(row.value, dict) for key in row.value)
+    return list({plain_name(key): key for key in keys}.values())
+
+
+def _match_headers(
+    columns: Sequence[Column],
+    wanted: dict[str, list[str]],
+    present: list[str],
+    options: TableOptions,
+) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for column in columns:
+        candidates = wanted[column.name]
+        matches = ([h for h in present if plain_name(h) == plain_name(c)] for c in candidates)
+        found = next(filter(None, matches), [])
+        is_mapped = bool(candidates) and candidates[0] in options.headers.values()
+        if len(found) > 1:
+            raise ValueError(f"column '{found[0]}' is there twice; rename one")
+        if found:
+            headers[column.name] = found[0]
+        elif column.required or is_mapped:
+            raise _no_column(
+                f"'{candidates[0] if is_mapped else column.name}'", column.name, present
+            )
+    return headers
+
+
+def _no_column(sought: str, name: str, present: list[str]) -> ValueError:
+    return ValueError(
+        f"there is no column {sought} among {', '.join(present):.200}; "
+        f"name its header with --column {name}=HEADER"
+    )
+
+
+def _with_plain_names(row: Row) -> Row:
+    if row.problem:
+        return row
+    if not isinstance(row.value, dict):
+        return Row(row.line, problem='it is not an object; write it as {"column": "value"}')
+    return Row(row.line, {plain_name(name): value for name, value in row.value.items()})
+
+
+def _is_total(record: Row) -> bool:
+    cells = (_as_cell(value).strip() for value in (record.value or {}).values())
+    return is_total(next(filter(None, cells), ""))
+
+
+def _as_cell(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    written = json.dumps(value)
+    return ExactNumber(written) if type(value) in (int, float) else written
+
+
+def _read(column: Column, header: str, value: Any, spelling: Spelling) -> Any:
+    cell = _as_cell(value)
+    if cell.strip().casefold() in (("",) if column.kind in ("text", "json") else _NO_VALUE):
+        if column.required:
+            raise ValueError(f"'{header}' is empty; fill it in")
+        return None
+    try:
+        check_cell(cell)
+        if isinstance(value, list | dict):
+            raise ValueError(f"{cell:.60} is not text or a number; make it one")
+        return _typed(column.kind, cell, spelling)
+    except ValueError as error:
+        raise ValueError(f"{header}: {error}") from None
+
+
+def _typed(kind: Kind, cell: str, spelling: Spelling) -> Any:
+    match kind:
+        case "text":
+            return cell.strip()
+        case "number" | "money":
+            number = spelling.number(bare_amount(cell) if kind == "money" else cell)
+            # OpenAI's bills write zero as 0E-6176.
+            number = re.sub(r"^0[eE][+-]?\d+$", "0", number)
+            if not _NUMBER.fullmatch(number):
+                raise ValueError(f"'{cell.strip():.60}' is not a number; write it as 1234.5")
+            return Decimal(number)
+        case "moment":
+            return spelling.moment(cell)
+        case "day":
+            day: date = spelling.moment(cell)
+            return day.date() if isinstance(day, datetime) else day
+        case "month":
+            return spelling.month(cell)
+        case "json":
+            return json_or_text(cell.strip())

@@ -1,0 +1,73 @@
+"""Cancels and retries tasks."""
+
+from contextlib import nullcontext
+from decimal import Decimal
+from uuid import UUID
+
+from tierline.auth.change_log import acting_as
+from tierline.auth.rights import Caller
+from tierline.base.errors import Conflict
+from tierline.base.validation import Strict, Usd
+from tierline.db.database import Database
+from tierline.tasks.reading import no_such_task, read_task
+from tierline.workflows.catalog import Catalog
+
+
+def _refuse_if_outside(database: Database, task_id: UUID, verb: str) -> None:
+    version = database.value("SELECT policy_version FROM tierline.tasks WHERE id = :id", id=task_id)
+    if version == "outside":
+        raise Conflict(
+            f"task {task_id} ran outside Tierline, which has only its trace; {verb} it where it ran"
+        )
+
+
+def cancel_task(database: Database, task_id: UUID) -> None:
+    _refuse_if_outside(database, task_id, "cancel")
+    was = database.call("cancel_task", task_id=task_id)
+    if was is None:
+        raise no_such_task(task_id)
+    if was in ("completed", "failed"):
+        raise Conflict(f"task {task_id} has already {was}, so there is nothing to cancel")
+
+
+class RetryOptions(Strict):
+    fresh: bool = False
+    budget_usd: Usd | None = None
+
+
+def retry_task(
+    database: Database,
+    catalog: Catalog,
+    task_id: UUID,
+    *,
+    fresh: bool,
+    budget_usd: Decimal | None,
+    by: Caller | None = None,
+) -> None:
+    """`by` is whom the log of changes names for a new budget."""
+    _refuse_if_outside(database, task_id, "retry")
+    fresh_version = None
+    if fresh:
+        task = read_task(database, task_id, with_steps=False)
+        workflow = catalog.newest(task["workflow"])
+        if not task["content_gone"]:
+            workflow.parse_input(task["input"])
+        fresh_version = workflow.version
+    with (
+        acting_as(database, by) if by and budget_usd is not None else nullcontext(database) as named
+    ):
+        was = named.call(
+            "retry_task", task_id=task_id, fresh_version=fresh_version, budget_usd=budget_usd
+        )
+    if was is None:
+        raise no_such_task(task_id)
+    if was == "gone":
+        raise Conflict(
+            f"the content of task {task_id} has expired or was erased, so it cannot run again; "
+            "submit a new task, with a new key"
+        )
+    if was not in ("failed", "cancelled"):
+        fix = "submit a new task" if was == "completed" else "cancel it first"
+        raise Conflict(
+            f"task {task_id} is {was}, and only a failed or cancelled one retries; {fix}"
+        )

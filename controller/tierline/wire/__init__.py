@@ -1,0 +1,1 @@
+"""Model APIs' formats: requests, answers and their usage. Nothing here does I/O."""

@@ -1,0 +1,1 @@
+"""A policy's rules, and the route that they give a step."""

@@ -1,0 +1,1 @@
+"""What runners and model workers share: a Celery worker, and their exchanges in Redis."""

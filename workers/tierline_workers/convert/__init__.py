@@ -1,0 +1,1 @@
+"""Finds or downloads a model, and converts its weights to a GGUF file."""

@@ -1,0 +1,1 @@
+"""Runs a GGUF model in this process, on llama.cpp."""

@@ -1,0 +1,80 @@
+"""Guesses how the model will split forced text into tokens, so that one pass can check them all.
+
+The grammar fixes the text but not its tokens, and the split changes what the model says next.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+
+from tierline_workers.llama.grammar import Grammar
+from tierline_workers.llama.vocabulary import Vocabulary
+
+# Each drafted token takes a row of scores as long as the vocabulary.
+_MAX_DRAFT_TOKENS = 32
+_MAX_HABITS = 4096
+
+
+class Habits:
+    """The token with which the model last began each forced text. A wrong one costs only time."""
+
+    def __init__(self) -> None:
+        self._tokens: OrderedDict[int, int] = OrderedDict()
+
+    def get(self, situation: Hashable) -> int | None:
+        return self._tokens.get(hash(situation))
+
+    def note(self, situation: Hashable, token: int) -> None:
+        self._tokens[key := hash(situation)] = token
+        self._tokens.move_to_end(key)
+        if len(self._tokens) > _MAX_HABITS:
+            self._tokens.popitem(last=False)
+
+
+class Drafter:
+    """Follows one reply. Replies with the same `step` learn from each other."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, grammar: Grammar | None, habits: Habits, step: Hashable
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._grammar = grammar
+        self._habits = habits
+        self._step = step
+        self._forced_text = b""
+        self.ends_reply = False
+        """Whether the latest draft's text is all that is left, so that no split of it matters."""
+
+    def draft(self, most_tokens: int) -> list[int]:
+        """Likely tokens for the text that must come next. None of them is accepted."""
+        if not self._grammar:
+            return []
+        self._forced_text, self.ends_reply = self._grammar.forced_text()
+        if not (text := self._forced_text):
+            return []
+        if not self.ends_reply:
+            most_tokens = min(most_tokens, _MAX_DRAFT_TOKENS)
+        tokens: list[int] = []
+        with self._grammar.copy() as scout:
+            while not self.ends_reply and len(tokens) < most_tokens:
+                token = self._habits.get((self._step, text))
+                if token is None or not self._begins(text, token) or not scout.allows(token):
+                    break
+                scout.accept(token)
+                tokens.append(token)
+                text = text[len(self._vocabulary.piece(token)) :]
+            return tokens + scout.take_forced(most_tokens - len(tokens))
+
+    def is_certain(self) -> bool:
+        """Whether every token that may come next spells only forced text."""
+        if not (self._grammar and self._forced_text):
+            return False
+        return not self._grammar.allows(*self._vocabulary.tree.longer_than(self._forced_text))
+
+    def note(self, token: int) -> None:
+        """The model picked `token`."""
+        if text := self._forced_text:
+            self._habits.note((self._step, text), token)
+            self._forced_text = text[len(self._vocabulary.piece(token)) :]
+
+    def _begins(self, text: bytes, token: int) -> bool:
+        return bool(text) and text.startswith(self._vocabulary.piece(token))

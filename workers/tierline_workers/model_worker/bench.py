@@ -1,0 +1,179 @@
+"""Times models at several thread counts for `tierline bench`, the way a worker runs them."""
+
+import math
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from tierline.base.errors import ConfigError, suggest
+from tierline.config.tier import Tier
+from tierline.project.project import Project
+from tierline.wire.model import EngineError, ModelAnswer, ModelRequest
+from tierline_workers.convert.files import resolve_model
+from tierline_workers.model_worker.cores import CoreClaim, choose_waiting
+from tierline_workers.model_worker.processor import this_processor
+from tierline_workers.model_worker.served_model import Question, ServedModel, has_several_workers
+from tierline_workers.model_worker.thread_choice import Choice, fit_together, knee, thread_counts
+
+_CONTEXT_TOKENS = 512
+_OUTPUT_TOKENS = 32
+_TICKET = (
+    "My parcel was due on Monday, but the tracking page has not changed for a week, "
+    "and I have now been charged twice for it. "
+)
+# Nothing in it repeats, since a reply that copies its prompt is guessed ahead, and seems quicker.
+_PROMPT = _TICKET + (
+    "I ordered a desk lamp and two shelves on the third of May, as a present for my sister, who "
+    "moves house next Friday. Your confirmation promised delivery within four working days. When "
+    "nothing came I rang the courier, whose agent could find no record of any such number and told "
+    "me to ask the sender. Your chat window then closed on me after twenty minutes in a queue. "
+    "Yesterday our bank statement showed a second payment of the same amount, which took the joint "
+    "account overdrawn and cost us a fee. We have bought from this shop for six years without any "
+    "trouble, so I would rather settle things than cancel. Please tell me where the goods are, "
+    "when the extra money will be back, and whether you could send everything to her new address "
+    "instead. Write a long and detailed reply."
+)
+_TRIES = 3
+_LEAST_S, _MOST_S = 0.5, 10
+# Fewer threads only get slower from there, and a large model would take minutes over them.
+_HOPELESS_RATIO = 2.5
+
+
+@dataclass(frozen=True)
+class _Run:
+    threads: int
+    input_tokens: int
+    prefill_tokens_per_s: float
+    decode_tokens_per_s: float | None
+    first_token_ms: float | None
+    step_ms: float
+    had_own_cores: bool
+
+
+@dataclass(frozen=True)
+class _Subject:
+    tier_name: str | None
+    tier: Tier
+    path: Path
+    is_shared: bool = False
+
+
+def bench(config_path: Path | None, tier_name: str | None, model: str | None) -> dict[str, Any]:
+    """Raises ConfigError."""
+    cores = CoreClaim(this_processor())
+    choose_waiting(own_cores=cores.take(cores.usable_cores))
+    cores.release()
+    results: list[dict[str, Any]] = []
+    for subject in [_named_model(model)] if model else list(_tiers(config_path, tier_name)):
+        tier, runs = subject.tier, _sweep(subject, cores)
+        results.append(
+            {
+                "tier": subject.tier_name,
+                "engine": tier.engine,
+                "model": tier.model,
+                "runs": [asdict(run) for run in runs],
+                "knee_threads": knee({run.threads: run.step_ms for run in runs}),
+                "instances": tier.instances,
+            }
+        )
+    # An embedding is so brief that a core does more for a chat model.
+    wanted = [
+        Choice(1 if r["engine"] == "learned" else r["knee_threads"], r["instances"])
+        for r in results
+    ]
+    chosen = fit_together(wanted, cores.usable_cores)
+    for result, choice in zip(results, chosen, strict=True):
+        result |= asdict(choice)
+    spare_cores = cores.usable_cores - sum(choice.cores for choice in chosen)
+    return {"cores": cores.usable_cores, "spare_cores": spare_cores, "models": results}
+
+
+def _tiers(config_path: Path | None, only: str | None) -> Iterator[_Subject]:
+    project = Project(config_path)
+    local = {name: tier for name, tier in project.config.tiers.items() if tier.has_workers}
+    if not local:
+        raise ConfigError("the config has no llama.cpp or learned tier; name a model with --model")
+    if only is not None and only not in local:
+        raise ConfigError(f"'{only}' is not a llama.cpp or learned tier; {suggest(only, local)}")
+    for name in [only] if only else local:
+        try:
+            path = resolve_model(local[name].model, base_dir=project.folder, progress=_say)
+        except ConfigError as error:
+            raise project.file.error(["tiers", name, "model"], str(error)) from None
+        is_shared = has_several_workers(project.config, local[name].model)
+        yield _Subject(name, local[name], path, is_shared)
+
+
+def _named_model(model: str) -> _Subject:
+    from tierline_workers.llama import native
+
+    path = resolve_model(model, base_dir=Path.cwd(), progress=_say)
+    engine = "learned" if native.holds_embedding_model(path) else "llama.cpp"
+    tier = Tier.model_validate({"engine": engine, "model": model, "price": {"usd_per_hour": 0}})
+    return _Subject(None, tier, path)
+
+
+def _sweep(subject: _Subject, cores: CoreClaim) -> list[_Run]:
+    tier = subject.tier.model_copy(update={"context_tokens": _CONTEXT_TOKENS, "params": {}})
+    runs: list[_Run] = []
+    for threads in reversed(thread_counts(cores.usable_cores)):
+        _say(f"Timing {tier.model} with threads: {threads}")
+        had_own_cores = bool(cores.take(threads))
+        model = ServedModel(subject.path, tier, threads, is_shared=subject.is_shared)
+        model.load()
+        runs.append(_best(list(_answers(model, tier)), threads, had_own_cores))
+        model.unload()
+        cores.release()
+        if runs[-1].step_ms > _HOPELESS_RATIO * min(run.step_ms for run in runs):
+            break
+    return runs[::-1]
+
+
+def _answers(model: ServedModel, tier: Tier) -> Iterator[ModelAnswer]:
+    started_s = time.monotonic()
+    for number in count(1):
+        # A new start each time, so that none of it has been read before.
+        messages = [
+            {"role": "system", "content": f"{number}. You answer support tickets."},
+            {"role": "user", "content": _PROMPT},
+        ]
+        if tier.engine == "learned":
+            messages = [{"role": "user", "content": _TICKET}]
+        request = ModelRequest(messages=messages, max_output_tokens=_OUTPUT_TOKENS)
+        [(_, outcome)] = model.answer([Question(request, math.inf)])
+        if isinstance(outcome, EngineError):
+            raise ConfigError(f"{tier.model} cannot be timed: {outcome}")
+        yield outcome
+        if time.monotonic() - started_s > (_LEAST_S if number >= _TRIES else _MOST_S):
+            return
+
+
+def _best(answers: list[ModelAnswer], threads: int, had_own_cores: bool) -> _Run:
+    """The best of each figure, since whatever else runs can only slow a try."""
+    reading, writing_ms = [], []
+    for answer in answers:
+        usage, timing = answer.usage, answer.timing
+        assert usage is not None
+        read_ms = timing.first_token_ms or timing.inference_ms
+        reading.append((read_ms, usage.input_tokens - usage.cached_input_tokens))
+        if usage.output_tokens > 1:
+            writing_ms.append((timing.inference_ms - read_ms) / (usage.output_tokens - 1))
+    read_ms, input_tokens = min(reading)
+    token_ms = min(writing_ms, default=0)
+    return _Run(
+        threads,
+        input_tokens,
+        prefill_tokens_per_s=round(input_tokens / read_ms * 1000, 1),
+        decode_tokens_per_s=round(1000 / token_ms, 1) if token_ms else None,
+        first_token_ms=answers[0].timing.first_token_ms and round(read_ms, 1),
+        step_ms=round(read_ms + token_ms * (_OUTPUT_TOKENS - 1), 1),
+        had_own_cores=had_own_cores,
+    )
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr)

@@ -1,1 +1,0 @@
-"""Finds, converts and runs llama.cpp models."""

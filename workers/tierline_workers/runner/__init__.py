@@ -1,0 +1,1 @@
+"""A runner: claims tasks, runs their workflows, and shares the background work."""

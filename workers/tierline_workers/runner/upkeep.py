@@ -1,0 +1,116 @@
+"""A runner's share of the background work. Every runner does it, and none depends on another."""
+
+import threading
+import time
+from collections.abc import Mapping
+from functools import cache
+from typing import TYPE_CHECKING
+
+from tierline.canary.canaries import watch_canary
+from tierline.config.model import Config
+from tierline.db.broker import Broker
+from tierline.db.database import Database
+from tierline.evals.schedule import keep_evals
+from tierline.ledger.bookkeeping import fold_changes, resolve_silent_tasks
+from tierline.ledger.hardware import local_today, note_workers, post_hardware
+from tierline.metrics.counting import count_observations, keep_starts
+from tierline.metrics.labels import Labels
+from tierline.project.project import Project
+from tierline.retention.expiry import expire
+from tierline.retention.redis_erasure import revoke_warm_prompts
+from tierline.wire.model import Engine
+from tierline_workers.celery.worker import repeat
+
+if TYPE_CHECKING:
+    from tierline.learning.trainer import Keeper
+
+_FOLD_S = 2
+_LEARN_S = 1
+_REST_PER_SECOND_OF_LEARNING = 2
+_COUNT_WORKERS_S = 1
+_POST_HARDWARE_S = 300
+_EXPIRE_S = 10
+_TEND_WARM_PROMPTS_S = 1
+# Between batches, so that a backlog leaves the database to the tasks most of the time.
+_EXPIRY_PAUSE_S = 0.25
+# So that calls which were running at midnight have been settled.
+_AFTER_MIDNIGHT_S = 900
+_DAY_S = 86_400
+
+
+def keep_books(database: Database, broker: Broker, config: Config, until: threading.Event) -> None:
+    pools = [name for name, tier in config.tiers.items() if tier.is_billed_by_worker]
+
+    def fold() -> None:
+        resolve_silent_tasks(database)
+        fold_changes(database)
+
+    def count_workers() -> None:
+        for tier in pools:
+            note_workers(database, tier, broker.pool(tier))
+
+    def post_past_days() -> None:
+        # Workers may have been alive through a night in which no runner was.
+        count_workers()
+        post_hardware(database, local_today(database, ago_s=_DAY_S + _AFTER_MIDNIGHT_S))
+
+    def expire_content() -> None:
+        expire(database, pause=lambda: until.wait(_EXPIRY_PAUSE_S))
+
+    def tend_warm_prompts() -> None:
+        revoke_warm_prompts(database, broker.redis)
+
+    def judge_canary() -> None:
+        while watch_canary(database) and not until.is_set():
+            pass
+
+    repeat(judge_canary, _FOLD_S, until)
+    repeat(expire_content, _EXPIRE_S, until)
+    repeat(fold, _FOLD_S, until)
+    repeat(post_past_days, _POST_HARDWARE_S, until)
+    if any(tier.engine == "llama.cpp" for tier in config.tiers.values()):
+        repeat(tend_warm_prompts, _TEND_WARM_PROMPTS_S, until)
+    if pools:
+        repeat(count_workers, _COUNT_WORKERS_S, until)
+
+
+def keep_learning(
+    database: Database, project: Project, engines: Mapping[str, Engine], until: threading.Event
+) -> None:
+    @cache
+    def keeper() -> "Keeper":
+        # Imported late, so that a runner with nothing to learn never loads NumPy.
+        from tierline.learning.trainer import Keeper
+
+        return Keeper(project, database, engines)
+
+    def learn() -> None:
+        started_s = time.monotonic()
+        if database.value("SELECT EXISTS (SELECT FROM tierline.learners)"):
+            keeper().tend()
+        until.wait((time.monotonic() - started_s) * _REST_PER_SECOND_OF_LEARNING)
+
+    repeat(learn, _LEARN_S, until)
+
+
+def keep_schedule(
+    database: Database, broker: Broker, project: Project, until: threading.Event
+) -> None:
+    def tend_evals() -> None:
+        keep_evals(database, broker, project)
+
+    repeat(tend_evals, _FOLD_S, until)
+
+
+def keep_counters(
+    database: Database, broker: Broker, project: Project, until: threading.Event
+) -> None:
+    """So that nothing piles up, whether or not anyone reads `/metrics`."""
+    labels = Labels(project)
+
+    def count() -> None:
+        while count_observations(database, labels) and not until.is_set():
+            pass
+        keep_starts(database, broker)
+
+    repeat(count, _FOLD_S, until)
