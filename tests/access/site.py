@@ -12,12 +12,12 @@ import uvicorn
 from fastapi import FastAPI
 
 from tests.support.books import RULES, Books, ask
-from tierline.api.app import create_app
 from tierline.auth.keys import create_key
 from tierline.dashboard.sessions import Session
 from tierline.db.broker import Broker
 from tierline.learning.label_sample import floors_to_label
 from tierline.learning.stored import PostgresTutor
+from tierline.server.app import create_app
 from tierline.server.serving import listen
 from tierline.steps.execution import Execution
 

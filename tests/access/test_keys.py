@@ -18,11 +18,11 @@ from tests.outside.spans import Trace, as_request, calls_of, task_of
 from tests.support.books import ask
 from tests.support.cluster import eventually, free_port
 from tierline import Client, ConfigError, Forbidden, InvalidRequest, NotFound
-from tierline.api.app import create_app
 from tierline.auth.sign_ins import start_session
 from tierline.db.broker import Broker
 from tierline.db.database import Database
 from tierline.project import policies
+from tierline.server.app import create_app
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "access.md").read_text()
 ME = f"{pwd.getpwuid(os.getuid()).pw_name}@{socket.gethostname()}"

@@ -14,11 +14,11 @@ from pydantic import BaseModel, ValidationError, field_validator
 from tests.support.books import _Engine, ask
 from tests.support.cluster import eventually
 from tierline import Client, Conflict, NotFound, Run, StepError, TaskFailed, tool, workflow
-from tierline.api.app import create_app
 from tierline.config.retention import Retention
 from tierline.ledger.bookkeeping import fold_changes
 from tierline.retention import disk_space
 from tierline.retention import expiry as retention
+from tierline.server.app import create_app
 from tierline.steps.journal import LeaseLost
 from tierline.tasks import deliveries
 from tierline.tasks.broker_messages import submit_message

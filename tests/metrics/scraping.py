@@ -3,8 +3,8 @@
 from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
-from tierline.api.app import create_app
 from tierline.db.broker import Broker
+from tierline.server.app import create_app
 
 # Clusters take the others.
 REDIS_DATABASE = 0

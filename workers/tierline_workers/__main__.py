@@ -9,6 +9,7 @@ from tierline.base.errors import ConfigError, TierlineError
 from tierline.base.gc_tuning import collect_seldom
 from tierline.base.logs import hide_secrets_in_crashes, log_to_stderr
 from tierline.config import environment
+from tierline.config.environment import note_own_secrets
 from tierline.db.broker import Broker
 from tierline.project.project import Project
 
@@ -22,6 +23,7 @@ def main() -> None:
     parser.add_argument("--model")
     arguments = parser.parse_args()
     collect_seldom()
+    note_own_secrets()
     hide_secrets_in_crashes()
     try:
         if arguments.job == "bench":

@@ -25,7 +25,6 @@ from tierline.auth.keys import Keyring
 from tierline.auth.rights import Caller
 from tierline.base.errors import InvalidRequest, NotFound
 from tierline.base.validation import Strict
-from tierline.dashboard.app import Dashboard
 from tierline.db.broker import Broker
 from tierline.db.database import Database
 from tierline.ledger.outcomes import OutcomeRecord, record_outcome
@@ -33,7 +32,6 @@ from tierline.metrics.scrape import CONTENT_TYPE, Scraper
 from tierline.project.project import Project
 from tierline.retention import erasure
 from tierline.retention.redis_erasure import erase_copies
-from tierline.server.throttle import Throttle
 from tierline.tasks import broker_messages, signals, submissions
 from tierline.tasks import control as task_control
 from tierline.tasks import reading as tasks
@@ -51,7 +49,7 @@ def _confined(asked: _Asked, caller: Caller) -> _Asked:
     return asked.model_copy(update={"tenant": caller.tenant_for(vars(asked)["tenant"])})
 
 
-def create_app(project: Project, database: Database, broker: Broker, admin_key: str) -> FastAPI:
+def create_api(project: Project, database: Database, broker: Broker, keyring: Keyring) -> FastAPI:
     app = FastAPI(
         title="Tierline",
         version=version("tierline"),
@@ -61,12 +59,7 @@ def create_app(project: Project, database: Database, broker: Broker, admin_key: 
         # Only describes the scheme in openapi.json; the Gate enforces it.
         dependencies=[Depends(HTTPBearer(auto_error=False))],
     )
-    keyring = Keyring(database, admin_key)
     app.add_middleware(Gate, keyring=keyring)
-    app.add_middleware(
-        Dashboard, project=project, database=database, broker=broker, keyring=keyring
-    )
-    app.add_middleware(Throttle, requests_per_s=project.config.limits.requests_per_second)
     handle_errors(app)
     describe_answers(app)
     backlog = Backlog(database, project.config.limits.queued_tasks)

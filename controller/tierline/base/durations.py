@@ -2,7 +2,8 @@
 
 import math
 import re
-from datetime import timedelta
+from calendar import monthrange
+from datetime import date, timedelta
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field
@@ -30,3 +31,7 @@ def to_seconds(duration: object) -> float:
 
 
 Seconds = Annotated[float, BeforeValidator(to_seconds), Field(gt=0)]
+
+
+def last_day_of(month: date) -> date:
+    return month.replace(day=monthrange(month.year, month.month)[1])

@@ -7,7 +7,6 @@ from traceback import format_exception
 from types import TracebackType
 
 from tierline.base.secrets import hide
-from tierline.config.environment import note_own_secrets
 
 
 class _Formatter(logging.Formatter):
@@ -25,7 +24,6 @@ def log_to_stderr() -> None:
 
 
 def hide_secrets_in_crashes() -> None:
-    note_own_secrets()
     sys.excepthook = _print_crash
     threading.excepthook = _print_threads_crash
 

@@ -35,6 +35,7 @@ from tierline.cli.options import config_option
 from tierline.cli.policy import commands as policy
 from tierline.cli.tasks import commands as tasks
 from tierline.cli.tasks import signals, submit
+from tierline.config.environment import note_own_secrets
 
 
 class _Commands(click.Group):
@@ -106,5 +107,6 @@ for _command in (
 
 def main() -> None:
     collect_seldom()
+    note_own_secrets()
     hide_secrets_in_crashes()
     cli(prog_name="tierline")

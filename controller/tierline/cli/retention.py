@@ -102,11 +102,11 @@ def run(compact: bool, as_json: bool) -> None:
     from tierline.config import environment
     from tierline.db.broker import Broker
     from tierline.db.migrate import open_database
+    from tierline.project.configs import is_deployed
     from tierline.project.project import Project
     from tierline.retention import disk_space
     from tierline.retention import expiry as store
     from tierline.retention.redis_erasure import compact_redis
-    from tierline.server.startup import is_deployed
 
     project, database = Project(), open_database()
     if is_deployed(database, project):

@@ -5,9 +5,10 @@ from typing import Any
 
 import click
 
+from tierline.base.durations import last_day_of
 from tierline.base.errors import InvalidRequest
 from tierline.cli.options import together
-from tierline.reports.selection import Selection, last_day_of
+from tierline.reports.selection import Selection
 
 
 class _Date(click.DateTime):

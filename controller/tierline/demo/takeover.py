@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 import click
 
-from tierline.cli.policy.sources import Found
-from tierline.cli.policy.status_view import print_status
 from tierline.client import Client
 from tierline.demo.stream import Labelled, made_up_tickets
 from tierline.demo.tickets import Task, as_they_end, print_failures
 from tierline.learning.status import floor_statuses
+from tierline.learning.status_text import describe_floors
 from tierline.local.stack import Stack
 from tierline.project.policies import activate_policy
 from tierline.reports.figures import usd
@@ -64,7 +63,7 @@ def run_takeover(stack: Stack, client: Client, policy: Policy, most: int, tenant
     if not certified_after:
         click.echo(f"This run earned no certificate in {done} tickets.")
     click.echo(f"\n$ tierline policy status --tenant {tenant}")
-    print_status(stack.database, Found(policy, policy.version), tenant, as_json=False)
+    click.echo(describe_floors(policy, policy.version, floor_statuses(stack.database, tenant)))
     click.echo()
 
 

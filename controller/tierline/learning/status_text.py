@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from datetime import tzinfo
 
-from tierline.learning.status import EXAMPLE_MARGIN, FloorStatus, Trial
+from tierline.base.terminal import harmless
+from tierline.learning.status import EXAMPLE_MARGIN, FloorStatus, Trial, rule_numbers
+from tierline_policies.routing.policy import Policy
 
 
 def heading(entry: FloorStatus, rule: int | None) -> str:
@@ -69,3 +71,14 @@ def _result(entry: FloorStatus, mean: float) -> str:
             f"{abs(mean) * 100:.1f} points {'above' if mean >= 0 else 'below'} {entry.strong_tier}"
         )
     return f"{mean:.1%} {entry.floor.measure.removeprefix('min_')}"
+
+
+def describe_floors(policy: Policy, version: str, floors: list[FloorStatus]) -> str:
+    """For a terminal."""
+    rules, unused = rule_numbers(policy, floors)
+    parts = [f"{version} is in force." + ("" if unused or floors else " It has no `floor`.")]
+    for rule, entry in zip(rules, floors, strict=True):
+        lines = [heading(entry, rule), *sentences(entry), *entry.notes]
+        parts.append("\n  ".join(map(harmless, lines)))
+    parts += [f"Rule {number} has a floor, and no step has run under it yet." for number in unused]
+    return "\n\n".join(parts)

@@ -4,11 +4,11 @@ from datetime import date
 
 from sqlalchemy import RowMapping
 
+from tierline.base.durations import last_day_of
 from tierline.base.errors import Conflict, InvalidRequest
 from tierline.db.database import Database
 from tierline.ledger.bookkeeping import fold_changes, resolve_silent_tasks
 from tierline.ledger.hardware import local_today, post_hardware
-from tierline.reports.selection import last_day_of
 
 
 def close_month(database: Database, month: date, *, early: bool) -> tuple[RowMapping, bool]:

@@ -141,3 +141,10 @@ def _has_caps(project: Project, caps: list[dict[str, object]] | None) -> bool:
 
 def _place(project: Project) -> dict[str, str]:
     return {"host": socket.gethostname(), "path": storable(str(project.path))}
+
+
+def is_deployed(database: Database, project: Project) -> bool:
+    """False for an old folder, and for a copy, as on a laptop, that no runner reads."""
+    path = database.value("SELECT config_path FROM tierline.settings")
+    is_there = path in (None, storable(str(project.path)))
+    return is_there and not outdated_parts(database, project)

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from tierline.base.errors import ConfigError, suggest
+from tierline.base.errors import ConfigError, InvalidRequest, suggest
 from tierline.base.validation import Location
 from tierline.config.environment import find_config
 from tierline.config.model import Config
@@ -90,14 +90,21 @@ class Project:
                 raise self.file.error(["budgets", index, "workflow"], message)
 
     def check_examples(self) -> None:
-        from tierline.learning.seeds import read_examples
-
         for key in self.config.learning.examples:
             workflow = key.rpartition("/")[0]
             if workflow and workflow not in (known := self.catalog.versions()):
                 message = f"unknown workflow '{workflow}'; {suggest(workflow, known)}"
                 raise self.file.error(["learning", "examples", key], message)
-            read_examples(self, key)
+            self.examples(key)
+
+    def examples(self, key: str) -> tuple[tuple[str, str], ...]:
+        """Texts and their labels. Raises ConfigError."""
+        from tierline.project.examples import read_examples
+
+        try:
+            return read_examples(self.folder, self.config.learning.examples[key])
+        except InvalidRequest as error:
+            raise self.file.error(["learning", "examples", key], str(error)) from None
 
     @property
     def policy(self) -> Policy:

@@ -1,12 +1,12 @@
 """Which rows a report covers, and how it groups them."""
 
 import re
-from calendar import monthrange
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Self
 
+from tierline.base.durations import last_day_of
 from tierline.base.errors import InvalidRequest
 
 GROUP = ("tenant", "feature", "workflow", "policy_version")
@@ -17,10 +17,6 @@ PERIODS = {
     "month": "to_char({}, 'YYYY-MM')",
     "quarter": "to_char({}, 'YYYY-\"Q\"Q')",
 }
-
-
-def last_day_of(month: date) -> date:
-    return month.replace(day=monthrange(month.year, month.month)[1])
 
 
 @dataclass(frozen=True)

@@ -70,10 +70,3 @@ def publish_if_first(database: Database, project: Project) -> None:
     if database.value("SELECT config_path FROM tierline.settings") is None:
         adopt_prices(database, project.config)
         adopt_retention(database, project.config.retention)
-
-
-def is_deployed(database: Database, project: Project) -> bool:
-    """False for an old folder, and for a copy, as on a laptop, that no runner reads."""
-    path = database.value("SELECT config_path FROM tierline.settings")
-    is_there = path in (None, storable(str(project.path)))
-    return is_there and not configs.outdated_parts(database, project)

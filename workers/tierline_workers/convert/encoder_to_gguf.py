@@ -9,8 +9,7 @@ import gguf
 from tierline_workers.convert.checkpoint import refusal
 from tierline_workers.convert.encoder_checkpoint import EncoderCheckpoint
 from tierline_workers.convert.tensors import as_float32, map_tensors, write_header
-
-TRAINED_TOKENS_KEY = "tierline.trained_tokens"
+from tierline_workers.llama.native import TRAINED_TOKENS_KEY
 
 
 def write_encoder(writer: gguf.GGUFWriter, checkpoint: EncoderCheckpoint) -> None:

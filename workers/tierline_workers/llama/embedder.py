@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 
 from tierline.base.errors import ConfigError
 from tierline.wire.model import EngineError, ModelAnswer, ModelRequest, Timing, Usage
-from tierline_workers.convert.encoder_to_gguf import TRAINED_TOKENS_KEY
 from tierline_workers.llama import native
+from tierline_workers.llama.native import TRAINED_TOKENS_KEY
 
 MAX_WINDOWS = 4
 _MAX_WINDOW_TOKENS = 512

@@ -9,6 +9,7 @@ import llama_cpp
 
 from tierline.base.errors import ConfigError
 
+TRAINED_TOKENS_KEY = "tierline.trained_tokens"
 _LEVEL_ERROR = 4
 _errors: deque[str] = deque(maxlen=8)
 _shares_weights = False

@@ -139,9 +139,8 @@ def apply() -> None:
     """Put the config's `budgets` into force, and wake the tasks that wait for money."""
     from tierline.db.migrate import open_database
     from tierline.ledger.budgets import note_configs_caps, publish_caps
-    from tierline.project.configs import note_applied
+    from tierline.project.configs import is_deployed, note_applied
     from tierline.project.project import Project
-    from tierline.server.startup import is_deployed
     from tierline.tasks.reading import TaskFilter, list_tasks
 
     project = Project()

@@ -88,11 +88,11 @@ def migrate() -> None:
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 def serve(host: str, port: int) -> None:
     """Run the HTTP API and the dashboard alone."""
-    from tierline.api.app import create_app
     from tierline.base.logs import log_to_stderr
     from tierline.db.broker import Broker
     from tierline.project.project import Project
     from tierline.server import serving as server
+    from tierline.server.app import create_app
     from tierline.server.startup import open_and_publish
     from tierline.server.upkeep import keeping_books
 

@@ -5,11 +5,10 @@ from dataclasses import asdict
 import click
 
 from tierline.base.json_output import to_json
-from tierline.base.terminal import harmless
 from tierline.cli.policy.sources import Found
 from tierline.db.database import Database
 from tierline.learning.status import floor_statuses, rule_numbers
-from tierline.learning.status_text import heading, sentences
+from tierline.learning.status_text import describe_floors
 
 
 def print_status(database: Database, found: Found, tenant: str | None, *, as_json: bool) -> None:
@@ -24,11 +23,4 @@ def print_status(database: Database, found: Found, tenant: str | None, *, as_jso
         whole = {"version": found.version, "floors": shown, "rules_with_no_step": unused}
         click.echo(to_json(whole, indent=2))
         return
-    click.echo(
-        f"{found.version} is in force." + ("" if unused or floors else " It has no `floor`.")
-    )
-    for rule, entry in zip(rules, floors, strict=True):
-        lines = [heading(entry, rule), *sentences(entry), *entry.notes]
-        click.echo("\n" + "\n  ".join(map(harmless, lines)))
-    for number in unused:
-        click.echo(f"\nRule {number} has a floor, and no step has run under it yet.")
+    click.echo(describe_floors(found.policy, found.version, floors))
