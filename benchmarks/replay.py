@@ -203,8 +203,8 @@ def coverage(case, histories, tasks):
 
 
 def against_a_real_run(tasks):
-    from tests.replay.desk import ESCALATING, Desk, routed, tickets
     from tests.support.cluster import throwaway_servers
+    from tests.tuning.desk import ESCALATING, Desk, routed, tickets
 
     rules = routed("cheap", "frontier", min_confidence=0.7)
     with (

@@ -9,14 +9,19 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.cluster import throwaway_servers  # noqa: E402
 from tierline.local import postgres  # noqa: E402
 
+pytest_plugins = ["tests.support.fixtures"]
+
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
-SLOW_FOLDERS = ("demo", "faults", "hosts", "stack", "templates", "compose", "limits", "dashboard")
+SLOW_FOLDERS = ("demo", "faults", "hosts", "upgrade", "templates", "compose", "limits", "dashboard")
 
 
 def pytest_collection_modifyitems(config, items):
     """Parallel workers take the slow files first, so that none is left with one at the end."""
     if hasattr(config, "workerinput"):
-        items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
+        slow = {item.path for item in items if "start_cluster" in item.fixturenames}
+        items.sort(
+            key=lambda item: item.path not in slow and item.path.parent.name not in SLOW_FOLDERS
+        )
 
 
 @pytest.hookimpl(wrapper=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from tests.outside.spans import Trace, as_request
+from tests.ingest.spans import Trace, as_request
 from tests.support import desk_flows
 from tests.support.browser import is_shown_as, new_key
 from tests.support.cluster import Cluster, eventually

@@ -1,7 +1,7 @@
 import json
 from unittest.mock import Mock
 
-from tests.learned.tickets import ROUTE, Tickets, teach, topic_of
+from tests.learning.tickets import ROUTE, Tickets, teach, topic_of
 from tests.support.school import School
 from tierline.cli.evals import run as evals_run
 from tierline.project.policies import load_policy

@@ -6,11 +6,11 @@ from unittest.mock import patch
 import pytest
 from pydantic import BaseModel, field_validator
 
-from tests.finance.ledgers import charge
 from tests.metrics.scraping import Scrape, api, open_broker
 from tests.support import books as scripts
 from tests.support.books import Books, ask
 from tests.support.cluster import eventually
+from tests.support.ledgers import charge
 from tierline import Run, tool, workflow
 from tierline.base.errors import ConfigError
 from tierline.db.broker import Broker

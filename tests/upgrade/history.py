@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 
 from click.testing import CliRunner
 
-from tests.outside.spans import Trace, as_request
+from tests.ingest.spans import Trace, as_request
 from tests.support.cluster import eventually
 from tests.support.model_server import ModelServer, last_text
 from tests.upgrade.desk_project import RULES, desk_cluster, respond

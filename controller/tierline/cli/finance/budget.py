@@ -121,7 +121,7 @@ def _print_calls(calls: Sequence[Mapping[Any, Any]]) -> None:
                 f"{call['incurred_at'].astimezone():%Y-%m-%d %H:%M}",
                 *(call[name] for name in ("task_id", "tenant", "step", "tier")),
                 usd(call["cost_usd"]),
-                usd(max(call["capped_usd"] - call["cost_usd"], 0)),
+                usd(max(call["capped_usd"] - call["cost_usd"], Decimal(0))),
                 "no" if call["is_unheard"] else "yes",
                 call["doubt"],
             )

@@ -1,9 +1,0 @@
-import pytest
-
-from tests.access.site import serving
-
-
-@pytest.fixture(scope="module")
-def site(shared_servers, tmp_path_factory):
-    with serving(shared_servers, tmp_path_factory.mktemp("access")) as site:
-        yield site

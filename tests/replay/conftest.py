@@ -1,9 +1,0 @@
-import pytest
-
-from tests.replay.desk import ESCALATING, Desk
-
-
-@pytest.fixture
-def desk(shared_servers, tmp_path):
-    with Desk(shared_servers, tmp_path, ESCALATING) as made:
-        yield made
