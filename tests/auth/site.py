@@ -61,7 +61,7 @@ class Site:
 
 @contextmanager
 def serving(servers, folder):
-    workflows = [Books.__module__, "tests.access.flows", "tests.support.fee_flows"]
+    workflows = [Books.__module__, "tests.auth.flows", "tests.support.fee_flows"]
     with (
         Books(servers, folder, [FLOORED, *RULES], workflows=workflows) as books,
         listen("127.0.0.1", 0) as listener,

@@ -7,7 +7,7 @@ from tierline.db.group_commit import GroupCommit
 
 AT_EXIT = """
 import threading, time
-from tierline.store.group_commit import GroupCommit
+from tierline.db.group_commit import GroupCommit
 
 def send(calls):
     time.sleep(0.05)

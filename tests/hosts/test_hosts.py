@@ -18,9 +18,9 @@ LOCK = 8
 HOLD_A_LOCK = f"""
 import os
 from sqlalchemy import text
-from tierline.errors import Unavailable
-from tierline.store.database import Database
-from tierline.store.transactions import transaction
+from tierline.base.errors import Unavailable
+from tierline.db.database import Database
+from tierline.db.transactions import transaction
 
 database = Database(os.environ["TIERLINE_DATABASE_URL"], check_connections=False)
 with transaction(database) as connection:

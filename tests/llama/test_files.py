@@ -19,8 +19,8 @@ from tierline_workers.convert.hub import HubRepo
 RESOLVE = """
 import sys
 from pathlib import Path
-from tierline.errors import ConfigError
-from tierline_workers.models.files import check_model, resolve_model
+from tierline.base.errors import ConfigError
+from tierline_workers.convert.files import check_model, resolve_model
 for model in sys.argv[1:]:
     try:
         print(check_model(model, base_dir=Path.cwd()))

@@ -23,8 +23,8 @@ from tierline_workers.model_worker.processor import Core, Processor, read_proces
 CLAIMANT = """
 import os, sys, threading
 from pathlib import Path
-from tierline_workers.cores import CoreClaim
-from tierline_workers.processor import this_processor
+from tierline_workers.model_worker.cores import CoreClaim
+from tierline_workers.model_worker.processor import this_processor
 
 earlier = threading.Thread(target=threading.Event().wait, daemon=True)
 earlier.start()
@@ -196,7 +196,7 @@ def test_processes_are_pinned_apart_and_a_killed_ones_core_is_free(tmp_path):
 
 def test_llama_cpp_is_not_loaded_before_its_threads_are_told_how_to_wait():
     code = (
-        "import sys, tierline_workers.model_worker.bench, tierline_workers.model_worker\n"
+        "import sys, tierline_workers.model_worker.bench, tierline_workers.model_worker.process\n"
         "sys.exit('llama_cpp' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,4 +1,4 @@
-"""Real agent runs, replayed turn by turn. tests/finance shows the same on our own data."""
+"""Real agent runs, replayed turn by turn. tests/ledger shows the same on our own data."""
 
 import json
 
