@@ -6,7 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.cluster import throwaway_servers  # noqa: E402
+from tests.support.cluster import drop_databases, throwaway_servers  # noqa: E402
 from tierline.local import postgres  # noqa: E402
 
 pytest_plugins = ["tests.support.fixtures"]
@@ -15,8 +15,27 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 SLOW_FOLDERS = ("demo", "faults", "hosts", "upgrade", "templates", "compose", "limits", "dashboard")
 
 
+# Besides the tests that use Postgres, these start processes, load models or search at length.
+NOT_QUICK = (
+    *("compose/", "demo/test_installed", "engines/test_real", "faults/", "llama/", "local/"),
+    *("model_worker/", "templates/", "config/test_mistakes", "steps/test_residency_property"),
+    *("project/test_soundness", "workflows/test_agents_sdk", "limits/"),
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only tests that need no service")
+
+
+def _is_quick(item):
+    is_listed = item.nodeid.removeprefix("tests/").startswith(NOT_QUICK)
+    return not is_listed and "shared_servers" not in item.fixturenames
+
+
 def pytest_collection_modifyitems(config, items):
-    """Parallel workers take the slow files first, so that none is left with one at the end."""
+    if config.getoption("quick"):
+        items[:] = filter(_is_quick, items)
+    # Parallel workers take the slow files first, so that none is left with one at the end.
     if hasattr(config, "workerinput"):
         slow = {item.path for item in items if "start_cluster" in item.fixturenames}
         items.sort(
@@ -43,6 +62,13 @@ def shared_servers(tmp_path_factory):
             folder = tmp_path_factory.mktemp("servers") / ".tierline"
             servers = running.enter_context(throwaway_servers(folder))
         yield servers
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _databases_end_with_their_module():
+    """Hundreds would otherwise reach the disk, and take half a minute to delete."""
+    yield
+    drop_databases()
 
 
 @pytest.fixture(scope="session")

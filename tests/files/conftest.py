@@ -29,7 +29,7 @@ def triage(run, text: str):
 """
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def database(shared_servers, project):
     database = Database(migrated_database(shared_servers))
     publish(database, project)

@@ -10,7 +10,7 @@ TIERS = {
 }
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def books(shared_servers, tmp_path_factory):
     """Shared, so each test looks only at its own traces."""
     with Books(shared_servers, tmp_path_factory.mktemp("outside"), tiers=TIERS) as books:

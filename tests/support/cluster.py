@@ -26,6 +26,8 @@ KEY = "key-of-the-tests"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _numbers = itertools.count()
 _templates = {}
+_databases = {}
+_running = set()
 
 
 def free_port():
@@ -73,15 +75,29 @@ def local_tier(**overrides):
 def throwaway_servers(state_dir):
     try:
         with PrivateServers(state_dir) as servers:
-            yield servers
+            _running.add(servers.database_url)
+            try:
+                yield servers
+            finally:
+                _running.discard(servers.database_url)
     finally:
         discard(state_dir)
+
+
+def drop_databases():
+    """Those made since the last call, but for templates."""
+    while _databases:
+        name, url = _databases.popitem()
+        if url in _running and name != _templates.get(url):
+            with psycopg.connect(url, autocommit=True) as connection:
+                connection.execute(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
 
 
 def new_database(servers, template="template1"):
     name = f"test_{next(_numbers)}"
     with psycopg.connect(servers.database_url, autocommit=True) as connection:
         connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
+    _databases[name] = servers.database_url
     return f"{servers.database_url.rpartition('/')[0]}/{name}"
 
 
