@@ -51,7 +51,8 @@ def tierline(database, project, monkeypatch, tmp_path):
     """Runs a command in this process. `file` is saved, and its name given last."""
     monkeypatch.setenv(environment.CONFIG, str(project.path))
     # One pool for all, where each command would leave its own open.
-    monkeypatch.setattr("tierline.db.migrate.open_database", lambda: database)
+    for module in ("outcomes", "rates"):
+        monkeypatch.setattr(f"tierline.cli.finance.{module}.open_database", lambda: database)
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, file=None, name="in.csv"):

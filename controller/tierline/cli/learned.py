@@ -2,16 +2,23 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from tierline.base.errors import InvalidRequest
+from tierline.base.json_output import to_json
+from tierline.base.terminal import harmless, print_table
+from tierline.cli.import_results import print_results
 from tierline.cli.options import config_option, json_option
+from tierline.cli.policy.sources import Sources
 from tierline.cli.table_options import table_options
-
-if TYPE_CHECKING:
-    from tierline.tables.sheet import TableOptions
+from tierline.db.migrate import open_database
+from tierline.learning import labelled, versions
+from tierline.learning.stored_steps import import_stored
+from tierline.learning.versions import learners, one_learner, roll_back
+from tierline.project.policies import current_version
+from tierline.tables.sheet import TableOptions, read_sheet
+from tierline.tasks.submissions import DEFAULT_TENANT
 
 _tenant_option = click.option("--tenant", help="Whose model.")
 _WORDS = {status: status for status in ("added", "relabelled", "unchanged", "refused")}
@@ -37,11 +44,6 @@ def learned() -> None:
 @json_option
 def list_versions(step: str | None, tenant: str | None, as_json: bool) -> None:
     """List each step's versions, newest first."""
-    from tierline.base.json_output import to_json
-    from tierline.base.terminal import harmless, print_table
-    from tierline.db.migrate import open_database
-    from tierline.learning.versions import learners
-
     entries = learners(open_database(), step, tenant)
     if as_json:
         shown = [e.learner.model_dump() | asdict(e) for e in entries]
@@ -86,10 +88,6 @@ def list_versions(step: str | None, tenant: str | None, as_json: bool) -> None:
 @_tenant_option
 def rollback(step: str, version: int | None, tenant: str | None) -> None:
     """Go back to VERSION, or to the one before, and pause training."""
-    from tierline.base.terminal import harmless
-    from tierline.db.migrate import open_database
-    from tierline.learning.versions import one_learner, roll_back
-
     database = open_database()
     entry = one_learner(database, step, tenant)
     number = roll_back(database, entry, version)
@@ -105,10 +103,6 @@ def rollback(step: str, version: int | None, tenant: str | None) -> None:
 @_tenant_option
 def resume(step: str, tenant: str | None) -> None:
     """Train again after a rollback. The versions that were set aside stay so."""
-    from tierline.base.terminal import harmless
-    from tierline.db.migrate import open_database
-    from tierline.learning import versions
-
     database = open_database()
     entry = versions.one_learner(database, step, tenant)
     versions.resume(database, entry.learner)
@@ -143,7 +137,7 @@ def import_history(
     tenant: str | None,
     rule: int | None,
     last: int,
-    table: "TableOptions",
+    table: TableOptions,
     as_json: bool,
 ) -> None:
     """Teach a step, and test its floor, on labelled history.
@@ -151,15 +145,6 @@ def import_history(
     FILE is a CSV, xlsx or JSON Lines file with the columns text, and label or strong_answer.
     Without one, the history is the tasks that Tierline has stored, with their labels.
     """
-    from tierline.base.json_output import to_json
-    from tierline.cli.import_results import print_results
-    from tierline.cli.policy.sources import Sources
-    from tierline.learning import labelled
-    from tierline.learning.stored_steps import import_stored
-    from tierline.project.policies import current_version
-    from tierline.tables.sheet import read_sheet
-    from tierline.tasks.submissions import DEFAULT_TENANT
-
     if bool(file) != bool(source):
         raise InvalidRequest(
             "say how the rows were chosen, with --source census, sample or complaint"

@@ -1,44 +1,72 @@
-"""The tierline command. Commands import what they need when they run, to keep --help quick."""
+"""The tierline command, and the table of its subcommands."""
+
+from collections import UserDict
+from pkgutil import resolve_name
+from typing import Any
 
 import click
 
 from tierline.base.errors import TierlineError
 from tierline.base.gc_tuning import collect_seldom
 from tierline.base.logs import hide_secrets_in_crashes
-from tierline.cli import learned, retention, traces
-from tierline.cli.evals import commands as evals
-from tierline.cli.finance import (
-    budget,
-    close,
-    export,
-    hardware,
-    outcomes,
-    plan,
-    rates,
-    reconcile,
-    report,
-)
-from tierline.cli.finance import role as finance_role
-from tierline.cli.operations import (
-    backups,
-    bench,
-    changes,
-    config,
-    demo,
-    doctor,
-    init,
-    keys,
-    schema,
-    services,
-)
 from tierline.cli.options import config_option
-from tierline.cli.policy import commands as policy
-from tierline.cli.tasks import commands as tasks
-from tierline.cli.tasks import signals, submit
 from tierline.config.environment import note_own_secrets
 
+# Where each is under `tierline.cli`, and its line in --help. Only the one that runs is imported.
+COMMANDS = {
+    "demo": ("operations.demo:demo", "Compare two policies on sample support tickets."),
+    "init": ("operations.init:init", "Write a project that runs as it is, with no key."),
+    "up": ("operations.services:up", "Run everything on this machine, until Ctrl-C."),
+    "dashboard": ("operations.keys:dashboard", "Print a link that signs you in, once."),
+    "doctor": ("operations.doctor:doctor", "Say what is wrong with the project or its services."),
+    "submit": ("tasks.submit:submit", "Submit one task, or one for each row of a file."),
+    "list": ("tasks.commands:list_tasks", "List tasks, newest first."),
+    "show": ("tasks.commands:show", "Show each step's tier, reason, tokens, time and cost."),
+    "cancel": ("tasks.commands:cancel", "Cancel tasks."),
+    "retry": ("tasks.commands:retry", "Run failed or cancelled tasks on from where they stopped."),
+    "signal": ("tasks.signals:signal", "Send a value to a task's `run.wait`."),
+    "questions": ("tasks.signals:questions", "List what `run.human` is waiting to be told."),
+    "answer": ("tasks.signals:answer", "Answer a question, or approve its draft."),
+    "outcomes": ("finance.outcomes:outcomes", "Say whether tasks helped."),
+    "traces": ("traces:traces", "Import the traces of agents that run elsewhere."),
+    "report": ("finance.report:report", "Cost per resolved task, and where money and time went."),
+    "export": ("finance.export:export", "Write reports or the ledger as CSV, xlsx or FOCUS."),
+    "budget": ("finance.budget:budget", "See and change the caps in force."),
+    "rates": ("finance.rates:rates", "Exchange rates, for reports in a local currency."),
+    "reconcile": ("finance.reconcile:reconcile", "Compare the ledger with a provider's bill."),
+    "close": ("finance.close:close", "Freeze a month's chargeback."),
+    "hardware": ("finance.hardware:hardware", "Record and post the time of your own machines."),
+    "finance-role": ("finance.role:finance_role", "Make a Postgres login that reads `finance`."),
+    "plan": ("finance.plan:plan", "CPU, GPU or API for each step, with cost and payback."),
+    "policy": ("policy.commands:policy", "Check, apply, explain, replay and tune policies."),
+    "learned": ("learned:learned", "What learned tiers and gates have learned."),
+    "eval": ("evals.commands:evaluate", "Run labelled sets through tiers or policies."),
+    "serve": ("operations.serve:serve", "Run the HTTP API and the dashboard alone."),
+    "worker": ("operations.services:worker", "Run one runner, or one model worker."),
+    "env": ("operations.services:env", "Print the services' URLs and the key."),
+    "migrate": ("operations.migrate:migrate", "Bring the database's schema up to this release."),
+    "config": ("operations.config:config", "Put a project's config into force on purpose."),
+    "schema": ("operations.schema:schema", "Print the JSON Schema of tierline.yaml or a policy."),
+    "bench": ("operations.bench:bench", "Time the local models, and say what threads to set."),
+    "key": ("operations.keys:key", "Make, list and revoke keys."),
+    "changes": ("operations.changes:changes", "Who changed policies, budgets and keys."),
+    "backup": ("operations.backups:backup", "Copy the private database to a file."),
+    "restore": ("operations.backups:restore", "Load a backup into the private database."),
+    "erase": ("retention:erase", "Erase inputs, prompts, answers and outputs for good."),
+    "retention": ("retention:retention", "Expire content and spans, as the config says."),
+}
 
-class _Commands(click.Group):
+
+class _LazyCommands(UserDict[str, Any]):
+    def __getitem__(self, name: str) -> Any:
+        return resolve_name(f"tierline.cli.{self.data[name][0]}")
+
+
+class _Tierline(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
@@ -50,7 +78,11 @@ class _Commands(click.Group):
             ) from None
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Tierline,
+    commands=_LazyCommands(COMMANDS),
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="tierline")
 @config_option
 def cli() -> None:
@@ -58,51 +90,6 @@ def cli() -> None:
 
     Start with `tierline demo`, or with `tierline init` and `tierline up`.
     """
-
-
-for _command in (
-    demo.demo,
-    init.init,
-    doctor.doctor,
-    services.up,
-    services.env,
-    services.dashboard,
-    services.migrate,
-    backups.backup,
-    backups.restore,
-    services.serve,
-    services.worker,
-    bench.bench,
-    submit.submit,
-    tasks.list_tasks,
-    tasks.show,
-    tasks.cancel,
-    tasks.retry,
-    retention.erase,
-    retention.retention,
-    signals.signal,
-    signals.questions,
-    signals.answer,
-    outcomes.outcomes,
-    traces.traces,
-    rates.rates,
-    report.report,
-    export.export,
-    reconcile.reconcile,
-    close.close,
-    hardware.hardware,
-    finance_role.finance_role,
-    budget.budget,
-    config.config,
-    plan.plan,
-    policy.policy,
-    keys.key,
-    changes.changes,
-    learned.learned,
-    evals.evaluate,
-    schema.schema,
-):
-    cli.add_command(_command)
 
 
 def main() -> None:

@@ -3,9 +3,21 @@
 from datetime import timedelta
 
 import click
+from rich.filesize import decimal
 
 from tierline.base.errors import InvalidRequest
+from tierline.base.json_output import to_json
+from tierline.base.terminal import harmless
 from tierline.cli.options import config_option, json_option
+from tierline.config import environment
+from tierline.db.broker import Broker
+from tierline.db.migrate import open_database
+from tierline.project.configs import is_deployed
+from tierline.project.project import Project
+from tierline.retention import disk_space, expiry
+from tierline.retention import erasure as store
+from tierline.retention.redis_erasure import compact_redis, erase_copies
+from tierline.tasks.reading import parse_task_id
 
 _MOST_LISTED = 20
 _UNITS_S = {"d": 86400, "h": 3600, "m": 60}
@@ -23,15 +35,6 @@ def erase(
     task_id: str | None, key: str | None, tenant: str | None, cancel: bool, yes: bool, as_json: bool
 ) -> None:
     """Erase inputs, prompts, answers and outputs for good. Costs and outcomes stay."""
-    from tierline.base.json_output import to_json
-    from tierline.base.terminal import harmless
-    from tierline.config import environment
-    from tierline.db.broker import Broker
-    from tierline.db.migrate import open_database
-    from tierline.retention import erasure as store
-    from tierline.retention.redis_erasure import erase_copies
-    from tierline.tasks.reading import parse_task_id
-
     # An unset variable in `--key "$KEY" --tenant acme` must not erase the whole tenant.
     if "" in (task_id, key, tenant):
         raise InvalidRequest("--task, --key or --tenant is empty; give it a value")
@@ -96,32 +99,20 @@ def retention() -> None:
 @json_option
 def run(compact: bool, as_json: bool) -> None:
     """Expire what is due, and free its space. Runners do the same in the background."""
-    from rich.filesize import decimal
-
-    from tierline.base.json_output import to_json
-    from tierline.config import environment
-    from tierline.db.broker import Broker
-    from tierline.db.migrate import open_database
-    from tierline.project.configs import is_deployed
-    from tierline.project.project import Project
-    from tierline.retention import disk_space
-    from tierline.retention import expiry as store
-    from tierline.retention.redis_erasure import compact_redis
-
     project, database = Project(), open_database()
     if is_deployed(database, project):
-        store.adopt_retention(database, project.config.retention)
-    kept_for = store.retention_in_force(database)
+        expiry.adopt_retention(database, project.config.retention)
+    kept_for = expiry.retention_in_force(database)
     if kept_for != project.config.retention.lengths():
         click.echo("This is not the config that runners read, so theirs is followed.", err=True)
     before_bytes = disk_space.size_bytes(database)
-    expired = store.expire(database)
+    expired = expiry.expire(database)
     (disk_space.compact if compact else disk_space.vacuum)(database)
     if compact:
         compact_redis(lambda: Broker(environment.setting(environment.BROKER_URL)))
     after_bytes = disk_space.size_bytes(database)
     if as_json:
-        counts = {name: expired[name] for name in (*store.PARTS, "strays")}
+        counts = {name: expired[name] for name in (*expiry.PARTS, "strays")}
         sizes = {"before_bytes": before_bytes, "after_bytes": after_bytes}
         return click.echo(to_json({"expired": counts} | sizes, indent=2))
     for part, length in kept_for.items():

@@ -8,6 +8,7 @@ import click
 
 from tierline.base.errors import InvalidRequest
 from tierline.cli.options import together
+from tierline.tables.sheet import TableOptions
 
 reading_options = together(
     click.option("--sheet", metavar="NAME", help="The workbook's sheet."),
@@ -28,8 +29,6 @@ def table_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def with_table(**flags: Any) -> None:
-        from tierline.tables.sheet import TableOptions
-
         table = TableOptions(
             flags.pop("encoding"),
             flags.pop("decimal"),

@@ -5,7 +5,20 @@ from typing import Any
 
 import click
 
+from tierline.base.errors import InvalidRequest
+from tierline.base.json_output import to_json
+from tierline.base.terminal import harmless
 from tierline.cli.options import config_option, json_option
+from tierline.db.database import storable
+from tierline.db.migrate import open_database
+from tierline.ingest.booking import Bookings
+from tierline.ingest.conventions import as_name
+from tierline.ingest.files import read_file
+from tierline.ingest.totals import totals_of
+from tierline.ledger.bookkeeping import fold_changes
+from tierline.project.project import Project
+from tierline.reports.figures import usd
+from tierline.server.startup import publish_if_first
 
 _FIXES = {
     "no price": "add a tier with that model and a price, and import again",
@@ -31,18 +44,6 @@ def import_files(files: tuple[Path, ...], as_json: bool, **given: str | None) ->
     A file is JSON, JSON Lines, a Tempo export or protobuf, with or without gzip. Importing it
     again charges nothing twice.
     """
-    from tierline.base.errors import InvalidRequest
-    from tierline.base.json_output import to_json
-    from tierline.db.database import storable
-    from tierline.db.migrate import open_database
-    from tierline.ingest.booking import Bookings
-    from tierline.ingest.conventions import as_name
-    from tierline.ingest.files import read_file
-    from tierline.ingest.totals import totals_of
-    from tierline.ledger.bookkeeping import fold_changes
-    from tierline.project.project import Project
-    from tierline.server.startup import publish_if_first
-
     defaults = {name: value for name, value in given.items() if value is not None}
     for name, value in defaults.items():
         if as_name(storable(value)) != value:
@@ -78,9 +79,6 @@ def import_files(files: tuple[Path, ...], as_json: bool, **given: str | None) ->
 
 
 def _print(totals: dict[str, Any]) -> None:
-    from tierline.base.terminal import harmless
-    from tierline.reports.figures import usd
-
     lines = [
         ("spans", "{spans:,} ({new_spans:,} new)".format(**totals)),
         ("tasks", f"{totals['tasks']:,}"),

@@ -6,6 +6,8 @@ from typing import Any
 import click
 
 from tierline.base.errors import TierlineError
+from tierline.cli.evals import run as evals_run
+from tierline.cli.evals import view as evals_view
 from tierline.cli.options import config_option, json_option
 from tierline.cli.table_options import reading_options
 
@@ -47,9 +49,6 @@ def evaluate(names: tuple[str, ...], **flags: Any) -> None:
     Sets are under `evals` in the config; with no name, all are run. The exit status is 1 if a gate
     failed, and 2 if the eval could not run.
     """
-    from tierline.cli.evals import run as evals_run
-    from tierline.cli.evals import view as evals_view
-
     try:
         if flags["history"] or flags["show"]:
             evals_view.print_past(list(names), flags["show"], flags["as_json"])

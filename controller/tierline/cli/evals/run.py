@@ -27,6 +27,7 @@ from tierline.evals.runs import abort_run, has_runner, start_run, tend_run
 from tierline.evals.sets import FrozenSet, read_set
 from tierline.evals.targets import Target, find_targets
 from tierline.local.signals import stop_on_signals, uninterrupted
+from tierline.local.stack import running_stack
 from tierline.project.project import Project
 
 _LOOK_EVERY_S = 0.2
@@ -130,8 +131,6 @@ def _targets(
 @contextmanager
 def _services(project: Project, should_start: bool) -> Iterator[_Services]:
     if should_start:
-        from tierline.local.stack import running_stack
-
         with running_stack(project, 0, _say) as stack:
             broker = Broker(stack.settings[environment.BROKER_URL])
             yield _Services(stack.database, broker, stack.tend)

@@ -7,7 +7,16 @@ from typing import Any
 import click
 
 from tierline.base.errors import InvalidRequest
+from tierline.base.json_output import to_json
+from tierline.base.terminal import print_table
 from tierline.cli.options import config_option, json_option
+from tierline.db.migrate import open_database
+from tierline.ledger import release as doubts
+from tierline.ledger.budgets import list_caps, note_configs_caps, publish_caps
+from tierline.project.configs import is_deployed, note_applied
+from tierline.project.project import Project
+from tierline.reports.figures import usd
+from tierline.tasks.reading import TaskFilter, list_tasks
 
 _MOST_SHOWN = 50
 
@@ -22,12 +31,6 @@ def budget() -> None:
 @json_option
 def list_budgets(as_json: bool) -> None:
     """Each cap, with what is spent, in doubt, left and held in this period."""
-    from tierline.base.json_output import to_json
-    from tierline.base.terminal import print_table
-    from tierline.db.migrate import open_database
-    from tierline.ledger.budgets import list_caps
-    from tierline.reports.figures import usd
-
     caps = list_caps(open_database())
     if as_json:
         click.echo(to_json(caps, indent=2))
@@ -84,10 +87,6 @@ def release(
     A call that timed out, broke or gave no usage counts at its worst case. Once released, it
     counts at its estimate.
     """
-    from tierline.db.migrate import open_database
-    from tierline.ledger import release as doubts
-    from tierline.reports.figures import usd
-
     if not (is_for_all or dry_run or any(value is not None for value in scope.values())):
         raise InvalidRequest("say which calls, as with --tenant or --task, or give --all")
     database = open_database()
@@ -111,9 +110,6 @@ def release(
 
 
 def _print_calls(calls: Sequence[Mapping[Any, Any]]) -> None:
-    from tierline.base.terminal import print_table
-    from tierline.reports.figures import usd
-
     print_table(
         ["when", "task", "tenant", "step", "tier", ">estimate", ">doubtful", "answered", "why"],
         [
@@ -137,12 +133,6 @@ def _print_calls(calls: Sequence[Mapping[Any, Any]]) -> None:
 @config_option
 def apply() -> None:
     """Put the config's `budgets` into force, and wake the tasks that wait for money."""
-    from tierline.db.migrate import open_database
-    from tierline.ledger.budgets import note_configs_caps, publish_caps
-    from tierline.project.configs import is_deployed, note_applied
-    from tierline.project.project import Project
-    from tierline.tasks.reading import TaskFilter, list_tasks
-
     project = Project()
     project.check_budgets()
     budgets, database = project.config.budgets, open_database()

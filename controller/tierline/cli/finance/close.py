@@ -4,8 +4,16 @@ from datetime import datetime
 
 import click
 
+from tierline.base.json_output import to_json
+from tierline.cli.finance.report_view import print_report
 from tierline.cli.options import config_option, json_option
 from tierline.cli.selection_options import MONTH
+from tierline.db.migrate import open_database
+from tierline.ledger.periods import close_month
+from tierline.reports.figures import usd
+from tierline.reports.kinds import CLOSED
+from tierline.reports.report import build_report
+from tierline.reports.selection import Selection
 
 
 @click.command()
@@ -15,15 +23,6 @@ from tierline.cli.selection_options import MONTH
 @json_option
 def close(month: datetime, early: bool, as_json: bool) -> None:
     """Freeze a month's chargeback, and keep a snapshot of its unit costs. It cannot be undone."""
-    from tierline.base.json_output import to_json
-    from tierline.cli.finance.report_view import print_report
-    from tierline.db.migrate import open_database
-    from tierline.ledger.periods import close_month
-    from tierline.reports.figures import usd
-    from tierline.reports.kinds import CLOSED
-    from tierline.reports.report import build_report
-    from tierline.reports.selection import Selection
-
     database = open_database()
     period, is_new = close_month(database, month.date(), early=early)
     if as_json:

@@ -7,8 +7,11 @@ from typing import Any
 import click
 
 from tierline.base.errors import InvalidRequest
+from tierline.base.terminal import harmless
 from tierline.cli.options import config_option
 from tierline.cli.selection_options import read_selection, selection_options
+from tierline.db.migrate import open_database
+from tierline.files.exports.formats import EXPORTERS
 from tierline.reports.kinds import KINDS
 
 _SUFFIXES = {".focus.csv": "focus", ".csv": "csv", ".xlsx": "xlsx"}
@@ -40,10 +43,6 @@ _SUFFIXES = {".focus.csv": "focus", ".csv": "csv", ".xlsx": "xlsx"}
 @selection_options
 def export(form: str | None, output: Path, names: tuple[str, ...], **flags: Any) -> None:
     """Write reports or the ledger as CSV, an Excel workbook or FinOps FOCUS."""
-    from tierline.base.terminal import harmless
-    from tierline.db.migrate import open_database
-    from tierline.files.exports.formats import EXPORTERS
-
     selection, form = read_selection(flags), _format(form, output)
     for note in EXPORTERS[form](open_database(), output, list(dict.fromkeys(names)), selection):
         click.echo(harmless(note), err=True)

@@ -1,12 +1,26 @@
 """`tierline hardware`."""
 
 from datetime import datetime
+from zoneinfo import ZoneInfo
 
 import click
 
 from tierline.base.errors import InvalidRequest
+from tierline.cli.finance.report_view import print_report
 from tierline.cli.options import config_option
 from tierline.cli.selection_options import DAY
+from tierline.db.migrate import open_database
+from tierline.ledger.hardware import (
+    days_at_other_prices,
+    local_today,
+    post_hardware,
+    reprice_days,
+    scale_machine,
+)
+from tierline.project.project import Project
+from tierline.reports.kinds import UTILISATION
+from tierline.reports.report import build_report
+from tierline.reports.selection import Selection
 
 
 @click.group()
@@ -24,18 +38,6 @@ def hardware() -> None:
 )
 def post(reprice_since: datetime | None) -> None:
     """Post busy and idle time up to now. Runners do it for each day after it ends."""
-    from tierline.cli.finance.report_view import print_report
-    from tierline.db.migrate import open_database
-    from tierline.ledger.hardware import (
-        days_at_other_prices,
-        local_today,
-        post_hardware,
-        reprice_days,
-    )
-    from tierline.reports.kinds import UTILISATION
-    from tierline.reports.report import build_report
-    from tierline.reports.selection import Selection
-
     database = open_database()
     if reprice_since:
         reprice_days(database, reprice_since.date())
@@ -59,12 +61,6 @@ def post(reprice_since: datetime | None) -> None:
 @click.option("--since", metavar="TIME", help="As 2026-03-31T17:05, if it was not just now.")
 def scale(machine: str, instances: int, since: str | None) -> None:
     """Record that a machine now has this many instances. It starts and stops nothing."""
-    from zoneinfo import ZoneInfo
-
-    from tierline.db.migrate import open_database
-    from tierline.ledger.hardware import scale_machine
-    from tierline.project.project import Project
-
     config = Project().config
     try:
         at = datetime.fromisoformat(since) if since else None

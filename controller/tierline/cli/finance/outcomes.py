@@ -1,16 +1,22 @@
 """`tierline outcomes`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from tierline.base.errors import Conflict, InvalidRequest
+from tierline.base.json_output import to_json
+from tierline.cli.import_results import print_results
 from tierline.cli.options import config_option, json_option
 from tierline.cli.table_options import pairs, table_options
-
-if TYPE_CHECKING:
-    from tierline.tables.sheet import TableOptions
+from tierline.db.migrate import open_database
+from tierline.files.outcomes import OutcomeFile, outcome_from
+from tierline.ledger.outcomes import record_outcome
+from tierline.project.project import Project
+from tierline.tables.dates import read_moment
+from tierline.tables.json_rows import json_or_text
+from tierline.tables.sheet import TableOptions
 
 _NOT_RECORDED = {
     "differs": "at odds with an earlier record",
@@ -47,7 +53,7 @@ def outcomes() -> None:
 @json_option
 def import_file(
     file: Path,
-    table: "TableOptions",
+    table: TableOptions,
     tenant: str | None,
     events: tuple[str, ...],
     replace: bool,
@@ -59,12 +65,6 @@ def import_file(
     A row has task_id or key, and any of tenant, id, event, at, human_minutes, value_usd, step,
     label, source and redo_of. Importing a file again changes nothing.
     """
-    from tierline.base.json_output import to_json
-    from tierline.cli.import_results import print_results
-    from tierline.db.migrate import open_database
-    from tierline.files.outcomes import OutcomeFile
-    from tierline.project.project import Project
-
     export = OutcomeFile(file, table, tenant, pairs(events, "--event", "Solved=resolved"), replace)
     config = Project().config
     results = export.record(open_database(), config, dry_run=dry_run)
@@ -101,14 +101,6 @@ def import_file(
 @json_option
 def add(at: str | None, label: str | None, as_json: bool, **fields: Any) -> None:
     """Record one outcome of the task with id TASK, or with --key."""
-    from tierline.base.json_output import to_json
-    from tierline.db.migrate import open_database
-    from tierline.files.outcomes import outcome_from
-    from tierline.ledger.outcomes import record_outcome
-    from tierline.project.project import Project
-    from tierline.tables.dates import read_moment
-    from tierline.tables.json_rows import json_or_text
-
     if fields["task_id"] is None and fields["key"] is None:
         raise InvalidRequest("no task is named; give its id, or --key")
     try:

@@ -8,9 +8,15 @@ from typing import Any
 import click
 
 from tierline.base.errors import ConfigError, Unavailable
+from tierline.base.json_output import to_json
+from tierline.cli.finance.plan_view import print_plan
 from tierline.cli.options import config_option, json_option
+from tierline.cli.reading import read_only_database
 from tierline.config import environment
+from tierline.planning.bench_file import read_bench
+from tierline.planning.build import build_plan
 from tierline.planning.inputs import GROUPS, SOURCES, read_inputs
+from tierline.project.project import Project
 
 _METAVARS = {"usd": "USD", "share": "SHARE", "duration": "TIME", "text": "NAME"}
 _OR_FLAGS = "To plan from flags alone, give the traffic, as in --calls-per-month 100000"
@@ -47,13 +53,6 @@ def plan(bench_path: Path | None, as_json: bool, **flags: Any) -> None:
     A flag replaces what is measured, configured or assumed. The plan lists where each figure
     came from.
     """
-    from tierline.base.json_output import to_json
-    from tierline.cli.finance.plan_view import print_plan
-    from tierline.cli.reading import read_only_database
-    from tierline.planning.bench_file import read_bench
-    from tierline.planning.build import build_plan
-    from tierline.project.project import Project
-
     given = read_inputs({k.replace("_", "-"): v for k, v in flags.items() if v is not None})
     bench = read_bench(bench_path) if bench_path else []
     try:

@@ -1,15 +1,18 @@
 """`tierline rates`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from tierline.base.json_output import to_json
+from tierline.base.terminal import print_table
+from tierline.cli.import_results import print_results
 from tierline.cli.options import config_option, json_option
 from tierline.cli.table_options import table_options
-
-if TYPE_CHECKING:
-    from tierline.tables.sheet import TableOptions
+from tierline.db.migrate import open_database
+from tierline.files.rates import COLUMNS, import_rates
+from tierline.ledger.exchange_rates import list_rates
+from tierline.tables.sheet import TableOptions, read_sheet
 
 _WORDS = {status: status for status in ("added", "replaced", "unchanged", "refused")}
 
@@ -25,16 +28,11 @@ def rates() -> None:
 @click.option("--dry-run", is_flag=True, help="Print what would change; change nothing.")
 @table_options
 @json_option
-def import_file(file: Path, table: "TableOptions", dry_run: bool, as_json: bool) -> None:
+def import_file(file: Path, table: TableOptions, dry_run: bool, as_json: bool) -> None:
     """Import rates from a CSV, xlsx or JSON Lines file.
 
     Its columns are month, currency and per_usd: the currency's units for one US dollar.
     """
-    from tierline.cli.import_results import print_results
-    from tierline.db.migrate import open_database
-    from tierline.files.rates import COLUMNS, import_rates
-    from tierline.tables.sheet import read_sheet
-
     sheet = read_sheet(file, COLUMNS, table)
     results = import_rates(open_database(), sheet, dry_run=dry_run)
     for row in results:
@@ -50,11 +48,6 @@ def import_file(file: Path, table: "TableOptions", dry_run: bool, as_json: bool)
 @json_option
 def list_all(as_json: bool) -> None:
     """Each currency's rate in each month."""
-    from tierline.base.json_output import to_json
-    from tierline.base.terminal import print_table
-    from tierline.db.migrate import open_database
-    from tierline.ledger.exchange_rates import list_rates
-
     found = list_rates(open_database())
     if as_json:
         click.echo(to_json([{**rate.shown(), "closed": shut} for rate, shut in found], indent=2))

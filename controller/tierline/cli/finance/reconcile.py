@@ -3,18 +3,22 @@
 from dataclasses import asdict
 from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import click
 
 from tierline.base.errors import InvalidRequest
+from tierline.base.json_output import to_json
+from tierline.base.terminal import harmless, print_table
 from tierline.cli.options import config_option, json_option
 from tierline.cli.table_options import pairs, table_options
-
-if TYPE_CHECKING:
-    from tierline.files.reconciliation import Line
-    from tierline.tables.sheet import TableOptions
+from tierline.db.migrate import open_database
+from tierline.files import reconciliation
+from tierline.files.bills import ModelNames, read_bill
+from tierline.files.reconciliation import Line
+from tierline.reports.figures import usd
+from tierline.tables.sheet import TableOptions
 
 _HELD = {
     "open-day": ("day not over", "on a day that has not ended"),
@@ -63,19 +67,13 @@ def reconcile(
     ignore: tuple[str, ...],
     post: bool,
     include: tuple[str, ...],
-    table: "TableOptions",
+    table: TableOptions,
     as_json: bool,
 ) -> None:
     """Compare the ledger with a provider's cost export, by day and model.
 
     The file is CSV, xlsx or JSON Lines, with columns for day, model and cost.
     """
-    from tierline.base.json_output import to_json
-    from tierline.base.terminal import harmless
-    from tierline.db.migrate import open_database
-    from tierline.files import reconciliation
-    from tierline.files.bills import ModelNames, read_bill
-
     zone = _zone(timezone)
     given = pairs(models, "--model", "THEIRS=OURS")
     bill = read_bill(file, table, zone)
@@ -127,11 +125,11 @@ def _zone(name: str) -> ZoneInfo:
         ) from None
 
 
-def _difference_usd(lines: "list[Line]", status: str) -> Decimal:
+def _difference_usd(lines: list[Line], status: str) -> Decimal:
     return sum((line.difference_usd for line in lines if line.status == status), Decimal(0))
 
 
-def _total(lines: "list[Line]") -> dict[str, Any]:
+def _total(lines: list[Line]) -> dict[str, Any]:
     total: dict[str, Any] = {
         n: sum((getattr(line, n) or 0 for line in lines), Decimal(0)) for n in _SUMMED
     }
@@ -140,9 +138,7 @@ def _total(lines: "list[Line]") -> dict[str, Any]:
     return {name: amount.normalize() for name, amount in total.items()} | unpriced
 
 
-def _warnings(lines: "list[Line]", total: dict[str, Any]) -> list[str]:
-    from tierline.reports.figures import usd
-
+def _warnings(lines: list[Line], total: dict[str, Any]) -> list[str]:
     warnings = [
         f"Held back: {usd(_difference_usd(lines, status))} {why}. --include {status} posts it."
         for status, (_, why) in _HELD.items()
@@ -155,7 +151,7 @@ def _warnings(lines: "list[Line]", total: dict[str, Any]) -> list[str]:
     return warnings
 
 
-def _unexplained(lines: "list[Line]") -> str:
+def _unexplained(lines: list[Line]) -> str:
     months = ", ".join(sorted({f"{line.day:%Y-%m}" for line in lines}))
     names = ", ".join(sorted({f"'{line.model}'" for line in lines}))
     return (
@@ -165,9 +161,7 @@ def _unexplained(lines: "list[Line]") -> str:
     )
 
 
-def _verdict(lines: "list[Line]", total: dict[str, Any]) -> str:
-    from tierline.reports.figures import usd
-
+def _verdict(lines: list[Line], total: dict[str, Any]) -> str:
     statuses = {line.status for line in lines}
     if "posted" in statuses:
         return f"The table shows the ledger as it was. Posted {usd(total['posted_usd'])}."
@@ -176,14 +170,11 @@ def _verdict(lines: "list[Line]", total: dict[str, Any]) -> str:
     return "There is nothing to post."
 
 
-def _print_lines(lines: "list[Line]", total: dict[str, Any]) -> None:
-    from tierline.base.terminal import print_table
-    from tierline.reports.figures import usd
-
+def _print_lines(lines: list[Line], total: dict[str, Any]) -> None:
     def figures(row: dict[str, Any]) -> list[str]:
         return [usd(row[f"{name}_usd"]) for name in ("bill", "ledger", "difference", "estimated")]
 
-    def status(line: "Line") -> str:
+    def status(line: Line) -> str:
         return _HELD[line.status][0] if line.status in _HELD else line.status
 
     print_table(

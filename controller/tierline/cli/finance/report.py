@@ -7,9 +7,19 @@ from typing import Any
 import click
 
 from tierline.base.errors import InvalidRequest
+from tierline.base.json_output import to_json
+from tierline.cli.finance.latency_view import print_latency
+from tierline.cli.finance.report_view import print_report, print_review
 from tierline.cli.options import config_option, json_option
+from tierline.cli.reading import read_only_database
 from tierline.cli.selection_options import read_selection, selection_options
+from tierline.reports import review as reviews
+from tierline.reports.csv_text import write_csv
+from tierline.reports.distributions import CALL_DIMENSIONS
 from tierline.reports.kinds import KINDS
+from tierline.reports.latency import latency_report
+from tierline.reports.report import build_report
+from tierline.reports.summary import columns_of, dimensions_of, kind_for
 
 
 @click.command()
@@ -29,17 +39,6 @@ def report(
     kind_name: str | None, review: bool, latency: bool, form: str, as_json: bool, **flags: Any
 ) -> None:
     """Cost per resolved task, and where the money and the time went."""
-    from tierline.base.json_output import to_json
-    from tierline.cli.finance.latency_view import print_latency
-    from tierline.cli.finance.report_view import print_report, print_review
-    from tierline.cli.reading import read_only_database
-    from tierline.reports import review as reviews
-    from tierline.reports.csv_text import write_csv
-    from tierline.reports.distributions import CALL_DIMENSIONS
-    from tierline.reports.latency import latency_report
-    from tierline.reports.report import build_report
-    from tierline.reports.summary import columns_of, dimensions_of, kind_for
-
     form = "json" if as_json else form
     selection = read_selection(flags)
     if sum(map(bool, (kind_name, review, latency))) > 1:

@@ -1,10 +1,14 @@
 """`tierline bench`."""
 
 import json
+import subprocess
 from typing import Any
 
 import click
+import yaml
 
+from tierline.base.terminal import print_table
+from tierline.base.worker_commands import python_module, worker_command
 from tierline.cli.options import config_option, json_option
 from tierline.config import environment
 
@@ -16,10 +20,6 @@ from tierline.config import environment
 @json_option
 def bench(tier: str | None, model: str | None, as_json: bool) -> None:
     """Time the local models here, and say how many threads to give them."""
-    import subprocess
-
-    from tierline.base.worker_commands import python_module, worker_command
-
     if model is None:
         argv = worker_command("bench", environment.find_config(), tier)
     elif tier is not None:
@@ -47,8 +47,6 @@ def bench(tier: str | None, model: str | None, as_json: bool) -> None:
 
 
 def _print_runs(models: list[dict[str, Any]]) -> None:
-    from tierline.base.terminal import print_table
-
     figures = {
         ">Prompt tokens": "input_tokens",
         ">Prefill tokens/s": "prefill_tokens_per_s",
@@ -70,8 +68,6 @@ def _print_runs(models: list[dict[str, Any]]) -> None:
 
 
 def _print_advice(result: dict[str, Any]) -> None:
-    import yaml
-
     tiers = {}
     for each in result["models"]:
         named = {} if each["tier"] else {key: each[key] for key in ("engine", "model")}

@@ -2,7 +2,11 @@
 
 import click
 
+from tierline.auth.change_log import list_changes
+from tierline.base.json_output import to_json
+from tierline.base.terminal import print_table
 from tierline.cli.options import config_option, json_option
+from tierline.db.migrate import open_database
 
 
 @click.command()
@@ -17,11 +21,6 @@ from tierline.cli.options import config_option, json_option
 @json_option
 def changes(subject: str | None, limit: int, as_json: bool) -> None:
     """Who changed policies, budgets and keys, newest first."""
-    from tierline.auth.change_log import list_changes
-    from tierline.base.json_output import to_json
-    from tierline.base.terminal import print_table
-    from tierline.db.migrate import open_database
-
     rows = list_changes(open_database(), subject, limit)
     if as_json:
         click.echo(to_json(rows, indent=2))

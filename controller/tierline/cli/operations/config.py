@@ -3,6 +3,9 @@
 import click
 
 from tierline.cli.options import config_option
+from tierline.db.migrate import one_start_at_a_time, open_database
+from tierline.project.project import Project
+from tierline.server.startup import force_config
 
 
 @click.group()
@@ -17,10 +20,6 @@ def apply() -> None:
 
     A newer config needs only a restart.
     """
-    from tierline.db.migrate import one_start_at_a_time, open_database
-    from tierline.project.project import Project
-    from tierline.server.startup import force_config
-
     project = Project()
     project.check()
     database = open_database()

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from tierline.base.errors import ConfigError
+from tierline.local.signals import stop_on_signals
 
 _STREAM = 150
 
@@ -77,8 +78,6 @@ def demo(
 
     One policy is all-frontier, the other tiered. It calls a paid API only with --paid-model.
     """
-    from tierline.local.signals import stop_on_signals
-
     if (paid_model is None) != (price is None):
         raise ConfigError("--paid-model and --price go together, so that the cap is in real money")
     if paid_model is not None and not paid_model.strip():
@@ -90,6 +89,7 @@ def demo(
     if stream is None:
         stream = 0 if tickets else _STREAM
     with stop_on_signals() as signals:
+        # These take a second, in which a stop signal must already be an orderly stop.
         from tierline.demo.run import run_demo, serve_demo
         from tierline.demo.setup import PaidApi
 

@@ -3,6 +3,7 @@
 import click
 
 from tierline.cli.options import config_option
+from tierline.local.diagnosis import diagnose
 
 
 @click.command()
@@ -12,8 +13,6 @@ from tierline.cli.options import config_option
 )
 def doctor(is_thorough: bool) -> None:
     """Say what is wrong with the project, its tiers, its services or its books."""
-    from tierline.local.diagnosis import diagnose
-
     faults = 0
     for finding in diagnose(is_thorough=is_thorough):
         faults += not finding.ok

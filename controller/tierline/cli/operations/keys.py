@@ -1,9 +1,18 @@
-"""`tierline key`."""
+"""`tierline key`, and `tierline dashboard`, which signs in with one."""
+
+import os
 
 import click
 
+from tierline.auth import keys
+from tierline.auth.keys import create_key, revoke_key
 from tierline.auth.rights import RIGHTS, Role
+from tierline.auth.sign_ins import sign_in_link
+from tierline.base.json_output import to_json
+from tierline.base.terminal import print_table
 from tierline.cli.options import config_option, json_option
+from tierline.config import environment
+from tierline.db.migrate import open_database
 
 
 @click.group()
@@ -18,9 +27,6 @@ def key() -> None:
 @click.option("--tenant", metavar="NAME", help="Confine it to this tenant.")
 def create(name: str, role: Role, tenant: str | None) -> None:
     """Print a new key. Only its digest is stored, so it is shown this once."""
-    from tierline.auth.keys import create_key
-    from tierline.db.migrate import open_database
-
     click.echo(create_key(open_database(), name, role, tenant))
     click.echo("Keep it now: it cannot be shown again. Clients read TIERLINE_KEY.", err=True)
 
@@ -30,11 +36,6 @@ def create(name: str, role: Role, tenant: str | None) -> None:
 @json_option
 def list_keys(as_json: bool) -> None:
     """Each key's name, role and tenant, with the revoked ones last."""
-    from tierline.auth import keys
-    from tierline.base.json_output import to_json
-    from tierline.base.terminal import print_table
-    from tierline.db.migrate import open_database
-
     rows = keys.list_keys(open_database())
     if as_json:
         click.echo(to_json(rows, indent=2))
@@ -61,8 +62,13 @@ def list_keys(as_json: bool) -> None:
 @click.argument("name")
 def revoke(name: str) -> None:
     """End a key for good, with its sign-ins and its open event streams."""
-    from tierline.auth.keys import revoke_key
-    from tierline.db.migrate import open_database
-
     revoke_key(open_database(), name)
     click.echo(f"Revoked {name}.")
+
+
+@click.command()
+@config_option
+def dashboard() -> None:
+    """Print a link that signs you in to the dashboard, once."""
+    key = os.environ.get("TIERLINE_KEY") or environment.setting(environment.ADMIN_KEY)
+    click.echo(sign_in_link(open_database(), environment.setting(environment.URL), key))

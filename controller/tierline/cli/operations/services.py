@@ -1,4 +1,4 @@
-"""Commands that run Tierline: all of it on one machine, or one process each."""
+"""`tierline up`, `env` and `worker`."""
 
 import os
 import re
@@ -6,12 +6,10 @@ import shlex
 
 import click
 
+from tierline.base.worker_commands import WORKER_ENV, worker_command
 from tierline.cli.options import config_option, port_option
 from tierline.config import environment
-
-
-def say(line: str) -> None:
-    click.echo(line)
+from tierline.local.signals import stop_on_signals
 
 
 @click.command()
@@ -19,30 +17,31 @@ def say(line: str) -> None:
 @port_option
 def up(port: int) -> None:
     """Run everything on this machine, until Ctrl-C."""
-    from tierline.local.signals import stop_on_signals
-
     with stop_on_signals():
+        # These take a second, in which a stop signal must already be an orderly stop.
         from tierline.local.stack import running_stack
         from tierline.project.configs import describe_outdated, outdated_parts
         from tierline.project.policies import current_version
         from tierline.project.project import Project
 
         project = Project()
-        with running_stack(project, port, say) as stack:
+        with running_stack(project, port, click.echo) as stack:
             names = ", ".join(workflow.name for workflow in project.catalog)
             version = current_version(stack.database)
             logs = environment.state_dir(project.path) / "logs"
             command = "submit" if names else "traces import"
             for name, warning in stack.core_warnings().items():
-                say(f"{name}: {warning}")
+                click.echo(f"{name}: {warning}")
             if outdated := outdated_parts(stack.database, project):
-                say(describe_outdated(project, outdated))
-            say(f"Tierline is up at {stack.url}" + (f", with policy {version}" if version else ""))
-            say(f"Workflows: {names or 'none'}. Logs: {logs}")
-            say(f"Dashboard: {stack.sign_in_link()}")
-            say(f"In another terminal, try `tierline {command}`. Ctrl-C stops everything.")
+                click.echo(describe_outdated(project, outdated))
+            click.echo(
+                f"Tierline is up at {stack.url}" + (f", with policy {version}" if version else "")
+            )
+            click.echo(f"Workflows: {names or 'none'}. Logs: {logs}")
+            click.echo(f"Dashboard: {stack.sign_in_link()}")
+            click.echo(f"In another terminal, try `tierline {command}`. Ctrl-C stops everything.")
             stack.tend_forever()
-    say("Stopped.")
+    click.echo("Stopped.")
 
 
 @click.command()
@@ -60,62 +59,10 @@ def env() -> None:
 
 @click.command()
 @config_option
-def dashboard() -> None:
-    """Print a link that signs you in to the dashboard, once."""
-    from tierline.auth.sign_ins import sign_in_link
-    from tierline.db.migrate import open_database
-
-    key = os.environ.get("TIERLINE_KEY") or environment.setting(environment.ADMIN_KEY)
-    say(sign_in_link(open_database(), environment.setting(environment.URL), key))
-
-
-@click.command()
-@config_option
-def migrate() -> None:
-    """Bring the database's schema up to this release."""
-    from tierline.db import migrate as migrations
-    from tierline.db.database import Database
-    from tierline.db.revisions import current_revision
-
-    database = Database(environment.setting(environment.DATABASE_URL))
-    migrations.migrate(database)
-    say(f"The schema of {database.address} is at {current_revision(database)}.")
-
-
-@click.command()
-@config_option
-@port_option
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-def serve(host: str, port: int) -> None:
-    """Run the HTTP API and the dashboard alone."""
-    from tierline.base.logs import log_to_stderr
-    from tierline.db.broker import Broker
-    from tierline.project.project import Project
-    from tierline.server import serving as server
-    from tierline.server.app import create_app
-    from tierline.server.startup import open_and_publish
-    from tierline.server.upkeep import keeping_books
-
-    log_to_stderr()
-    project = Project()
-    admin_key = environment.setting(environment.ADMIN_KEY)
-    broker = Broker(environment.setting(environment.BROKER_URL))
-    with server.listen(host, port) as listener:
-        database = open_and_publish(project)
-        app = create_app(project, database, broker, admin_key)
-        say(f"The API and the dashboard are at http://{host}:{listener.getsockname()[1]}")
-        with keeping_books(database, project.config):
-            server.serve(app, listener)
-
-
-@click.command()
-@config_option
 @click.option(
     "--tier", metavar="NAME", help="Serve this llama.cpp or learned tier instead of running tasks."
 )
 def worker(tier: str | None) -> None:
     """Run one runner, or one model worker."""
-    from tierline.base.worker_commands import WORKER_ENV, worker_command
-
     argv = worker_command("runner" if tier is None else "model", environment.find_config(), tier)
     os.execve(argv[0], argv, os.environ | WORKER_ENV)

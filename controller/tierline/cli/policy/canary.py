@@ -1,17 +1,28 @@
 """`tierline policy canary`."""
 
 import math
-from typing import TYPE_CHECKING
+from dataclasses import asdict
 
 import click
 
+from tierline.base.durations import to_seconds
 from tierline.base.errors import InvalidRequest, NotFound, suggest
+from tierline.base.json_output import to_json
+from tierline.canary.canaries import (
+    promote_canary,
+    read_canary,
+    running_id,
+    set_share,
+    start_canary,
+    stop_canary,
+)
 from tierline.cli.options import config_option, json_option, read_share
-
-if TYPE_CHECKING:
-    from tierline.db.database import Database
-    from tierline_policies.canary.verdict import Tolerances
-    from tierline_policies.routing.policy import Policy
+from tierline.cli.policy.canary_view import print_comparison, print_heading
+from tierline.cli.policy.sources import Sources
+from tierline.db.database import Database
+from tierline.project.policies import current_version, load_policy
+from tierline_policies.canary.verdict import Tolerances
+from tierline_policies.routing.policy import Policy
 
 _SHORTEST_WAIT_S = 3600
 
@@ -63,9 +74,6 @@ def start(
     as_json: bool,
 ) -> None:
     """Check a policy and give it a share of new tasks."""
-    from tierline.canary.canaries import start_canary
-    from tierline.cli.policy.sources import Sources
-
     part, allowed = _share(share), _tolerances(tolerances)
     deadline_s = _seconds("--deadline", deadline)
     sources = Sources()
@@ -95,8 +103,6 @@ def start(
 @json_option
 def status(number: int | None, as_json: bool) -> None:
     """Compare the latest canary, or an earlier one, with its baseline."""
-    from tierline.cli.policy.sources import Sources
-
     _show(Sources().database, number, as_json, in_full=True)
 
 
@@ -106,9 +112,6 @@ def status(number: int | None, as_json: bool) -> None:
 @json_option
 def change_share(part: str, as_json: bool) -> None:
     """Give the canary another share of new tasks. The evidence so far is kept."""
-    from tierline.canary.canaries import set_share
-    from tierline.cli.policy.sources import Sources
-
     share = _share(part)
     database = Sources().database
     _show(database, set_share(database, share), as_json)
@@ -121,9 +124,6 @@ def change_share(part: str, as_json: bool) -> None:
 @json_option
 def promote(force: bool, note: str | None, as_json: bool) -> None:
     """Put the canary's policy into force for every new task."""
-    from tierline.canary.canaries import promote_canary, read_canary, running_id
-    from tierline.cli.policy.sources import Sources
-
     sources = Sources()
     running = read_canary(sources.database, running_id(sources.database))
     assert running is not None
@@ -144,18 +144,13 @@ def promote(force: bool, note: str | None, as_json: bool) -> None:
 @json_option
 def stop(note: str | None, as_json: bool) -> None:
     """End the canary. Its tasks that have not begun go to the policy in force."""
-    from tierline.canary.canaries import running_id, stop_canary
-    from tierline.cli.policy.sources import Sources
-
     database = Sources().database
     canary_id = running_id(database)
     stop_canary(database, canary_id, note)
     _show(database, canary_id, as_json)
 
 
-def _warn_of_new_floors(database: "Database", policy: "Policy") -> None:
-    from tierline.project.policies import current_version, load_policy
-
+def _warn_of_new_floors(database: Database, policy: Policy) -> None:
     if not (baseline := current_version(database)):
         return
     known = [(rule.when, rule.route, rule.floor) for rule in load_policy(database, baseline).rules]
@@ -169,13 +164,7 @@ def _warn_of_new_floors(database: "Database", policy: "Policy") -> None:
             )
 
 
-def _show(database: "Database", number: int | None, as_json: bool, in_full: bool = False) -> None:
-    from dataclasses import asdict
-
-    from tierline.base.json_output import to_json
-    from tierline.canary.canaries import read_canary
-    from tierline.cli.policy.canary_view import print_comparison, print_heading
-
+def _show(database: Database, number: int | None, as_json: bool, in_full: bool = False) -> None:
     found = read_canary(database, number)
     if found is None and number:
         raise NotFound(f"there is no canary {number}; `tierline policy history` lists them")
@@ -196,8 +185,6 @@ def _share(written: str) -> float:
 
 
 def _seconds(option: str, written: str) -> float:
-    from tierline.base.durations import to_seconds
-
     try:
         seconds = to_seconds(written)
     except ValueError as error:
@@ -207,9 +194,7 @@ def _seconds(option: str, written: str) -> float:
     return seconds
 
 
-def _tolerances(written: tuple[str, ...]) -> "Tolerances":
-    from tierline_policies.canary.verdict import Tolerances
-
+def _tolerances(written: tuple[str, ...]) -> Tolerances:
     given: dict[str, float | None] = {}
     for item in written:
         name, _, amount = item.partition("=")

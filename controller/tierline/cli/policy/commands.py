@@ -5,12 +5,20 @@ from dataclasses import asdict
 import click
 
 from tierline.base.errors import InvalidRequest
+from tierline.base.json_output import to_json
+from tierline.base.terminal import harmless, print_diff, print_table
 from tierline.cli.options import config_option, json_option
 from tierline.cli.policy.canary import canary
 from tierline.cli.policy.explain import explain
 from tierline.cli.policy.replay import replay
+from tierline.cli.policy.sources import Found, Sources
 from tierline.cli.policy.status import status
 from tierline.cli.policy.tune import tune
+from tierline.config.shipped import SHIPPED
+from tierline.db.migrate import open_database
+from tierline.project import policies
+from tierline.project.policies import apply_policy, current_version
+from tierline.project.policy_text import as_yaml, diff_lines
 
 _note_option = click.option("--note", metavar="TEXT", help="Why; kept in the history.")
 
@@ -33,9 +41,6 @@ def check(file: str | None, as_json: bool) -> None:
 
     FILE is the config's policy unless given. The exit status is 1 if it finds more than notes.
     """
-    from tierline.base.terminal import harmless
-    from tierline.cli.policy.sources import Sources
-
     sources = Sources()
     source = sources.file(file)
     found = sources.problems(source)
@@ -64,9 +69,6 @@ def apply(file: str | None, force: bool, note: str | None, as_json: bool) -> Non
 
     FILE is the config's policy unless given.
     """
-    from tierline.cli.policy.sources import Sources
-    from tierline.project.policies import apply_policy, current_version
-
     sources = Sources()
     new = sources.checked(file, "the policy was not applied", force=force)
     previous = current_version(sources.database)
@@ -88,9 +90,6 @@ def rollback(version: str | None, note: str | None, as_json: bool) -> None:
 
     Tasks that have not begun go back too.
     """
-    from tierline.cli.policy.sources import Sources
-    from tierline.project import policies
-
     sources = Sources()
     if version is None and not (version := policies.rollback_target(sources.database)):
         raise InvalidRequest(
@@ -117,8 +116,6 @@ def move_tasks(as_json: bool) -> None:
 
     Their finished steps stand. A running task changes over when it next waits or is requeued.
     """
-    from tierline.db.migrate import open_database
-
     moved = open_database().call("move_tasks", begun_too=True)
     if as_json:
         _print_json({"moved_tasks": moved})
@@ -131,10 +128,6 @@ def move_tasks(as_json: bool) -> None:
 @json_option
 def history(as_json: bool) -> None:
     """List the changes of policy, newest first."""
-    from tierline.base.terminal import print_table
-    from tierline.cli.policy.sources import Sources
-    from tierline.project import policies
-
     rows = policies.history(Sources().database)
     if as_json:
         _print_json(rows)
@@ -166,10 +159,6 @@ def diff(a: str | None, b: str | None, as_json: bool) -> None:
 
     With one, compare the version in force with it; with none, with the config's policy.
     """
-    from tierline.base.terminal import print_diff
-    from tierline.cli.policy.sources import Found, Sources
-    from tierline.project.policy_text import diff_lines
-
     sources = Sources()
     old = sources.any(a if b else None)
     if name := b or a:
@@ -189,10 +178,6 @@ def diff(a: str | None, b: str | None, as_json: bool) -> None:
 @json_option
 def show(name: str | None, as_json: bool) -> None:
     """Print a shipped policy or a version, to copy. By default, the version in force."""
-    from tierline.cli.policy.sources import Sources
-    from tierline.config.shipped import SHIPPED
-    from tierline.project.policy_text import as_yaml
-
     sources = Sources()
     found = sources.any(name)
     if as_json:
@@ -210,6 +195,4 @@ def _change(version: str, previous: str | None) -> str:
 
 
 def _print_json(value: object) -> None:
-    from tierline.base.json_output import to_json
-
     click.echo(to_json(value, indent=2))

@@ -6,7 +6,12 @@ from uuid import UUID
 import click
 
 from tierline.base.errors import InvalidRequest
+from tierline.base.json_output import to_json
+from tierline.base.terminal import harmless
 from tierline.cli.options import config_option, json_option
+from tierline.cli.policy.cases import given_case, past_cases
+from tierline.cli.policy.sources import Sources
+from tierline.retention.expiry import content_gone
 
 
 @click.command()
@@ -23,11 +28,6 @@ def explain(
 
     Give facts, as in `step=classify input_tokens=900 queue_depth.local=3`, or a past task.
     """
-    from tierline.base.json_output import to_json
-    from tierline.cli.policy.cases import given_case, past_cases
-    from tierline.cli.policy.sources import Sources
-    from tierline.retention.expiry import content_gone
-
     if task and pairs:
         raise InvalidRequest("a past step has its own facts; give --task or KEY=VALUE, not both")
     if step and not task:
@@ -43,8 +43,6 @@ def explain(
     if as_json:
         click.echo(to_json(cases if task else cases[0], indent=2))
         return
-    from tierline.base.terminal import harmless
-
     click.echo(harmless("\n\n".join("\n".join(_lines(case)) for case in cases)))
 
 

@@ -2,18 +2,21 @@
 
 import math
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from tierline.base.errors import InvalidRequest
 from tierline.cli.options import config_option, json_option, together
+from tierline.cli.policy.replay_view import print_json, print_replay
+from tierline.cli.policy.sources import Sources
+from tierline.cli.reading import read_only_database
 from tierline.cli.selection_options import period_options, read_selection
+from tierline.config.model import Config
 from tierline.reports.selection import GROUP
-
-if TYPE_CHECKING:
-    from tierline.config.model import Config
-    from tierline_policies.replay.history import History
+from tierline.tuning.history import load_history
+from tierline_policies.replay import candidate
+from tierline_policies.replay.history import History
 
 history_options = together(
     period_options,
@@ -42,10 +45,7 @@ history_options = together(
 )
 
 
-def read_history(config: "Config", flags: dict[str, Any]) -> "History":
-    from tierline.cli.reading import read_only_database
-    from tierline.tuning.history import load_history
-
+def read_history(config: Config, flags: dict[str, Any]) -> History:
     if math.isnan(flags["rework_usd"] or 0):
         raise InvalidRequest("--rework-usd is not a number; give an amount, such as 2.50")
     selection = read_selection(defaultdict(lambda: None, flags))
@@ -62,10 +62,6 @@ def read_history(config: "Config", flags: dict[str, Any]) -> "History":
 @json_option
 def replay(file: str, as_json: bool, **flags: Any) -> None:
     """What FILE would have cost on stored tasks, beside what they did. No model is called."""
-    from tierline.cli.policy.replay_view import print_json, print_replay
-    from tierline.cli.policy.sources import Sources
-    from tierline_policies.replay import candidate
-
     sources = Sources()
     policy = sources.file(file).policy
     history = read_history(sources.project.config, flags)

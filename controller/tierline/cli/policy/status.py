@@ -3,6 +3,8 @@
 import click
 
 from tierline.cli.options import config_option, json_option
+from tierline.cli.policy.sources import Sources
+from tierline.cli.policy.status_view import print_status
 
 
 @click.command()
@@ -11,8 +13,5 @@ from tierline.cli.options import config_option, json_option
 @json_option
 def status(tenant: str | None, as_json: bool) -> None:
     """Show each floor's evidence, and about how many more labels it needs."""
-    from tierline.cli.policy.sources import Sources
-    from tierline.cli.policy.status_view import print_status
-
     sources = Sources()
     print_status(sources.database, sources.stored(None), tenant, as_json=as_json)

@@ -3,18 +3,26 @@
 import math
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from tierline.base.durations import to_seconds
 from tierline.base.errors import InvalidRequest, NotFound, suggest
 from tierline.cli.options import config_option, json_option, read_share
 from tierline.cli.policy.replay import history_options, read_history
-
-if TYPE_CHECKING:
-    from tierline.config.model import Config
-    from tierline_policies.replay.history import History
-    from tierline_policies.routing.quality import Floor
+from tierline.cli.policy.replay_view import print_json
+from tierline.cli.policy.sources import Sources
+from tierline.cli.policy.tune_view import print_tuning
+from tierline.config.model import Config
+from tierline.files.exports.output import STDOUT, opened
+from tierline.project.policy_check import surroundings
+from tierline.project.policy_text import as_yaml, diff_lines
+from tierline_policies.lint.analysis import analyse
+from tierline_policies.replay import tuning
+from tierline_policies.replay.history import History, Tokens
+from tierline_policies.replay.search import Goal
+from tierline_policies.routing.quality import MEASURES, Floor
 
 
 @click.command()
@@ -36,16 +44,6 @@ def tune(file: str | None, output: Path | None, force: bool, as_json: bool, **fl
     It starts from FILE, or else from the version in force, and applies nothing. The exit status
     is 1 if no policy is shown to meet the floor and the budget.
     """
-    from tierline.cli.policy.replay_view import print_json
-    from tierline.cli.policy.sources import Sources
-    from tierline.cli.policy.tune_view import print_tuning
-    from tierline.files.exports.output import STDOUT, opened
-    from tierline.project.policy_check import surroundings
-    from tierline.project.policy_text import as_yaml, diff_lines
-    from tierline_policies.lint.analysis import analyse
-    from tierline_policies.replay import tuning
-    from tierline_policies.replay.search import Goal
-
     floor, p95_ms = _floor(flags), _milliseconds(flags["p95"])
     if output == STDOUT:
         raise InvalidRequest("the report goes to standard output; give -o a file's name")
@@ -87,9 +85,7 @@ def tune(file: str | None, output: Path | None, force: bool, as_json: bool, **fl
         raise SystemExit(1)
 
 
-def _floor(flags: dict[str, Any]) -> "Floor":
-    from tierline_policies.routing.quality import MEASURES, Floor
-
+def _floor(flags: dict[str, Any]) -> Floor:
     given = {name: flags[name] for name in MEASURES if flags[name] is not None}
     if len(given) != 1:
         raise InvalidRequest("give exactly one of --min-accuracy, --max-loss and --min-agreement")
@@ -102,17 +98,13 @@ def _floor(flags: dict[str, Any]) -> "Floor":
 
 
 def _milliseconds(text: str | None) -> float | None:
-    from tierline.base.durations import to_seconds
-
     try:
         return None if text is None else to_seconds(text) * 1000
     except ValueError as error:
         raise InvalidRequest(f"--p95: {error}") from None
 
 
-def _strong_tier(named: str | None, config: "Config", history: "History") -> str:
-    from tierline_policies.replay.history import Tokens
-
+def _strong_tier(named: str | None, config: Config, history: History) -> str:
     if named and named not in config.tiers:
         raise InvalidRequest(f"tier '{named}' is not in the config; {suggest(named, config.tiers)}")
     if named and config.tiers[named].engine == "learned":

@@ -3,15 +3,18 @@
 import json
 from collections.abc import Callable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from tierline.base.errors import Conflict, InvalidRequest, NotFound
+from tierline.base.terminal import print_table
 from tierline.cli.options import config_option, json_option
-
-if TYPE_CHECKING:
-    from tierline.client import Client
+from tierline.cli.tasks.feed_view import print_feed
+from tierline.cli.tasks.names import task_named
+from tierline.cli.tasks.view import print_task
+from tierline.client import Client
+from tierline.reports.step_lines import cost_of
 
 _STATES = ["queued", "running", "waiting", "completed", "failed", "cancelled"]
 _PAGE = 1000
@@ -31,10 +34,6 @@ _PAGE = 1000
 @json_option
 def list_tasks(limit: int, refused: bool, as_json: bool, **filters: str | None) -> None:
     """List tasks, newest first."""
-    from tierline.base.terminal import print_table
-    from tierline.client import Client
-    from tierline.reports.step_lines import cost_of
-
     with Client() as client:
         rows = (
             client.refused_messages(min(limit, _PAGE))
@@ -76,11 +75,6 @@ def list_tasks(limit: int, refused: bool, as_json: bool, **filters: str | None) 
 @json_option
 def show(task_id: str, follow: bool, drafts: bool, as_json: bool) -> None:
     """Show each step's tier, reason, tokens, time and cost. TASK_ID may be a key."""
-    from tierline.cli.tasks.feed_view import print_feed
-    from tierline.cli.tasks.names import task_named
-    from tierline.cli.tasks.view import print_task
-    from tierline.client import Client
-
     with Client() as client:
         handle = task_named(client, task_id)
         if follow or drafts:
@@ -99,9 +93,6 @@ def show(task_id: str, follow: bool, drafts: bool, as_json: bool) -> None:
 @click.argument("task_ids", metavar="TASK_ID...", nargs=-1, required=True)
 def cancel(task_ids: tuple[str, ...]) -> None:
     """Cancel tasks. A call in flight finishes, and is charged."""
-    from tierline.cli.tasks.names import task_named
-    from tierline.client import Client
-
     with Client() as client:
         _for_each(task_ids, lambda task_id: task_named(client, task_id).cancel(), "Cancelled")
 
@@ -122,9 +113,6 @@ def retry(
     **only: str | None,
 ) -> None:
     """Run failed or cancelled tasks on from where they stopped."""
-    from tierline.cli.tasks.names import task_named
-    from tierline.client import Client
-
     if bool(task_ids) == all_failed:
         raise InvalidRequest("give either the ids of tasks, or --all-failed")
     if task_ids and any(only.values()):
@@ -157,7 +145,7 @@ def _for_each(task_ids: tuple[str, ...], action: Callable[[str], None], done: st
         raise SystemExit(1)
 
 
-def _newest(client: "Client", limit: int, filters: dict[str, Any]) -> list[dict[str, Any]]:
+def _newest(client: Client, limit: int, filters: dict[str, Any]) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     while len(rows) < limit:
         before = rows[-1]["id"] if rows else None

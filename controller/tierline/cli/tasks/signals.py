@@ -6,7 +6,10 @@ from typing import Any
 import click
 
 from tierline.base.errors import InvalidRequest
+from tierline.base.terminal import harmless
 from tierline.cli.options import config_option, json_option
+from tierline.cli.tasks.names import task_named
+from tierline.client import Client
 
 _text_option = click.option("--text", help="The value as plain text, in place of JSON.")
 _minutes_option = click.option(
@@ -31,10 +34,6 @@ def signal(
     signal_id: str | None,
 ) -> None:
     """Send a JSON VALUE to a task's `run.wait`."""
-    from tierline.base.terminal import harmless
-    from tierline.cli.tasks.names import task_named
-    from tierline.client import Client
-
     with Client() as client:
         handle = task_named(client, task_id)
         is_new = handle.signal(name, _read(value, text), id=signal_id, human_minutes=minutes)
@@ -52,9 +51,6 @@ def signal(
 @json_option
 def questions(as_json: bool, **filters: Any) -> None:
     """List what `run.human` is waiting to be told, oldest first."""
-    from tierline.base.terminal import harmless
-    from tierline.client import Client
-
     with Client() as client:
         rows = client.questions(**filters)
     if as_json:
@@ -88,8 +84,6 @@ def answer(
 
     `tierline questions` and `tierline show` give the QUESTION_ID, which is not the task's.
     """
-    from tierline.client import Client
-
     if approve and (value, text) != (None, None):
         raise InvalidRequest("--approve accepts the draft unchanged; leave it or the value out")
     with Client() as client:

@@ -9,8 +9,12 @@ from typing import Any
 import click
 
 from tierline.base.errors import InvalidRequest
+from tierline.base.terminal import harmless
 from tierline.cli.options import config_option, json_option
 from tierline.cli.table_options import reading_options
+from tierline.cli.tasks.submit_file import submit_file
+from tierline.cli.tasks.submit_wait import as_they_end, noting_ctrl_c
+from tierline.client import Client
 from tierline.tables.json_rows import parse_json
 from tierline.tables.source import JSON_SUFFIXES, TABLE_SUFFIXES
 
@@ -54,11 +58,6 @@ def submit(workflow: str, task_input: str | None, file: Path | None, **flags: An
 
     INPUT is JSON. Submitting a file again adds only the rows that are new or mended.
     """
-    from tierline.base.terminal import harmless
-    from tierline.cli.tasks.submit_file import submit_file
-    from tierline.cli.tasks.submit_wait import as_they_end, noting_ctrl_c
-    from tierline.client import Client
-
     if (task_input is None) == (file is None):
         raise InvalidRequest("""give either an INPUT, such as '{"text": "Hi"}', or --file FILE""")
     if task_input is not None and _names_a_file(task_input):
