@@ -26,7 +26,7 @@ def api_problem() -> str | None:
 
 
 def runner_problem() -> str | None:
-    from tierline.db.snapshot import snapshot
+    from tierline.db.connections import snapshot
 
     with snapshot(os.environ["TIERLINE_DATABASE_URL"]) as database:
         alive = database.rows("SELECT name FROM tierline.runners WHERE expires_at > now()")

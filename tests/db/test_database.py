@@ -3,7 +3,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
-from sqlalchemy.exc import DBAPIError
 
 from tests.support.books import ask
 from tests.support.cluster import eventually
@@ -16,7 +15,7 @@ def test_a_call_in_a_group_answers_and_fails_as_a_plain_one_does(books):
     left = {"task_id": books.submit(budget_usd="2"), "trail": []}
     answer = books.database.call_in_group("allowance", **left)
     assert answer == books.database.call("allowance", **left) and answer["usd"] == "2"
-    with pytest.raises(DBAPIError, match="does not exist"):
+    with pytest.raises(psycopg.ProgrammingError, match="does not exist"):
         books.database.call_in_group("no_such_function")
     with pytest.raises(Unavailable, match="cannot reach Postgres"):
         Database("postgresql://127.0.0.1:1/none").call_in_group("timezone")

@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 from tests.support.books import Books, ask
-from tierline.db.snapshot import _Snapshot
+from tierline.db.queries import Session
 from tierline.ledger import invariants
 
 CAP = {"per": "month", "usd": 100}
@@ -83,7 +83,7 @@ def test_damage_is_named_with_its_fix(one_task, monkeypatch, name, damage):
     assert alarms(books) == {}
     with psycopg.connect(books.database_url) as connection:
         connection.execute(damage)
-        uncommitted = SimpleNamespace(snapshot=lambda: nullcontext(_Snapshot(connection)))
+        uncommitted = SimpleNamespace(snapshot=lambda: nullcontext(Session(connection)))
         detail = alarms(SimpleNamespace(database=uncommitted))[name]
         connection.rollback()
     assert str(task_id) in detail or "account 1 (everything" in detail

@@ -9,7 +9,6 @@ import pytest
 from tests.support.books import Books, ask
 from tests.support.cluster import eventually
 from tierline.base.errors import Unavailable
-from tierline.db import transactions
 from tierline.ledger.budgets import list_caps
 from tierline.steps.journal import LeaseLost
 from tierline.tasks.control import cancel_task, retry_task
@@ -94,12 +93,12 @@ def test_a_retry_waits_for_the_cancelled_runs_call_and_keeps_its_result(books):
 
 
 def test_a_process_that_freezes_in_a_transaction_loses_its_locks(books, monkeypatch):
-    monkeypatch.setattr(transactions, "_MOST_IDLE", "100ms")
+    monkeypatch.setattr("tierline.db.database._MOST_IDLE", "100ms")
     with (
         pytest.raises(Unavailable, match="run the command again"),
-        transactions.transaction(books.database) as frozen,
+        books.database.transaction() as frozen,
     ):
-        frozen.exec_driver_sql("UPDATE tierline.settings SET baseline_tier = 'frozen'")
+        frozen.rows("UPDATE tierline.settings SET baseline_tier = 'frozen'")
         books.sql("SET lock_timeout = '30s'; UPDATE tierline.settings SET baseline_tier = 'next'")
-        frozen.exec_driver_sql("SELECT")
+        frozen.rows("SELECT")
     assert books.database.value("SELECT baseline_tier FROM tierline.settings") == "next"

@@ -17,7 +17,6 @@ from tests.support.books import Books, ask
 from tests.support.ledgers import HOSTILE, fill_with_every_kind
 from tierline.base.errors import Unavailable
 from tierline.files.exports import focus, tables, workbook
-from tierline.files.exports.books import open_books as open_snapshot
 from tierline.files.exports.cells import make_cell
 from tierline.files.exports.ledger import Ledger
 from tierline.files.exports.output import save_csv
@@ -94,7 +93,7 @@ def test_csv_of_charges_is_the_ledger(books):
 
 
 def test_charges_come_from_a_cursor_on_one_snapshot(books):
-    with open_snapshot(books.database) as snapshot:
+    with books.database.snapshot() as snapshot:
         opened = Ledger(snapshot, Selection())
         books.outcome(books.value("SELECT id FROM tierline.tasks"), human_minutes=1)
         rows = opened.charges()
@@ -199,7 +198,9 @@ def test_a_refused_export_leaves_the_old_file(books, monkeypatch, flags, said):
     assert {path: path.read_bytes() for path in books.folder.iterdir()} == before
 
 
-def test_losing_the_database_midway_leaves_the_old_file(books, tmp_path):
+def test_losing_the_database_midway_leaves_the_old_file(books, tmp_path, monkeypatch):
+    monkeypatch.setattr("tierline.db.queries._ROWS_PER_FETCH", 2)
+
     def rows(opened):
         charges = opened.charges()
         yield next(charges)
@@ -210,7 +211,7 @@ def test_losing_the_database_midway_leaves_the_old_file(books, tmp_path):
         yield from charges
 
     (file := tmp_path / "old.csv").write_text("old")
-    with pytest.raises(Unavailable), open_snapshot(books.database) as snapshot:
+    with pytest.raises(Unavailable), books.database.snapshot() as snapshot:
         save_csv(file, ["charge_id"], rows(Ledger(snapshot, Selection())), for_excel=True)
     assert list(tmp_path.iterdir()) == [file] and file.read_text() == "old"
 

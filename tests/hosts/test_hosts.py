@@ -17,14 +17,12 @@ pytestmark = pytest.mark.skipif(bool(why_no_namespaces()), reason=str(why_no_nam
 LOCK = 8
 HOLD_A_LOCK = f"""
 import os
-from sqlalchemy import text
 from tierline.base.errors import Unavailable
 from tierline.db.database import Database
-from tierline.db.transactions import transaction
 
 database = Database(os.environ["TIERLINE_DATABASE_URL"], check_connections=False)
-with transaction(database) as connection:
-    connection.execute(text("SELECT pg_advisory_xact_lock({LOCK})"))
+with database.transaction() as session:
+    session.rows("SELECT pg_advisory_xact_lock({LOCK})")
     database.value("SELECT 1")
     print("locked", flush=True)
     input()

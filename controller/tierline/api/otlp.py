@@ -41,8 +41,7 @@ _CODES = {
 
 def receive_traces(app: FastAPI, config: Config, database: Database) -> None:
     # A pool of its own, so that a flood of spans leaves connections for the other routes.
-    url = database.engine.url.render_as_string(hide_password=False)
-    bookings = Bookings(Database(url, pool_size=_BOOKED_AT_ONCE), config)
+    bookings = Bookings(Database(database.url, pool_size=_BOOKED_AT_ONCE), config)
     limiter = anyio.CapacityLimiter(_BOOKED_AT_ONCE)
 
     def take(

@@ -2,19 +2,17 @@
 
 from contextlib import closing
 
-from sqlalchemy import RowMapping
-
 from tierline.auth.rights import Caller
 from tierline.db.database import Database
+from tierline.db.queries import Row
 
 
 def acting_as(database: Database, caller: Caller) -> closing[Database]:
     """The same database on connections of its own, so that the name sticks to no shared one."""
-    url = database.engine.url.render_as_string(hide_password=False)
-    return closing(Database(url, check_connections=False, actor=caller.name))
+    return closing(Database(database.url, check_connections=False, actor=caller.name))
 
 
-def list_changes(database: Database, subject: str | None, limit: int) -> list[RowMapping]:
+def list_changes(database: Database, subject: str | None, limit: int) -> list[Row]:
     """Newest first."""
     return database.rows(
         """

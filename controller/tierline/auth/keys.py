@@ -7,12 +7,12 @@ import secrets
 from collections.abc import Sequence
 
 from pydantic import TypeAdapter, ValidationError
-from sqlalchemy import RowMapping
 
 from tierline.auth.rights import Caller, Role
 from tierline.base.errors import ConfigError, Conflict, InvalidRequest, NotFound
 from tierline.base.validation import Name
 from tierline.db.database import Database
+from tierline.db.queries import Row
 
 FIRST_ADMIN = Caller("TIERLINE_ADMIN_KEY", "admin")
 # The log of changes names keys beside these, and beside user@host.
@@ -76,7 +76,7 @@ def create_key(database: Database, name: str, role: Role, tenant: str | None = N
     return key
 
 
-def list_keys(database: Database) -> list[RowMapping]:
+def list_keys(database: Database) -> list[Row]:
     return database.rows(
         "SELECT name, role, tenant, created_at, revoked_at FROM tierline.keys "
         "ORDER BY revoked_at NULLS FIRST, name"

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 import numpy as np
-from sqlalchemy import RowMapping, text
 
 from tierline.base.errors import Conflict, InvalidRequest, NotFound
 from tierline.db.database import Database, record, storable
-from tierline.db.transactions import transaction
+from tierline.db.queries import Row
 from tierline.project.policies import notice_file, running_canary, store_policy
 from tierline_policies.canary.evidence import COLUMNS, Evidence
 from tierline_policies.canary.verdict import Comparison, Measure, Tolerances, compare
@@ -23,13 +22,13 @@ _IS_DUE = """
     SELECT (SELECT min(read_at) FROM tierline.canary_tasks WHERE canary_id = c.id) <= now()
     FROM tierline.canaries c WHERE state = 'running'
 """
-_TAKE = text("SELECT * FROM tierline.canaries WHERE state = 'running' FOR UPDATE SKIP LOCKED")
-_READ = text("SELECT * FROM tierline.read_canary_tasks(:id, :most)")
-_KEEP = text("UPDATE tierline.canaries SET evidence = :evidence WHERE id = :id")
-_ROLL_BACK = text("""
+_TAKE = "SELECT * FROM tierline.canaries WHERE state = 'running' FOR UPDATE SKIP LOCKED"
+_READ = "SELECT * FROM tierline.read_canary_tasks(:id, :most)"
+_KEEP = "UPDATE tierline.canaries SET evidence = :evidence WHERE id = :id"
+_ROLL_BACK = """
     SELECT tierline.raise_quality_alert('canary', :message, :details)
     WHERE tierline.end_canary(:id, 'rolled_back', :because)
-""")
+"""
 
 
 @dataclass(frozen=True)
@@ -155,14 +154,14 @@ def watch_canary(database: Database, most: int = TASKS_PER_LOOK) -> bool:
     """
     if not database.value(_IS_DUE):
         return False
-    with transaction(database) as connection:
-        canary = connection.execute(_TAKE).mappings().first()
-        if canary is None:
+    with database.transaction() as session:
+        if not (taken := session.rows(_TAKE)):
             return False
-        rows = connection.execute(_READ, {"id": canary["id"], "most": most}).mappings().all()
+        [canary] = taken
+        rows = session.rows(_READ, id=canary["id"], most=most)
         evidence = _evidence(canary)
         _add_readings(evidence, rows, canary["deadline"].total_seconds() * 1000)
-        connection.execute(_KEEP, {"id": canary["id"], "evidence": record(evidence.model_dump())})
+        session.rows(_KEEP, id=canary["id"], evidence=record(evidence.model_dump()))
         measures = compare(evidence, Tolerances(**canary["tolerances"])).measures
         if not (worse := [measure for measure in measures if measure.verdict == "worse"]):
             return len(rows) == most
@@ -177,24 +176,18 @@ def watch_canary(database: Database, most: int = TASKS_PER_LOOK) -> bool:
             "baseline_version": canary["baseline_version"],
             "measures": list(dict.fromkeys(measure.name for measure in worse)),
         }
-        connection.execute(
-            _ROLL_BACK,
-            {
-                "id": canary["id"],
-                "because": because,
-                "message": message,
-                "details": record(details),
-            },
+        session.rows(
+            _ROLL_BACK, id=canary["id"], because=because, message=message, details=record(details)
         )
     log.warning("%s", message)
     return False
 
 
-def _evidence(canary: RowMapping) -> Evidence:
+def _evidence(canary: Row) -> Evidence:
     return Evidence.model_validate(canary["evidence"] or {})
 
 
-def _add_readings(evidence: Evidence, rows: Sequence[RowMapping], deadline_ms: float) -> None:
+def _add_readings(evidence: Evidence, rows: Sequence[Row], deadline_ms: float) -> None:
     for age in ("deadline", "wait"):
         of_age = [row for row in rows if row["age"] == age]
         readings = {name: np.array([row[name] for row in of_age], float) for name in COLUMNS}

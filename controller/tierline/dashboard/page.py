@@ -12,7 +12,7 @@ from tierline.base.errors import InvalidRequest
 from tierline.dashboard.blocks import Block
 from tierline.db.broker import Broker
 from tierline.db.database import Database
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 from tierline.project.project import Project
 from tierline.reports.selection import GROUP, Selection
 
@@ -56,7 +56,7 @@ class Visit:
     def is_filtered(self) -> bool:
         return any(own.name in self.query for own in self.page.filters if own is not PER)
 
-    def snapshot(self) -> AbstractContextManager[Reader]:
+    def snapshot(self) -> AbstractContextManager[Queries]:
         return self.database.snapshot()
 
     def chosen(self, wanted: Filter) -> str:

@@ -13,33 +13,36 @@ from typing import Any, TypeVar, cast
 
 import psycopg
 from psycopg.adapt import PyFormat, Transformer
-from psycopg.errors import DeadlockDetected
+from psycopg.errors import DeadlockDetected, IdleInTransactionSessionTimeout
 from psycopg.pq import ExecStatus
 from psycopg.types.json import Json, Jsonb
 from pydantic_core import PydanticSerializationError, to_json
-from sqlalchemy import Executable, RowMapping, TextClause, create_engine, event, make_url, text
-from sqlalchemy.exc import ArgumentError, InterfaceError, OperationalError
+from sqlalchemy import create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from tierline.base.errors import InvalidRequest, Unavailable
-from tierline.db.group_commit import GroupCommit
-from tierline.db.snapshot import (
-    Reader,
+from tierline.db.connections import (
+    OUTAGES,
+    cause_of,
     connection_settings,
     guard_password,
     not_a_url,
-    snapshot_on,
     unreachable,
 )
+from tierline.db.group_commit import GroupCommit
+from tierline.db.queries import Connection, Queries, Row, Session
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_OUTAGES = (OperationalError, InterfaceError, PoolTimeout)
+# Past this Postgres ends the session, so that a frozen process does not keep its locks.
+_MOST_IDLE = "20s"
 # psycopg counts this class among operational errors, but no wait would mend one.
 _PAST_A_LIMIT = "54"
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
-# Set once connected, since a pooler refuses them as startup options.
+# Or a machine that is cut off would keep its locks for hours. They are set once connected, since a
+# pooler refuses them as startup options.
 _SERVER_PATIENCE = (
     "SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 5; "
     "SET tcp_user_timeout = 15000"
@@ -50,7 +53,7 @@ _GIVE_WAY = "set_config('lock_timeout', '50ms', true)"
 _Call = tuple[str, Mapping[str, Any]]
 
 
-class Database:
+class Database(Queries):
     def __init__(
         self, url: str, *, pool_size: int = 8, check_connections: bool = True, actor: str = ""
     ) -> None:
@@ -63,6 +66,8 @@ class Database:
         if parsed is None or parsed.get_backend_name() not in ("postgresql", "postgres"):
             raise not_a_url()
         self.address = f"{parsed.host or 'localhost'}:{parsed.port or 5432}/{parsed.database or ''}"
+        self.url = parsed.render_as_string(hide_password=False)
+        # For its pool, which unlike psycopg's says at once why it cannot connect, and for Alembic.
         self.engine = create_engine(
             parsed.set(drivername="postgresql+psycopg"),
             # Each statement is a whole transaction, which saves the trips for BEGIN and COMMIT.
@@ -75,38 +80,17 @@ class Database:
             hide_parameters=True,
             connect_args=connection_settings(parsed.query),
         )
-        event.listen(self.engine, "connect", _have_server_watch_link)
-        event.listen(self.engine, "connect", partial(_name_actor, actor or _local_user()))
+        event.listen(self.engine, "connect", partial(_set_up, actor or _local_user()))
         self._groups = GroupCommit(self._send_group)
 
-    def rows(self, statement: Executable | str, /, **parameters: Any) -> list[RowMapping]:
+    def rows(self, statement: str, /, **parameters: Any) -> list[Row]:
         """Raises Unavailable, or InvalidRequest for a value that is too large."""
-        if isinstance(statement, str):
-            statement = _text(statement)
-        try:
-            with self.engine.connect() as connection:
-                try:
-                    result = connection.execute(statement, parameters)
-                except OperationalError as error:
-                    # It was rolled back whole, and the other party has gone ahead.
-                    if not isinstance(error.orig, DeadlockDetected):
-                        raise
-                    result = connection.execute(statement, parameters)
-                return list(result.mappings()) if result.returns_rows else []
-        except _OUTAGES as error:
-            cause = getattr(error, "orig", None) or error
-            if (getattr(cause, "sqlstate", None) or "").startswith(_PAST_A_LIMIT):
-                said = str(cause).partition("\n")[0]
-                raise InvalidRequest(f"Postgres cannot take a value ({said}); shorten it") from None
-            raise unreachable(self.address, cause) from None
-
-    def value(self, statement: Executable | str, /, **parameters: Any) -> Any:
-        """The first column of the first row, or None."""
-        rows = self.rows(statement, **parameters)
-        return next(iter(rows[0].values())) if rows else None
-
-    def call(self, function: str, /, **arguments: Any) -> Any:
-        return self.value(_call_sql(function, tuple(arguments)), **arguments)
+        with self._borrow() as (connection, _):
+            try:
+                return Session(connection).rows(statement, **parameters)
+            except DeadlockDetected:
+                # It was rolled back whole, and the other party has gone ahead.
+                return Session(connection).rows(statement, **parameters)
 
     def call_in_group(self, function: str, /, **arguments: Any) -> Any:
         """As `call`, at a fraction of the cost, for a function that every task calls.
@@ -137,23 +121,49 @@ class Database:
             return ()
 
     @contextmanager
-    def snapshot(self) -> Iterator[Reader]:
-        """Reads as of one moment. It keeps a connection, so take no other inside it."""
-        with self._borrow() as (connection, _), snapshot_on(connection) as reader:
+    def session(self) -> Iterator[Session]:
+        """It keeps one of the pool's connections, so take no other inside it."""
+        with self._borrow() as (connection, _):
+            yield Session(connection)
+
+    @contextmanager
+    def snapshot(self) -> Iterator[Session]:
+        with self.session() as session, session.snapshot() as reader:
             yield reader
 
     @contextmanager
-    def _borrow(self) -> Iterator[tuple[psycopg.Connection[Any], dict[Any, Any]]]:
+    def transaction(self) -> Iterator[Session]:
+        """For the few jobs that take more than one statement. Raises Unavailable."""
+        with self.session() as session:
+            try:
+                with session.transaction():
+                    session.rows(f"SET LOCAL idle_in_transaction_session_timeout = '{_MOST_IDLE}'")
+                    yield session
+            except (*OUTAGES, IdleInTransactionSessionTimeout) as error:
+                raise Unavailable(
+                    f"lost Postgres at {self.address} ({cause_of(error)}); run the command again"
+                ) from None
+
+    @contextmanager
+    def _borrow(self) -> Iterator[tuple[Connection, dict[Any, Any]]]:
         """One of the pool's connections, and what is noted on it."""
         try:
             pooled = self.engine.raw_connection()
-            connection = cast(psycopg.Connection, pooled.driver_connection)
+            connection = cast(Connection, pooled.driver_connection)
             try:
                 yield connection, pooled.info
             finally:
-                (pooled.invalidate if connection.closed else pooled.close)()
-        except (psycopg.OperationalError, psycopg.InterfaceError, *_OUTAGES) as error:
-            raise unreachable(self.address, getattr(error, "orig", None) or error) from None
+                if connection.closed:
+                    pooled.invalidate()
+                    # The others have most likely died with it.
+                    self.close()
+                else:
+                    pooled.close()
+        except (*OUTAGES, PoolTimeout) as error:
+            if (getattr(error, "sqlstate", None) or "").startswith(_PAST_A_LIMIT):
+                why = cause_of(error)
+                raise InvalidRequest(f"Postgres cannot take a value ({why}); shorten it") from None
+            raise unreachable(self.address, error) from None
 
     def close(self) -> None:
         self.engine.dispose()
@@ -188,13 +198,8 @@ def storable(message: str) -> str:
     return _UNSTORABLE.sub("\ufffd", message)
 
 
-def _have_server_watch_link(connection: psycopg.Connection, _: object) -> None:
-    """Or a machine that is cut off would keep its locks for hours."""
+def _set_up(actor: str, connection: Connection, _: object) -> None:
     connection.execute(_SERVER_PATIENCE)
-    connection.commit()
-
-
-def _name_actor(actor: str, connection: psycopg.Connection, _: object) -> None:
     connection.execute("SELECT set_config('tierline.actor', %s, false)", [storable(actor)])
     connection.commit()
 
@@ -215,14 +220,6 @@ def _dump_record(fields: Any) -> str | bytes:
     dumped = json.dumps(fields, default=str, ensure_ascii=False)
     # Matching escaped backslashes too keeps the text `\\u0000` from being taken for a NUL.
     return storable(re.sub(r"(\\\\)|\\u0000", lambda match: match[1] or "\ufffd", dumped))
-
-
-_text: Callable[[str], TextClause] = lru_cache(maxsize=256)(text)
-
-
-@lru_cache
-def _call_sql(function: str, names: tuple[str, ...]) -> str:
-    return f"SELECT * FROM tierline.{function}({', '.join(f'p_{n} => :{n}' for n in names)})"
 
 
 @lru_cache(maxsize=1024)

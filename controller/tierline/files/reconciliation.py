@@ -9,11 +9,9 @@ from itertools import accumulate
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from sqlalchemy import RowMapping, text
-
 from tierline.base.errors import InvalidRequest, suggest
 from tierline.db.database import Database
-from tierline.db.transactions import transaction
+from tierline.db.queries import Row
 from tierline.files.bills import SMALLEST_USD, Bill, ModelNames
 
 _PAYER = ("tenant", "feature", "workflow", "policy_version", "tier", "model")
@@ -26,9 +24,9 @@ _USES = """
     WHERE kind = 'model' AND provider IS NOT NULL AND model IS NOT NULL
     GROUP BY 1, 2, 3 ORDER BY max(day), 1, 2, 3
 """
-_LOCK = text("SELECT pg_advisory_xact_lock(hashtextextended('tierline.reconcile', 0))")
+_LOCK = "SELECT pg_advisory_xact_lock(hashtextextended('tierline.reconcile', 0))"
 # The zone's rules are applied in one place, so the days come as their edges.
-_LEDGER = text("""
+_LEDGER = """
     SELECT CAST(:first_day AS date) + width_bucket(incurred_at, :edges) - 1 AS day, c.model, c.tier,
            c.tenant, c.feature, c.workflow, t.policy_version, c.task_id IS NOT NULL AS has_task,
            coalesce(sum(cost_usd), 0) AS cost_usd,
@@ -48,13 +46,13 @@ _LEDGER = text("""
     WHERE kind IN ('model', 'correction') AND machine IS NULL AND provider = :provider
       AND c.model IS NOT NULL AND incurred_at >= :since AND incurred_at < :until
     GROUP BY 1, 2, 3, 4, 5, 6, 7, 8 ORDER BY 1, 2, 3, 4, 5, 6, 7, 8
-""")
-_POST = text("""
+"""
+_POST = """
     INSERT INTO tierline.charges (tenant, feature, workflow, policy_version, tier, provider, model,
                                   kind, basis, cost_usd, incurred_at, period)
     VALUES (:tenant, :feature, :workflow, :policy_version, :tier, :provider, :model,
             'correction', 'reported', trim_scale(:cost_usd), :incurred_at, :period)
-""")
+"""
 
 
 @dataclass(frozen=True)
@@ -129,14 +127,14 @@ def reconcile(
     scope = {"provider": side.provider, "first_day": bill.first_day, "edges": edges}
     scope |= {"since": edges[0], "until": edges[-1]}
     scope |= {"billed_since": bill.since, "billed_until": bill.until}
-    with transaction(database) as connection:
+    with database.transaction() as session:
         if post:
             # Before the ledger is read, so that a second posting sees the first.
-            connection.execute(_LOCK)
-        now: datetime = connection.execute(text("SELECT now()")).scalar_one()
-        charged: dict[tuple[date, str], list[RowMapping]] = defaultdict(list)
+            session.rows(_LOCK)
+        now: datetime = session.value("SELECT now()")
+        charged: dict[tuple[date, str], list[Row]] = defaultdict(list)
         shared = set()
-        for row in connection.execute(_LEDGER, scope).mappings():
+        for row in session.rows(_LEDGER, **scope):
             key = row["day"], names.for_ledger(row["model"])
             if side.tier in (None, row["tier"]):
                 charged[key].append(row)
@@ -170,8 +168,8 @@ def reconcile(
                 seconds = min(until, now).timestamp() - since.timestamp()
                 at = since + timedelta(seconds=seconds / 2)
                 entry = {"provider": side.provider, "incurred_at": at, "period": line.day}
-                parts = _spread(line, charged[line.day, line.model], side)
-                connection.execute(_POST, [entry | part for part in parts])
+                for part in _spread(line, charged[line.day, line.model], side):
+                    session.rows(_POST, **entry, **part)
                 lines[index] = replace(line, status="posted")
     return lines
 
@@ -196,7 +194,7 @@ def _with_neighbours_held(lines: list[Line]) -> list[Line]:
     ]
 
 
-def _is_partial(line: Line, groups: list[RowMapping], bill: Bill) -> bool:
+def _is_partial(line: Line, groups: list[Row], bill: Bill) -> bool:
     """Whether a credit would take back calls that were made, which the bill seems to lack."""
     exact_usd = (line.ledger_usd or 0) - line.posted_before_usd - line.estimated_usd
     if line.bill_usd is None or line.difference_usd >= 0 or line.bill_usd >= exact_usd:
@@ -215,7 +213,7 @@ def _start(day: date, zone: ZoneInfo) -> datetime:
     return datetime.combine(day, time(), zone)
 
 
-def _compare(day: date, model: str, billed: dict[str, Decimal], groups: list[RowMapping]) -> Line:
+def _compare(day: date, model: str, billed: dict[str, Decimal], groups: list[Row]) -> Line:
     bill_usd = sum(billed.values(), Decimal(0))
     ledger_usd = sum((group["cost_usd"] for group in groups), Decimal(0))
     return Line(
@@ -232,7 +230,7 @@ def _compare(day: date, model: str, billed: dict[str, Decimal], groups: list[Row
     )
 
 
-def _spread(line: Line, groups: list[RowMapping], side: Side) -> Iterator[dict[str, Any]]:
+def _spread(line: Line, groups: list[Row], side: Side) -> Iterator[dict[str, Any]]:
     payers = [group for group in groups if group["has_task"] and group["cost_usd"] > 0]
     if not payers:
         tier = side.tier or side.tiers_by_model.get(line.model)

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from psycopg import DataError, InterfaceError, OperationalError
+from psycopg import DataError
 from psycopg.errors import (
     DeadlockDetected,
     ProgramLimitExceeded,
@@ -16,13 +16,12 @@ from psycopg.errors import (
     UniqueViolation,
 )
 from pydantic_core import to_json
-from sqlalchemy import Connection
-from sqlalchemy.exc import DBAPIError
-from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from tierline.base.errors import Unavailable
 from tierline.config.model import Config
+from tierline.db.connections import cause_of
 from tierline.db.database import Database
+from tierline.db.queries import Row, Session
 from tierline.ingest.confinement import crosses_tenants, is_confined
 from tierline.ingest.delivery import Span
 from tierline.ingest.outline import Outline, Tree, outlines_of
@@ -38,10 +37,9 @@ Identity = tuple[str, str]
 # Each takes up to three entries of Postgres's lock table.
 _TRACES_PER_TRANSACTION = 200
 _TRIES = 4
-# A task took the key or wrote the span meanwhile, or locked in another order.
-_RACES = (UniqueViolation, DeadlockDetected)
-# A standby that has not been promoted yet is as good as away.
-_OUTAGES = (OperationalError, InterfaceError, ReadOnlySqlTransaction, PoolTimeout)
+# A task took the key or wrote the span meanwhile, or locked in another order; or this is a standby
+# that has not been promoted yet.
+_PASSING = (UniqueViolation, DeadlockDetected, ReadOnlySqlTransaction)
 # A charge stands for as long as these do.
 _TASK_COLUMNS = ("tenant", "feature", "workflow")
 _CALL_COLUMNS = (
@@ -67,7 +65,6 @@ def _warn(name: str, why: str) -> None:
 class Bookings:
     def __init__(self, database: Database, config: Config) -> None:
         self._database = database
-        self._engine = database.engine.execution_options(isolation_level="READ COMMITTED")
         self._prices = Prices(config)
         self._sorter = sorter_for(config.traces)
 
@@ -113,25 +110,21 @@ class Bookings:
 
     def _book(self, spans: list[Span], arrived: dict[str, Outline]) -> tuple[int, list[str]]:
         rows = {(span.trace_id, span.span_id): self._span_row(span) for span in reversed(spans)}
-        for tries_left in reversed(range(_TRIES)):
-            try:
-                with self._engine.begin() as connection:
-                    return _Booking(connection, self._prices).run(arrived, rows)
-            except (DBAPIError, PoolTimeout) as error:
-                cause = getattr(error, "orig", error)
-                why = str(cause).partition("\n")[0].rpartition("failed: ")[2]
+        with self._database.session() as session:
+            for _ in range(_TRIES):
+                try:
+                    with session.transaction():
+                        return _Booking(session, self._prices).run(arrived, rows)
                 # An exporter would go on sending what is refused as an outage.
-                if isinstance(cause, DataError | ProgramLimitExceeded):
+                except (DataError, ProgramLimitExceeded) as error:
                     raise _Unstorable(
-                        f"Postgres cannot store its trace ({why}); shorten its names"
+                        f"Postgres cannot store its trace ({cause_of(error)}); shorten its names"
                     ) from None
-                if not isinstance(cause, _RACES + _OUTAGES):
-                    raise
-                if not (tries_left and isinstance(cause, _RACES)):
-                    raise Unavailable(
-                        f"cannot write to Postgres at {self._database.address} ({why}); try again"
-                    ) from None
-        raise AssertionError
+                except _PASSING as error:
+                    why = cause_of(error)
+        raise Unavailable(
+            f"cannot write to Postgres at {self._database.address} ({why}); try again"
+        )
 
     def _span_row(self, span: Span) -> list[Any]:
         """A list, which is quicker to send than an object. Its task is added later."""
@@ -144,8 +137,8 @@ class Bookings:
 class _Booking:
     """One transaction. It locks the traces, and then the tasks that they were and will be in."""
 
-    def __init__(self, connection: Connection, prices: Prices) -> None:
-        self._connection = connection
+    def __init__(self, session: Session, prices: Prices) -> None:
+        self._session = session
         self._prices = prices
         self._rows: dict[str, list[Any]] = defaultdict(list)
 
@@ -205,10 +198,10 @@ class _Booking:
     def _crosses_tenants(self, earlier: Outline, more: Outline, own_spans: dict[str, str]) -> bool:
         if not is_confined(earlier, more):
             return False
-        query = "SELECT id::text, tenant FROM tierline.tasks WHERE id = ANY (%s::uuid[])"
+        query = "SELECT id::text, tenant FROM tierline.tasks WHERE id = ANY (:ids::uuid[])"
         task_ids = list(set(own_spans.values()))
-        rows = self._connection.exec_driver_sql(query, (task_ids,)) if task_ids else ()
-        return crosses_tenants(earlier, more, own_spans, {row.id: row.tenant for row in rows})
+        rows = self._session.rows(query, ids=task_ids) if task_ids else []
+        return crosses_tenants(earlier, more, own_spans, {r["id"]: r["tenant"] for r in rows})
 
     def _book_tasks(self, trees: dict[str, Tree], was_in: dict[str, str]) -> dict[str, str]:
         """Returns the task of each trace that has one."""
@@ -271,10 +264,10 @@ class _Booking:
                 del standing[call["id"]]
         self._rows["stale_charges"] = [row["id"] for row in standing.values()]
 
-    def _call(self, function: str, *arguments: Any) -> list[Any]:
-        statement = f"SELECT * FROM tierline.{function}({', '.join(['%s'] * len(arguments))})"
-        result = self._connection.exec_driver_sql(statement, tuple(map(_json, arguments)))
-        return list(result.mappings())
+    def _call(self, function: str, *arguments: Any) -> list[Row]:
+        named = {f"a{place}": _json(argument) for place, argument in enumerate(arguments)}
+        listed = ", ".join(f":{name}" for name in named)
+        return self._session.rows(f"SELECT * FROM tierline.{function}({listed})", **named)
 
 
 def _keeps_its_price(charge: Mapping[str, Any], call: Mapping[str, Any]) -> bool:

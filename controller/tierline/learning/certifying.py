@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from sqlalchemy import RowMapping
-
 from tierline.db.database import record
+from tierline.db.queries import Row
 from tierline.learning.examples import examples_of
 from tierline.learning.floor_records import FloorRecords
 from tierline.learning.scoring import Scored, score
@@ -122,7 +121,7 @@ class Certifying:
             most=1,
         )
 
-    def _weigh(self, trial: RowMapping, known: Remembered) -> None:
+    def _weigh(self, trial: Row, known: Remembered) -> None:
         subject, floor, scored = self._subject, self._floor, known.scored
         rows = self._later_examples(trial["starts_after"])
         if unscored := [row for row in rows if row["id"] not in scored]:
@@ -145,7 +144,7 @@ class Certifying:
             baselines=record(drift.baselines(floor, later, trial["threshold"])),
         )
 
-    def _later_examples(self, after: int) -> list[RowMapping]:
+    def _later_examples(self, after: int) -> list[Row]:
         """Those that speak to the floor and, for a census, those that it has passed over."""
         subject = self._subject
         mine = "id > :after AND coalesce(cheap_fingerprint, :cheap) = :cheap"
@@ -195,12 +194,12 @@ class Certifying:
             rows, held_out | score(subject, trained.version if trained else None, others)
         )
 
-    def _cheapest(self, known: Sequence[RowMapping]) -> RowMapping | None:
+    def _cheapest(self, known: Sequence[Row]) -> Row | None:
         usable = [t for t in known if t["state"] == "certified" and not self._why_lapsed(t)]
         rates = [trial["progress"]["escalation_rate"] for trial in usable]
         return usable[trials.cheapest(rates)] if usable else None
 
-    def _why_lapsed(self, trial: RowMapping) -> str | None:
+    def _why_lapsed(self, trial: Row) -> str | None:
         if trial["version_state"] not in (None, "ready"):
             return f"its version was {trial['version_state']}"
         if trial["state"] == "testing" and trial["is_expiring"]:

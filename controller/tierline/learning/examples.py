@@ -6,9 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from sqlalchemy import RowMapping
 
 from tierline.db.database import Database
+from tierline.db.queries import Row
 from tierline.steps.tutor import Learner, Setup
 from tierline_policies.floors.evidence import Evidence, Floats
 from tierline_policies.routing.answers import comparable
@@ -50,11 +50,11 @@ class Subject:
     database: Database
     learner: Learner
     setup: Setup
-    state: RowMapping
+    state: Row
 
     def examples(
         self, where: str, *, most: int, oldest: bool = False, more: str = "", **values: Any
-    ) -> list[RowMapping]:
+    ) -> list[Row]:
         """The newest that match, or the oldest. They come oldest first."""
         chosen = examples_of(":learner", where, oldest=oldest)
         query = f"SELECT {_COLUMNS} {more} FROM {chosen} e"
@@ -83,7 +83,7 @@ class Subject:
         return f"population = :population AND {IS_LABELLED}{sampled}"
 
 
-def vectors_of(rows: Sequence[RowMapping]) -> Floats:
+def vectors_of(rows: Sequence[Row]) -> Floats:
     packed = np.frombuffer(b"".join(row["embedding"] for row in rows), "<f2")
     return packed.astype(np.float32).reshape(len(rows), -1)
 
@@ -94,7 +94,7 @@ def said(setup: Setup, text: str | None) -> str | None:
     return (_comparable if len(text) < 200 else comparable)(text, setup.compare)
 
 
-def right_answer(setup: Setup, row: RowMapping) -> str | None:
+def right_answer(setup: Setup, row: Row) -> str | None:
     label = row["label"]
     if isinstance(label, bool) and setup.is_free_text:
         # A verdict on the answer that was given.
@@ -104,7 +104,7 @@ def right_answer(setup: Setup, row: RowMapping) -> str | None:
     return None if label is None else comparable(label, setup.compare)
 
 
-def would_do(setup: Setup, row: RowMapping) -> bool | None:
+def would_do(setup: Setup, row: Row) -> bool | None:
     """Whether the cheap answer was good enough, by the best that is known; None if nothing is."""
     if row["cheap_passed"] is False:
         return False
@@ -122,7 +122,7 @@ def would_do(setup: Setup, row: RowMapping) -> bool | None:
 
 def evidence_from(
     setup: Setup,
-    rows: Sequence[RowMapping],
+    rows: Sequence[Row],
     answers: Sequence[str | None],
     scores: Sequence[float] | Floats,
     strong_fingerprint: str | None,
@@ -156,7 +156,7 @@ def evidence_from(
     return Evidence(table[0], *flags, table[9].astype(int))  # type: ignore[call-arg]
 
 
-def _given(setup: Setup, row: RowMapping) -> str | None:
+def _given(setup: Setup, row: Row) -> str | None:
     return said(setup, row["cheap_answer"] if row["is_served"] else row["strong_answer"])
 
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from sqlalchemy import RowMapping
-
+from tierline.db.queries import Row
 from tierline.learning.examples import Subject, evidence_from
 from tierline.learning.scoring import UNKNOWN, Scored
 from tierline_policies.floors.evidence import Evidence
@@ -27,12 +26,12 @@ class FloorRecords:
         )
         return newest[0]["strong_fingerprint"] if newest else None
 
-    def evidence(self, rows: Sequence[RowMapping], scored: Mapping[int, Scored]) -> Evidence:
+    def evidence(self, rows: Sequence[Row], scored: Mapping[int, Scored]) -> Evidence:
         results = [scored.get(row["id"], UNKNOWN) for row in rows]
         answers, scores = [answer for answer, _ in results], [number for _, number in results]
         return evidence_from(self.subject.setup, rows, answers, scores, self.strong_fingerprint)
 
-    def trials(self) -> list[RowMapping]:
+    def trials(self) -> list[Row]:
         return self.subject.database.rows(
             "SELECT t.*, v.number AS version, v.state AS version_state, "
             "opened_at < now() - (SELECT keep_content FROM tierline.settings) AS is_expiring "
@@ -42,7 +41,7 @@ class FloorRecords:
             setup=self.subject.setup.id,
         )
 
-    def update(self, trial: RowMapping, **columns: Any) -> None:
+    def update(self, trial: Row, **columns: Any) -> None:
         changes = [f"{name} = :{name}" for name in columns]
         if columns.get("state") == "certified":
             changes.append("certified_at = now()")

@@ -11,12 +11,11 @@ from datetime import timedelta
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import RowMapping
-
 from tierline.base.errors import Conflict, InvalidRequest
 from tierline.base.payloads import to_json_value
 from tierline.config.model import Config
 from tierline.db.database import Database, payload
+from tierline.db.queries import Row
 from tierline.learning.examples import examples_of
 from tierline.learning.trainer import FEWEST_STEPS
 from tierline.ledger.outcomes import OutcomeRecord, record_outcome
@@ -184,7 +183,7 @@ class Sample:
                 record_outcome(self.database, self.config, outcome)
             self._rows("DELETE FROM tierline.label_draws WHERE id = :id", id=draw["id"])
 
-    def _rows(self, query: str, **values: Any) -> list[RowMapping]:
+    def _rows(self, query: str, **values: Any) -> list[Row]:
         own = {"population": self.setup.population, "labeller": self.labeller}
         return self.database.rows(query, held_for=HELD_FOR, **own, **values)
 

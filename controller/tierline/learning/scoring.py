@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
-from sqlalchemy import RowMapping
 
+from tierline.db.queries import Row
 from tierline.learning.examples import Subject, said, vectors_of
 from tierline.steps.tutor import Version
 from tierline_policies.floors.evidence import Floats
@@ -20,9 +20,7 @@ UNKNOWN: Scored = (None, 1)
 _ROWS_AT_ONCE = 1000
 
 
-def score(
-    subject: Subject, version: Version | None, rows: Sequence[RowMapping]
-) -> dict[int, Scored]:
+def score(subject: Subject, version: Version | None, rows: Sequence[Row]) -> dict[int, Scored]:
     """By example id. One that the version cannot read is left out."""
     setup = subject.setup
     if version is None:
@@ -50,12 +48,12 @@ def score(
     return scored
 
 
-def drafts(rows: Sequence[RowMapping]) -> list[Draft]:
+def drafts(rows: Sequence[Row]) -> list[Draft]:
     return [Draft(r["cheap_answer"] or "", r["cheap_confidence"], r["is_cut_off"]) for r in rows]
 
 
 def gated(
-    subject: Subject, rows: Sequence[RowMapping], before: Floats, after: Floats
+    subject: Subject, rows: Sequence[Row], before: Floats, after: Floats
 ) -> dict[int, Scored]:
     setup = subject.setup
     was_asked = np.array([row["cheap_answer"] is not None for row in rows])

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
-from sqlalchemy import RowMapping
-
 from tierline.db.database import Database
+from tierline.db.queries import Row
 from tierline.learning.examples import LONGEST_TO_COMPARE, Subject, examples_of, right_answer, said
 from tierline.learning.floor_records import FloorRecords
 from tierline.learning.trainer import FEWEST_STEPS, STEPS_LOOKED_AT
@@ -127,7 +126,7 @@ def rule_numbers(policy: Policy, floors: list[FloorStatus]) -> tuple[list[int | 
     return rules, [number for number in numbers.values() if number not in rules]
 
 
-def quality_alerts(database: Database, most: int) -> list[RowMapping]:
+def quality_alerts(database: Database, most: int) -> list[Row]:
     """Newest first."""
     return database.rows(
         "SELECT at AS raised_at, cause, message FROM tierline.quality_alerts "
@@ -167,7 +166,7 @@ def _status(subject: Subject, floor: Floor, notes: list[str]) -> FloorStatus:
     )
 
 
-def _trial(row: RowMapping) -> Trial:
+def _trial(row: Row) -> Trial:
     own = {name: row[name] for name in Trial.__dataclass_fields__ if name in row}
     return Trial(**(row["progress"] | own))
 
@@ -196,7 +195,7 @@ def _obstacles(
 ) -> list[str]:
     setup, notes, newest = subject.setup, [], subject.state["newest"]
 
-    def latest(where: str, most: int) -> list[RowMapping]:
+    def latest(where: str, most: int) -> list[Row]:
         # The bound spares a quiet floor the examples that its learner's others have had since.
         return subject.examples(f"{where} AND id <= :newest", most=most, newest=newest)
 

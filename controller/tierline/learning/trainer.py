@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import RowMapping
-
 from tierline.base.errors import ConfigError, Unavailable, one_line
 from tierline.base.payloads import fingerprint
 from tierline.db.database import Database, storable
+from tierline.db.queries import Row
 from tierline.learning import training
 from tierline.learning.certifying import Certifying, TrialCache
 from tierline.learning.embedding import Embedding
@@ -79,7 +78,7 @@ class Keeper:
         if len(self._trials) > _MOST_CACHED_TRIALS:
             self._trials.clear()
 
-    def _tend(self, learner: Learner, row: RowMapping) -> bool:
+    def _tend(self, learner: Learner, row: Row) -> bool:
         """False if there is more to do."""
         config = self._project.config
         if {learner.cheap_tier, learner.embedding_tier} - {None, *config.tiers}:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from sqlalchemy import RowMapping
 
 from tierline.db.database import record
+from tierline.db.queries import Row
 from tierline.learning.examples import Subject, right_answer, said, vectors_of, would_do
 from tierline.learning.scoring import Scored, drafts, gated
 from tierline.learning.seeds import Seed
@@ -108,7 +108,7 @@ def save(subject: Subject, trained: Trained) -> int | None:
     return version_id
 
 
-_Taught = tuple[RowMapping, str | None, head.Origin]
+_Taught = tuple[Row, str | None, head.Origin]
 
 
 def _taught(subject: Subject, materials: Materials, through: int) -> list[_Taught]:
@@ -166,7 +166,7 @@ def _fit_head(
 
 
 def _train_gate(subject: Subject, materials: Materials, through: int) -> Trained | None:
-    known: dict[int, tuple[RowMapping, bool]] = {}
+    known: dict[int, tuple[Row, bool]] = {}
     for condition in ("label IS NOT NULL", "(strong_answer IS NOT NULL OR is_sampled)", "true"):
         for row in subject.examples(
             f"{condition} AND prompt_fingerprint = :prompt AND cheap_answer IS NOT NULL "

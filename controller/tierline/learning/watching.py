@@ -1,9 +1,9 @@
 """Looks for drift in what a floor's certificates have served."""
 
 import numpy as np
-from sqlalchemy import RowMapping
 
 from tierline.db.database import record
+from tierline.db.queries import Row
 from tierline.learning.examples import IS_LABELLED, said
 from tierline.learning.floor_records import FloorRecords
 from tierline_policies.floors import drift
@@ -16,7 +16,7 @@ def watch(records: FloorRecords) -> bool:
     if trial is None:
         return False
     first = min((t["starts_after"] for t in known if t["state"] == "certified"), default=0)
-    served: dict[int, RowMapping] = {}
+    served: dict[int, Row] = {}
     for condition in ("is_sampled", IS_LABELLED):
         rows = subject.examples(
             f"{condition} AND id > :after AND setup_id = :setup AND certificate_id IS NOT NULL",

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from psycopg.types.json import Jsonb
-from sqlalchemy import RowMapping
 
 from tierline.config.model import Budget
 from tierline.db.database import Database, record
+from tierline.db.queries import Row
 
 
 def adopt_caps(database: Database, budgets: Sequence[Budget]) -> None:
@@ -38,7 +38,7 @@ def _as_json(budgets: Sequence[Budget]) -> Jsonb | None:
     return record([budget.model_dump() | {"description": str(budget)} for budget in budgets])
 
 
-def list_caps(database: Database) -> list[RowMapping]:
+def list_caps(database: Database) -> list[Row]:
     """Each cap, with this period's figures."""
     return database.rows(
         """

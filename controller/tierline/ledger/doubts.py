@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 
 _NEWEST_DOUBTS = 2000
 _DAY_STARTS = "CAST({} AS timestamp) AT TIME ZONE tierline.timezone()"
@@ -20,7 +20,7 @@ def charges_in(scope: Mapping[str, Any]) -> str:
     return " AND ".join(_CONDITIONS.get(name, f"{name} = :{name}") for name in given) or "true"
 
 
-def commonest_doubts(database: Reader, **scope: Any) -> list[str]:
+def commonest_doubts(database: Queries, **scope: Any) -> list[str]:
     """The reasons among the newest charges in doubt."""
     query = f"""
         SELECT doubt FROM tierline.doubts WHERE row_id IN (

@@ -36,9 +36,8 @@ def create_finance_role(database: Database, name: str, *, new_password: bool) ->
         "COMMENT ON ROLE {role} IS {mark}",
         *_GRANTS,
     ]
-    with database.engine.connect() as pooled:
-        connection = pooled.connection.driver_connection
-        assert isinstance(connection, psycopg.Connection)
+    with database.session() as session:
+        connection = session.connection
         # Hashed here, so that the server's log never sees it.
         verifier = connection.pgconn.encrypt_password(
             password.encode(), name.encode(), b"scram-sha-256"

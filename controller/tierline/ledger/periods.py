@@ -2,16 +2,15 @@
 
 from datetime import date
 
-from sqlalchemy import RowMapping
-
 from tierline.base.durations import last_day_of
 from tierline.base.errors import Conflict, InvalidRequest
 from tierline.db.database import Database
+from tierline.db.queries import Row
 from tierline.ledger.bookkeeping import fold_changes, resolve_silent_tasks
 from tierline.ledger.hardware import local_today, post_hardware
 
 
-def close_month(database: Database, month: date, *, early: bool) -> tuple[RowMapping, bool]:
+def close_month(database: Database, month: date, *, early: bool) -> tuple[Row, bool]:
     """Its row of `finance.closed_periods`, and whether this call closed it."""
     today = local_today(database)
     if month > today:
@@ -35,6 +34,6 @@ def close_month(database: Database, month: date, *, early: bool) -> tuple[RowMap
     return closed, obstacle is None
 
 
-def _closed_row(database: Database, month: date) -> RowMapping | None:
+def _closed_row(database: Database, month: date) -> Row | None:
     query = "SELECT * FROM finance.closed_periods WHERE period = :month"
     return next(iter(database.rows(query, month=month)), None)

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from sqlalchemy import RowMapping
-
 from tierline.db.database import Database, storable
+from tierline.db.queries import Row
 from tierline.ledger.doubts import charges_in
 
 # A release locks its tasks and their caps, so each transaction is kept short.
@@ -21,14 +20,14 @@ class Release:
     credited_usd: Decimal = Decimal(0)
 
 
-def find_releasable(database: Database, **scope: Any) -> list[RowMapping]:
+def find_releasable(database: Database, **scope: Any) -> list[Row]:
     """Oldest first."""
     query = f"SELECT * FROM tierline.releasable WHERE {charges_in(scope)} ORDER BY charge_id"
     return database.rows(query, **scope)
 
 
 def release(
-    database: Database, calls: Sequence[RowMapping], *, is_unbilled: bool, note: str | None
+    database: Database, calls: Sequence[Row], *, is_unbilled: bool, note: str | None
 ) -> Release:
     done = Release()
     for start in range(0, len(calls), _CALLS_AT_ONCE):

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from sqlalchemy.exc import DBAPIError
+import psycopg
 
 from tierline.base.errors import ConfigError, Conflict, InvalidRequest, Unavailable
 from tierline.base.state_dir import is_running, open_private, project_lock
@@ -116,7 +116,7 @@ def _keep_erasures(present_url: str, restored_url: str, say: Say) -> None:
     with closing(Database(present_url)) as present, closing(Database(restored_url)) as restored:
         try:
             tasks, keys = carry_over(present, restored)
-        except (DBAPIError, Unavailable):
+        except (psycopg.Error, Unavailable):
             # Damage to the present database may be the very reason for the restore.
             say("Cannot read what was erased or revoked since the backup; do that again.")
             return

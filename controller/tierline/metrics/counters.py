@@ -8,9 +8,9 @@ from math import inf
 
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
-from sqlalchemy import RowMapping
 
 from tierline.db.database import Database
+from tierline.db.queries import Row
 from tierline.metrics.counting import FIRST_TOKEN_BOUNDS_S
 from tierline.metrics.labels import Labels
 
@@ -19,8 +19,8 @@ _BUDGETS = ["total", "first_token", "network", "hops", "hop"]
 
 
 class _Counted:
-    def __init__(self, rows: Sequence[RowMapping]) -> None:
-        self._rows: dict[str, list[RowMapping]] = defaultdict(list)
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._rows: dict[str, list[Row]] = defaultdict(list)
         for row in rows:
             self._rows[row["name"]].append(row)
 
@@ -28,7 +28,7 @@ class _Counted:
         """A label other than `workflow` and `tier` takes the measure's kind."""
         sums: dict[tuple[str, ...], Decimal] = defaultdict(Decimal)
         for row in self._rows[name]:
-            sums[tuple(row.get(label, row["kind"]) for label in labels)] += row["amount"]
+            sums[tuple(row[label if label in row else "kind"] for label in labels)] += row["amount"]
         return sums
 
     def counter(self, name: str, meaning: str, **labels: Sequence[str]) -> Metric:

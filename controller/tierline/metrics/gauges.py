@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from sqlalchemy import RowMapping
 
 from tierline.config.model import Config
 from tierline.db.broker import Broker
 from tierline.db.database import Database
+from tierline.db.queries import Row
 from tierline.ledger.budgets import list_caps
 from tierline.metrics.labels import OTHER, Labels
 from tierline.reports.queues import FAILING, IN_FLIGHT
@@ -78,7 +78,7 @@ def read_quality_alerts(database: Database) -> Metric:
 def _gauge(
     name: str,
     meaning: str,
-    rows: Sequence[RowMapping],
+    rows: Sequence[Row],
     column: str = "count",
     **one_label: list[str],
 ) -> Metric:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tierline.base.errors import InvalidRequest
 from tierline.config.model import Config
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 from tierline.planning.bench_file import Benched
 from tierline.planning.inputs import DEFAULT_DAYS, Given
 from tierline.planning.options import KINDS, Offers, find_options
@@ -23,7 +23,7 @@ _MOST_USD = 10**18
 
 
 def build_plan(
-    given: Given, config: Config | None, database: Reader | None, bench: Sequence[Benched] = ()
+    given: Given, config: Config | None, database: Queries | None, bench: Sequence[Benched] = ()
 ) -> dict[str, Any]:
     """With no database, for one step that `given` describes. Raises InvalidRequest."""
     origins, options = Origins(given), find_options(config, bench)

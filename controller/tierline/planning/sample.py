@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from itertools import pairwise
 from typing import Any
 
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 
 Call = Mapping[str, Any]
 Range = tuple[datetime, datetime]
@@ -80,7 +80,7 @@ class Sample:
 
 
 def read_sample(
-    database: Reader,
+    database: Queries,
     window: Range,
     calls_by_tier: Mapping[str, int],
     days: Sequence[Day],
@@ -152,7 +152,7 @@ def _cut(span: Range, parts: int) -> list[Range]:
 
 
 def _read(
-    database: Reader, query: str, limits: Mapping[str, int], ranges: Sequence[Range], **more: Any
+    database: Queries, query: str, limits: Mapping[str, int], ranges: Sequence[Range], **more: Any
 ) -> list[Call]:
     starts, ends = [start for start, _ in ranges], [end for _, end in ranges]
     tiers = {"tiers": list(limits), "limits": list(limits.values())}

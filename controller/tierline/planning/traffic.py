@@ -8,7 +8,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from tierline.base.errors import InvalidRequest, suggest
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 from tierline.planning.sample import Call, Day, Sample, peak_concurrency, read_sample
 
 MOST_STEPS = 25
@@ -84,7 +84,7 @@ class Traffic:
     machines: list[dict[str, Any]]
 
 
-def read_traffic(database: Reader, days: int, only: str | None) -> Traffic:
+def read_traffic(database: Queries, days: int, only: str | None) -> Traffic:
     """`only` is a step's name, with or without `workflow/`. Raises InvalidRequest."""
     [clock] = database.rows(
         "SELECT now(), tierline.timezone() AS zone, "
@@ -152,7 +152,7 @@ def _wanted(steps: list[StoredStep], only: str | None) -> list[StoredStep]:
     return sorted(found, key=lambda step: (-step.total("served"), step.name))
 
 
-def _find_rules(database: Reader, steps: Sequence[StoredStep]) -> None:
+def _find_rules(database: Queries, steps: Sequence[StoredStep]) -> None:
     newest = [
         (step, max(routed, key=lambda call: call["started_s"]))
         for step in steps

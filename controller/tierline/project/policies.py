@@ -5,11 +5,9 @@ import socket
 from dataclasses import asdict
 from typing import Any
 
-from sqlalchemy import Connection, Executable, RowMapping, text
-
 from tierline.base.errors import Conflict, InvalidRequest, NotFound
 from tierline.db.database import Database, record, storable
-from tierline.db.transactions import transaction
+from tierline.db.queries import Queries
 from tierline.project.policy_history import Activation, Source, changes, version_before
 from tierline_policies.routing.policy import Policy
 
@@ -30,19 +28,7 @@ _LAST_CHANGE_IF_ROLLED_BACK = """
 """
 
 
-class _InTransaction(Database):
-    """Lets this module's functions share one transaction."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-
-    def rows(self, statement: Executable | str, /, **parameters: Any) -> list[RowMapping]:
-        query = text(statement) if isinstance(statement, str) else statement
-        result = self._connection.execute(query, parameters)
-        return list(result.mappings()) if result.returns_rows else []
-
-
-def adopt_file(database: Database, policy: Policy, *, is_shipped: bool = False) -> None:
+def adopt_file(database: Queries, policy: Policy, *, is_shipped: bool = False) -> None:
     """Only a changed file is put into force, so that a restart undoes no apply or rollback."""
     last = file_version(activations(database))
     if policy.version == last:
@@ -61,13 +47,13 @@ def adopt_file(database: Database, policy: Policy, *, is_shipped: bool = False) 
         activate_policy(database, policy)
 
 
-def activate_policy(database: Database, policy: Policy) -> None:
+def activate_policy(database: Queries, policy: Policy) -> None:
     """Put a policy into force as though the config's file had changed to it."""
     store_policy(database, policy)
     _record(database, policy.version, "start")
 
 
-def apply_policy(database: Database, policy: Policy, file: Policy | None, note: str | None) -> None:
+def apply_policy(database: Queries, policy: Policy, file: Policy | None, note: str | None) -> None:
     """`file` is the policy that the deployed config names, if it can be read."""
     canary_id = running_canary(database)
     if file and file_version(activations(database)) is None:
@@ -93,8 +79,7 @@ def roll_back(
 
     Raises Conflict if `seen` is given and is no longer the `state_mark`.
     """
-    with transaction(database) as connection:
-        locked = _InTransaction(connection)
+    with database.transaction() as locked:
         locked.rows("LOCK tierline.policy_activations IN SHARE ROW EXCLUSIVE MODE")
         canary_id = locked.value(
             "SELECT id FROM tierline.canaries WHERE state = 'running' FOR NO KEY UPDATE"
@@ -114,7 +99,7 @@ def roll_back(
         return max(queued - _count_unstarted(locked, version), 0)
 
 
-def _count_unstarted(database: Database, but_for_version: str) -> int:
+def _count_unstarted(database: Queries, but_for_version: str) -> int:
     query = """
         SELECT count(*) FROM tierline.tasks
         WHERE state = 'queued' AND NOT is_version_pinned AND policy_version <> :version
@@ -122,7 +107,7 @@ def _count_unstarted(database: Database, but_for_version: str) -> int:
     return int(database.value(query, version=but_for_version))
 
 
-def count_begun_on_withdrawn(database: Database) -> int:
+def count_begun_on_withdrawn(database: Queries) -> int:
     """Unfinished tasks that go on under a version that was rolled back."""
     query = """
         SELECT count(*) FROM tierline.tasks
@@ -142,13 +127,13 @@ def describe_moves(moved_tasks: int, begun_tasks: int) -> str:
     )
 
 
-def state_mark(database: Database) -> str:
+def state_mark(database: Queries) -> str:
     """Differs after each change of policy, and whenever a canary starts or ends."""
     canaries = database.value("SELECT count(*) + count(ended_at) FROM tierline.canaries")
     return f"{len(changes(activations(database)))}.{canaries}"
 
 
-def rollback_target(database: Database) -> str | None:
+def rollback_target(database: Queries) -> str | None:
     """A running canary is the latest change, and so the one that a rollback undoes.
 
     Raises Conflict if it has undone itself: whoever answers its alert means to go no further back.
@@ -165,12 +150,12 @@ def rollback_target(database: Database) -> str | None:
     return version or version_before(activations(database))
 
 
-def undoable_to(database: Database) -> str | None:
+def undoable_to(database: Queries) -> str | None:
     """As `rollback_target`, but None where that refuses."""
     return None if database.value(_LAST_CHANGE_IF_ROLLED_BACK) else rollback_target(database)
 
 
-def history(database: Database) -> list[dict[str, Any]]:
+def history(database: Queries) -> list[dict[str, Any]]:
     """Each change of the policy in force, and each canary, newest first."""
     tasks = tasks_by_version(database)
     rows: list[dict[str, Any]] = [
@@ -182,7 +167,7 @@ def history(database: Database) -> list[dict[str, Any]]:
     return [row | {"tasks": tasks.get(row["version"], 0)} for row in rows]
 
 
-def current_version(database: Database) -> str | None:
+def current_version(database: Queries) -> str | None:
     """The one that new tasks get."""
     version: str | None = database.value(
         "SELECT version FROM tierline.policy_activations ORDER BY id DESC LIMIT 1"
@@ -190,14 +175,14 @@ def current_version(database: Database) -> str | None:
     return version
 
 
-def running_canary(database: Database) -> int | None:
+def running_canary(database: Queries) -> int | None:
     canary_id: int | None = database.value(
         "SELECT id FROM tierline.canaries WHERE state = 'running'"
     )
     return canary_id
 
 
-def activations(database: Database) -> list[Activation]:
+def activations(database: Queries) -> list[Activation]:
     """Oldest first."""
     rows = database.rows(
         "SELECT version, source, activated_at, note FROM tierline.policy_activations ORDER BY id"
@@ -205,12 +190,12 @@ def activations(database: Database) -> list[Activation]:
     return [Activation(**row) for row in rows]
 
 
-def stored_versions(database: Database) -> list[str]:
+def stored_versions(database: Queries) -> list[str]:
     rows = database.rows("SELECT version FROM tierline.policies WHERE version <> 'outside'")
     return [row["version"] for row in rows]
 
 
-def find_version(database: Database, name: str) -> str:
+def find_version(database: Queries, name: str) -> str:
     """It may be given by its name or its digest alone."""
     matches = sorted(v for v in stored_versions(database) if name in (v, *v.split("@")))
     if not matches:
@@ -220,7 +205,7 @@ def find_version(database: Database, name: str) -> str:
     return matches[0]
 
 
-def tasks_by_version(database: Database) -> dict[str, int]:
+def tasks_by_version(database: Queries) -> dict[str, int]:
     """As a report counts them: without evals and redos."""
     rows = database.rows(
         "SELECT policy_version, sum(lines - evals)::bigint AS count "
@@ -229,7 +214,7 @@ def tasks_by_version(database: Database) -> dict[str, int]:
     return {row["policy_version"]: row["count"] for row in rows}
 
 
-def load_policy(database: Database, version: str) -> Policy:
+def load_policy(database: Queries, version: str) -> Policy:
     body = database.value("SELECT body FROM tierline.policies WHERE version = :v", v=version)
     return Policy.model_validate(body)
 
@@ -239,7 +224,7 @@ def file_version(entries: list[Activation]) -> str | None:
     return next((entry.version for entry in reversed(entries) if entry.source == "start"), None)
 
 
-def notice_file(database: Database, file: Policy | None) -> None:
+def notice_file(database: Queries, file: Policy | None) -> None:
     """A file that has been in force is no longer a change for the next start to act on."""
     if file and file.version == current_version(database):
         adopt_file(database, file)
@@ -247,7 +232,7 @@ def notice_file(database: Database, file: Policy | None) -> None:
         database.call("note_applied", host=socket.gethostname(), parts=parts)
 
 
-def _went_to_a_canary(database: Database, file: Policy) -> bool:
+def _went_to_a_canary(database: Queries, file: Policy) -> bool:
     """Whether the file, since it last changed, was tried as a canary and is not in force."""
     return file.version != current_version(database) and database.value(
         """
@@ -260,14 +245,14 @@ def _went_to_a_canary(database: Database, file: Policy) -> bool:
     )
 
 
-def _end_canary(database: Database, canary_id: int | None, because: str) -> None:
+def _end_canary(database: Queries, canary_id: int | None, because: str) -> None:
     """For when the version in force stays. A change of it has ended the canary already."""
     if canary_id is not None:
         database.call("end_canary", canary_id=canary_id, state="stopped", because=storable(because))
         log.warning("canary %s has ended; see `tierline policy canary status`", canary_id)
 
 
-def store_policy(database: Database, policy: Policy) -> None:
+def store_policy(database: Queries, policy: Policy) -> None:
     database.rows(
         "INSERT INTO tierline.policies (version, body) VALUES (:v, :body) ON CONFLICT DO NOTHING",
         v=policy.version,
@@ -275,7 +260,7 @@ def store_policy(database: Database, policy: Policy) -> None:
     )
 
 
-def _record(database: Database, version: str, source: Source, note: str | None = None) -> None:
+def _record(database: Queries, version: str, source: Source, note: str | None = None) -> None:
     database.rows(
         "INSERT INTO tierline.policy_activations (version, source, note) "
         "VALUES (:version, :source, :note)",

@@ -2,13 +2,12 @@
 
 from uuid import UUID
 
-from sqlalchemy import RowMapping
-
 from tierline.base.errors import NotFound
 from tierline.db.database import Database
+from tierline.db.queries import Row
 
 
-def decided_steps(database: Database, task: str) -> tuple[str, list[RowMapping]]:
+def decided_steps(database: Database, task: str) -> tuple[str, list[Row]]:
     """The task's policy version, and its steps in order."""
     missing = NotFound(f"no task has the id '{task}'; `tierline list` gives them")
     try:

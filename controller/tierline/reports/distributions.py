@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 from tierline.reports.recent_tasks import conditions_of, recent_tasks
 from tierline.reports.selection import PERIODS, Selection
 
@@ -36,7 +36,7 @@ class Histograms:
 
 
 def read_histograms(
-    database: Reader, of_tasks: Selection, of_calls: Selection | None = None
+    database: Queries, of_tasks: Selection, of_calls: Selection | None = None
 ) -> Histograms:
     """Those of tasks and, if asked, of their calls. They differ only in CALL_DIMENSIONS."""
     selection = of_calls or of_tasks

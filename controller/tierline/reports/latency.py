@@ -6,7 +6,7 @@ from typing import Any
 
 from tierline.base.errors import InvalidRequest, suggest
 from tierline.base.json_output import LATENCY_PARTS
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 from tierline.reports.distributions import (
     CALL_DIMENSIONS,
     call_rows,
@@ -28,7 +28,7 @@ _OTHER_CURES = {
 }
 
 
-def latency_report(database: Reader, selection: Selection) -> Row:
+def latency_report(database: Queries, selection: Selection) -> Row:
     """`total` and `rows` are about finished tasks; `calls` and `breaches`, about their calls."""
     of_tasks, of_calls = _split(selection)
     report = summarise(database, MEAN_TIMES, of_tasks)

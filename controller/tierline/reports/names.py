@@ -2,13 +2,13 @@
 
 from datetime import date
 
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 from tierline.reports.selection import GROUP, Selection
 
 _MOST_NAMES = 200
 
 
-def names_in_use(database: Reader, tenant: str | None) -> dict[str, list[str]]:
+def names_in_use(database: Queries, tenant: str | None) -> dict[str, list[str]]:
     """By dimension, some of those of the last 90 days that have a task."""
     lists = ", ".join(f"(array_agg(DISTINCT {n}))[1:{_MOST_NAMES}] AS {n}" for n in GROUP)
     [row] = database.rows(
@@ -23,7 +23,7 @@ def names_in_use(database: Reader, tenant: str | None) -> dict[str, list[str]]:
     return {name: names or [] for name, names in row.items()}
 
 
-def days_in_use(database: Reader, selection: Selection) -> tuple[date, date] | None:
+def days_in_use(database: Queries, selection: Selection) -> tuple[date, date] | None:
     """The first and the last that have a task, up to the selection's end."""
     conditions = "".join(f" AND {name} = :{name}" for name in GROUP if name in selection.only)
     [row] = database.rows(

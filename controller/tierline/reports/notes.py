@@ -6,7 +6,7 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 from tierline.ledger.doubts import commonest_doubts
 from tierline.reports.figures import usd
 from tierline.reports.kinds import SAVINGS
@@ -16,7 +16,7 @@ from tierline.reports.summary import baseline_of, summarise
 _MOST_REASONS = 4
 
 
-def warnings_on(database: Reader, selection: Selection, total: Mapping[str, Any]) -> list[str]:
+def warnings_on(database: Queries, selection: Selection, total: Mapping[str, Any]) -> list[str]:
     def why(basis: str) -> str:
         names = ("tenant", "feature", "workflow")
         only = {name: value for name, value in selection.only.items() if name in names}
@@ -109,7 +109,7 @@ def savings_caveat(baseline: str) -> str:
     )
 
 
-def losing_steps(database: Reader, selection: Selection) -> list[str]:
+def losing_steps(database: Queries, selection: Selection) -> list[str]:
     """Steps on which a tier, with its rework, cost more than the baseline would have."""
     baseline = baseline_of(database, selection)
     # The baseline's own rows are needed, whichever tier was asked for.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from uuid import UUID
 
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 from tierline.reports.selection import GROUP, PERIODS, Selection
 
 MOST_TASKS = 1500
@@ -23,7 +23,7 @@ def conditions_of(selection: Selection) -> list[str]:
     return conditions + (["day <= :until"] if selection.until else [])
 
 
-def recent_tasks(database: Reader, selection: Selection) -> Recent:
+def recent_tasks(database: Queries, selection: Selection) -> Recent:
     """The newest finished tasks of each row, so that a small row is not crowded out.
 
     The sums say which days and groups have them, and so each look-up is one range of an index.

@@ -4,7 +4,7 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 from tierline.reports.intervals import share_interval, unit_cost_factors
 from tierline.reports.kinds import (
     BUDGETS,
@@ -39,7 +39,7 @@ _CALLS = replace(
 )
 
 
-def build_report(database: Reader, kind: Kind, selection: Selection) -> dict[str, Any]:
+def build_report(database: Queries, kind: Kind, selection: Selection) -> dict[str, Any]:
     """`total`, `rows`, `warnings` and `findings`; for cost, also `latency` and `tiers`."""
     if kind is COST:
         report = unit_costs(database, selection)
@@ -66,7 +66,7 @@ def build_report(database: Reader, kind: Kind, selection: Selection) -> dict[str
     return report | ({"currency": selection.currency} if selection.currency else {})
 
 
-def unit_costs(database: Reader, selection: Selection) -> Summary:
+def unit_costs(database: Queries, selection: Selection) -> Summary:
     report = summarise(database, _COST_WITH_SPREAD, selection)
     for row in (report["total"], *report["rows"]):
         factors = unit_cost_factors(row) or (None, None)
@@ -82,13 +82,13 @@ def unit_costs(database: Reader, selection: Selection) -> Summary:
     return report
 
 
-def _is_closed(database: Reader, selection: Selection) -> bool:
+def _is_closed(database: Queries, selection: Selection) -> bool:
     last_month = database.value("SELECT closed_through FROM tierline.settings")
     return bool(last_month and selection.until and selection.until.replace(day=1) <= last_month)
 
 
 def _completeness(
-    database: Reader, kind: Kind, selection: Selection, total: dict[str, Any]
+    database: Queries, kind: Kind, selection: Selection, total: dict[str, Any]
 ) -> dict[str, Any]:
     """A report that cannot tell what is pending, estimated or unpriced takes it from the tasks."""
     if kind in (COST, UTILISATION, CLOSED):
@@ -106,7 +106,7 @@ def _completeness(
     return {name: of_tasks["total"][name] for name in borrowed} | total
 
 
-def _by_fingerprint(database: Reader, selection: Selection) -> list[dict[str, Any]]:
+def _by_fingerprint(database: Queries, selection: Selection) -> list[dict[str, Any]]:
     by = ("tier", "tier_fingerprint", "model")
     rows = summarise(database, _CALLS, replace(selection, by=by, currency=None))["rows"]
     query = "SELECT tier_fingerprint, first_seen_at FROM finance.tier_fingerprints"

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from tierline.base.errors import InvalidRequest
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 from tierline.reports.intervals import FEWEST_TASKS, share_interval
 from tierline.reports.kinds import UTILISATION
 from tierline.reports.notes import warnings_on
@@ -27,7 +27,7 @@ GOOD_VERDICTS = ("cost fell, quality rose", "cost fell, quality held", "quality 
 
 
 def review(
-    database: Reader, selection: Selection, *, with_utilisation: bool = True
+    database: Queries, selection: Selection, *, with_utilisation: bool = True
 ) -> dict[str, Any]:
     """Utilisation is of all machines and all tenants, whatever the selection keeps."""
     by = tuple(selection.by) or ("month",)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tierline.base.errors import InvalidRequest, suggest
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 from tierline.reports.kinds import KINDS, SAVINGS, Kind
 from tierline.reports.selection import PERIODS, Selection
 
@@ -26,7 +26,7 @@ def kind_for(selection: Selection) -> Kind:
     return SAVINGS if selection.baseline else next(fitting, KINDS["spend"])
 
 
-def summarise(database: Reader, kind: Kind, selection: Selection) -> Summary:
+def summarise(database: Queries, kind: Kind, selection: Selection) -> Summary:
     """Raises InvalidRequest."""
     if kind.is_monthly:
         selection = selection.in_whole_months()
@@ -84,7 +84,7 @@ def columns_of(kind: Kind, selection: Selection) -> list[str]:
     return [name for name in names if name not in kind.hidden]
 
 
-def baseline_of(database: Reader, selection: Selection) -> str:
+def baseline_of(database: Queries, selection: Selection) -> str:
     tiers = [
         row["tier"] for row in database.rows("SELECT DISTINCT tier FROM tierline.token_prices")
     ]
@@ -99,7 +99,7 @@ def baseline_of(database: Reader, selection: Selection) -> str:
     return baseline
 
 
-def configured_baseline(database: Reader) -> str | None:
+def configured_baseline(database: Queries) -> str | None:
     baseline: str | None = database.value("SELECT baseline_tier FROM tierline.settings")
     return baseline
 

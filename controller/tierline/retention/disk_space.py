@@ -1,9 +1,12 @@
 """Frees the space of content that has expired or was erased."""
 
+from contextlib import closing
+
+from psycopg import OperationalError
 from psycopg.errors import LockNotAvailable
-from sqlalchemy.exc import OperationalError
 
 from tierline.base.errors import Conflict
+from tierline.db.connections import cause_of
 from tierline.db.database import Database
 
 TABLES = (
@@ -37,16 +40,15 @@ def vacuum(database: Database) -> None:
 
 def compact(database: Database) -> None:
     """Gives space back to the disk. Each table is locked, for reads too, while it is copied."""
-    with database.engine.connect() as connection:
-        # Closed and not pooled again, so that no other query gets the timeout.
-        connection.detach()
-        connection.exec_driver_sql(f"SET lock_timeout = '{_LOCK_PATIENCE}'")
+    # On a connection of its own, so that no other query gets the timeout.
+    with closing(Database(database.url)) as own, own.session() as session:
+        session.rows(f"SET lock_timeout = '{_LOCK_PATIENCE}'")
         for table in TABLES:
             try:
-                connection.exec_driver_sql(f"VACUUM FULL tierline.{table}")
+                session.rows(f"VACUUM FULL tierline.{table}")
             except OperationalError as error:
-                cause = str(error.orig).partition("\n")[0]
-                if isinstance(error.orig, LockNotAvailable):
+                cause = cause_of(error)
+                if isinstance(error, LockNotAvailable):
                     cause = f"it stayed in use for {_LOCK_PATIENCE}"
                 raise Conflict(
                     f"cannot compact tierline.{table} ({cause}); "

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field
 from uuid import UUID
 
-from sqlalchemy import RowMapping
-
 from tierline.base.errors import Conflict, InvalidRequest, NotFound
 from tierline.db.database import Database
+from tierline.db.queries import Row
 from tierline.tasks.reading import no_such_task
 
 _TASKS_AT_ONCE = 100
@@ -75,7 +74,7 @@ def tenant_scope(database: Database, tenant: str) -> Scope:
     return Scope(tenant)
 
 
-def measure(database: Database, scope: Scope) -> RowMapping:
+def measure(database: Database, scope: Scope) -> Row:
     """What is there to erase: ended tasks, unfinished ones, and refused messages."""
     [counts] = database.rows(
         f"""

@@ -4,12 +4,12 @@ import json
 from typing import Any
 
 from pydantic import ValidationError
-from sqlalchemy import RowMapping
 
 from tierline.base.errors import Conflict, InvalidRequest, Unavailable, one_line
 from tierline.base.limits import MAX_BODY_BYTES, shape_problem
 from tierline.base.validation import describe
 from tierline.db.database import Database, storable
+from tierline.db.queries import Row
 from tierline.project.project import Project
 from tierline.tasks.submissions import Submission, submit
 
@@ -70,9 +70,7 @@ def refuse_message(database: Database, message: Any, reason: str) -> None:
     )
 
 
-def list_refused_messages(
-    database: Database, limit: int, tenant: str | None = None
-) -> list[RowMapping]:
+def list_refused_messages(database: Database, limit: int, tenant: str | None = None) -> list[Row]:
     return database.rows(
         "SELECT refused_at, key, reason, message FROM tierline.refused_messages "
         "WHERE CAST(:tenant AS text) IS NULL OR tenant = :tenant ORDER BY id DESC LIMIT :limit",

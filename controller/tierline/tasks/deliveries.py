@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from datetime import timedelta
 from uuid import UUID
 
-from sqlalchemy import RowMapping
-
 from tierline.config.model import Webhook
 from tierline.db.database import Database, record, storable
+from tierline.db.queries import Row
 
 
 def subscribe(database: Database, webhooks: Mapping[str, Webhook]) -> None:
@@ -22,7 +21,7 @@ def subscribe(database: Database, webhooks: Mapping[str, Webhook]) -> None:
     )
 
 
-def claim_deliveries(database: Database, webhook: str, most: int, for_s: float) -> list[RowMapping]:
+def claim_deliveries(database: Database, webhook: str, most: int, for_s: float) -> list[Row]:
     """If the sender dies, they fall due again after `for_s`."""
     return database.rows(
         """
@@ -55,7 +54,7 @@ def postpone_delivery(database: Database, delivery_id: UUID, problem: str, by_s:
     )
 
 
-def failing_webhooks(database: Database) -> list[RowMapping]:
+def failing_webhooks(database: Database) -> list[Row]:
     return database.rows(
         """
         SELECT webhook, count(*), (array_agg(problem ORDER BY next_try_at DESC))[1] AS problem

@@ -6,12 +6,11 @@ from typing import Any, Literal
 from uuid import UUID
 
 from pydantic import Field
-from sqlalchemy import RowMapping
 
 from tierline.base.errors import NotFound
 from tierline.base.validation import Name, Strict
 from tierline.db.database import Database
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries, Row
 
 State = Literal["queued", "running", "waiting", "completed", "failed", "cancelled"]
 
@@ -42,7 +41,7 @@ def parse_task_id(written: str) -> UUID:
         raise no_such_task(written) from None
 
 
-def list_tasks(database: Database, wanted: TaskFilter) -> list[RowMapping]:
+def list_tasks(database: Database, wanted: TaskFilter) -> list[Row]:
     """Newest first."""
     given = wanted.model_dump(exclude_none=True)
     conditions = [f"t.{name} = :{name}" for name in given if name not in ("before", "limit")]
@@ -58,7 +57,7 @@ def list_tasks(database: Database, wanted: TaskFilter) -> list[RowMapping]:
     )
 
 
-def summarise_tasks(database: Reader, task_ids: Sequence[UUID]) -> list[dict[str, Any]]:
+def summarise_tasks(database: Queries, task_ids: Sequence[UUID]) -> list[dict[str, Any]]:
     """As `list_tasks` gives them, in the order of the ids."""
     query = f"SELECT {_SUMMARY} FROM {_TASKS} WHERE t.id = ANY (CAST(:ids AS uuid[]))"
     found = {row["id"]: dict(row) for row in database.rows(query, ids=list(task_ids))}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from uuid import UUID
 
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 
 # Of `tierline.steps s`. A label finds its step by name or path, and must find only one.
 TAKES_LABEL = """
@@ -15,7 +15,7 @@ TAKES_LABEL = """
 Rows = Sequence[Mapping[Any, Any]]
 
 
-def read_charges(database: Reader, task_id: UUID) -> Rows:
+def read_charges(database: Queries, task_id: UUID) -> Rows:
     return database.rows(
         """
         SELECT posted_at, step, tier, model, kind, purpose, basis, doubt, input_tokens,
@@ -26,7 +26,7 @@ def read_charges(database: Reader, task_id: UUID) -> Rows:
     )
 
 
-def read_outcomes(database: Reader, task_id: UUID) -> Rows:
+def read_outcomes(database: Queries, task_id: UUID) -> Rows:
     """Newest first."""
     return database.rows(
         """
@@ -39,7 +39,7 @@ def read_outcomes(database: Reader, task_id: UUID) -> Rows:
 
 
 def find_step_to_label(
-    database: Reader, task_id: UUID, path: str | None
+    database: Queries, task_id: UUID, path: str | None
 ) -> Mapping[Any, Any] | None:
     """The step at that path, or else the task's first, if it takes a label."""
     rows = database.rows(

@@ -10,7 +10,7 @@ from datetime import date, datetime
 from typing import Any
 from uuid import UUID
 
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 from tierline.tasks.reading import summarise_tasks
 
 _PATIENCE_S = 0.3
@@ -46,7 +46,7 @@ class Found:
     """If time ran out before the page was full: when the last task looked at was submitted."""
 
 
-def search_tasks(database: Reader, search: Search, patience_s: float = _PATIENCE_S) -> Found:
+def search_tasks(database: Queries, search: Search, patience_s: float = _PATIENCE_S) -> Found:
     give_up_s = time.monotonic() + patience_s
     ranges, tests, values = _conditions(search)
     exact: list[UUID] = []
@@ -123,5 +123,5 @@ def _literal(text: str) -> str:
     return re.sub(r"[\\%_]", r"\\\g<0>", text)
 
 
-def _ids(database: Reader, query: str, **values: Any) -> list[UUID]:
+def _ids(database: Queries, query: str, **values: Any) -> list[UUID]:
     return [row["id"] for row in database.rows(query, **values)]

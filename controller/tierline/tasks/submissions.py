@@ -5,13 +5,13 @@ from typing import Any
 from uuid import UUID, uuid4
 
 from pydantic import Field
-from sqlalchemy import RowMapping
 
 from tierline.base.errors import Conflict, InvalidRequest
 from tierline.base.limits import Overloaded
 from tierline.base.payloads import fingerprint, to_json_value
 from tierline.base.validation import Name, Strict, Usd
 from tierline.db.database import Database, payload, record
+from tierline.db.queries import Row
 from tierline.project.project import Project
 from tierline.tasks.backlog import Backlog
 from tierline.traces.tracer import new_root
@@ -60,7 +60,7 @@ def submit(
     return receipt
 
 
-def _accepted_before(database: Database, task: dict[str, Any], backlog: Backlog) -> RowMapping:
+def _accepted_before(database: Database, task: dict[str, Any], backlog: Backlog) -> Row:
     query = """
         SELECT id::text, state, request_fingerprint FROM tierline.tasks
         WHERE tenant = :tenant AND key = :key

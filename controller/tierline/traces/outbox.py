@@ -3,9 +3,8 @@
 from collections.abc import Collection
 from datetime import timedelta
 
-from sqlalchemy import RowMapping
-
 from tierline.db.database import Database, storable
+from tierline.db.queries import Row
 
 # Bounds the table through an outage of any length.
 _GIVEN_UP_AFTER = timedelta(days=1)
@@ -25,7 +24,7 @@ def subscribe_exporters(database: Database, names: Collection[str]) -> None:
     )
 
 
-def claim_spans(database: Database, exporter: str, most: int, for_s: float) -> list[RowMapping]:
+def claim_spans(database: Database, exporter: str, most: int, for_s: float) -> list[Row]:
     """If the sender dies, they fall due again after `for_s`."""
     return database.rows(
         """
@@ -74,7 +73,7 @@ def return_spans(database: Database, exporter: str, ids: list[int], problem: str
     )
 
 
-def failing_exporters(database: Database) -> list[RowMapping]:
+def failing_exporters(database: Database) -> list[Row]:
     return database.rows(
         """
         SELECT name, problem, (SELECT count(*) FROM tierline.span_outbox WHERE exporter = name)

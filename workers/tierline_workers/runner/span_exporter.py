@@ -8,11 +8,11 @@ import time
 from typing import Any
 
 import httpx2
-from sqlalchemy import RowMapping
 
 from tierline.base.errors import one_line
 from tierline.config.environment import may_use_proxy
 from tierline.db.database import Database
+from tierline.db.queries import Row
 from tierline.project.project import Project
 from tierline.traces import outbox as span_outbox
 
@@ -49,7 +49,7 @@ class SpanExporter:
                 return
             self._send(rows)
 
-    def _send(self, rows: list[RowMapping]) -> None:
+    def _send(self, rows: list[Row]) -> None:
         # Here, so that a runner with no exporter never loads protobuf.
         from tierline.traces.otlp_request import export_request
 
@@ -82,7 +82,7 @@ class SpanExporter:
         self._failures += 1
         span_outbox.return_spans(self._database, self._name, ids, problem)
 
-    def _span_of(self, row: RowMapping) -> dict[str, Any]:
+    def _span_of(self, row: Row) -> dict[str, Any]:
         """A task's own text is sent only to a region that its data may go to."""
         span: dict[str, Any] = row["span"]
         if row["content"] and not self._project.region_bar_on(row, self._exporter.region):

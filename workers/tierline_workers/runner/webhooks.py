@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import httpx2
-from sqlalchemy import RowMapping
 
 from tierline.base.errors import one_line
 from tierline.base.json_output import to_json
 from tierline.config.environment import may_use_proxy
 from tierline.db.database import Database
+from tierline.db.queries import Row
 from tierline.project.project import Project
 from tierline.tasks import deliveries
 
@@ -39,7 +39,7 @@ class WebhookSender:
             with ThreadPoolExecutor(_AT_ONCE) as threads:
                 list(threads.map(self._deliver, due))
 
-    def _deliver(self, delivery: RowMapping) -> None:
+    def _deliver(self, delivery: Row) -> None:
         data = delivery["details"] | self._content(delivery)
         body = to_json({"type": delivery["type"], "timestamp": delivery["at"], "data": data})
         message_id, sent_at = f"msg_{delivery['id'].hex}", str(int(time.time()))
@@ -64,7 +64,7 @@ class WebhookSender:
         wait_s = min(2 ** min(delivery["tries"] - 1, 20), _LONGEST_BACKOFF_S)
         return deliveries.postpone_delivery(self._database, delivery["id"], problem, wait_s)
 
-    def _content(self, delivery: RowMapping) -> dict[str, Any]:
+    def _content(self, delivery: Row) -> dict[str, Any]:
         """A task's own text is sent only to a region that its data may go to."""
         if delivery["content"] is None:
             return {}

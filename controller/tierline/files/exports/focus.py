@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import RowMapping
-
+from tierline.db.queries import Row
 from tierline.files.exports.ledger import POLICY_VERSION, Ledger
 
 _COSTS = ("BilledCost", "EffectiveCost", "ListCost", "ContractedCost")
@@ -85,7 +84,7 @@ def focus_rows(ledger: Ledger) -> Iterator[dict[str, Any]]:
     return map(_row, ledger.stream(_SELECTED, billed_only=True))
 
 
-def _row(charge: RowMapping) -> dict[str, Any]:
+def _row(charge: Row) -> dict[str, Any]:
     is_adjustment = charge["first_kind"] == "correction"
     kind = "model" if is_adjustment else charge["first_kind"]
     service, category, subcategory = _SERVICES[kind]
@@ -123,7 +122,7 @@ def _row(charge: RowMapping) -> dict[str, Any]:
     }
 
 
-def _usage(kind: str, charge: RowMapping) -> tuple[Any, str]:
+def _usage(kind: str, charge: Row) -> tuple[Any, str]:
     if kind == "model":
         return (charge["input_tokens"] or 0) + (charge["output_tokens"] or 0), "Tokens"
     if kind == "tool":
@@ -131,7 +130,7 @@ def _usage(kind: str, charge: RowMapping) -> tuple[Any, str]:
     return charge["hours"], "Hours"
 
 
-def _tags(charge: RowMapping) -> str | None:
+def _tags(charge: Row) -> str | None:
     tags = {name: charge[name] for name in _TAGS if charge[name] is not None}
     # Escaped, a semicolon starts no cell, so the guard against formulas leaves the values alone.
     return json.dumps(tags, ensure_ascii=False).replace(";", r"\u003b") if tags else None

@@ -1,14 +1,15 @@
 """One function for each format. Each returns what the user should be told."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
 from tierline.base.errors import InvalidRequest
 from tierline.db.database import Database
+from tierline.db.queries import Session
 from tierline.files.exports import focus
-from tierline.files.exports.books import open_books
 from tierline.files.exports.ledger import Ledger
 from tierline.files.exports.output import opened, save_csv
 from tierline.files.exports.tables import Table, report_table, workbook_reports
@@ -26,7 +27,7 @@ def export_csv(
 ) -> list[str]:
     if len(names) > 1:
         raise InvalidRequest("a CSV file holds one table; give one --of, or --format xlsx")
-    with open_books(database) as books:
+    with _open_books(database) as books:
         if CHARGES in names:
             _refuse_grouping(selection)
             table = _charges_table(Ledger(books, selection))
@@ -40,7 +41,7 @@ def export_csv(
 def export_xlsx(
     database: Database, path: Path, names: Sequence[str], selection: Selection
 ) -> list[str]:
-    with open_books(database) as books:
+    with _open_books(database) as books:
         reports = workbook_reports(books, [name for name in names if name != CHARGES], selection)
         now = datetime.now(ZoneInfo(books.value("SELECT tierline.timezone()")))
         tables = list(reports.tables)
@@ -60,7 +61,7 @@ def export_focus(
     if selection.local_suffix:
         raise InvalidRequest("FOCUS is in the ledger's US dollars; leave out --currency")
     _refuse_grouping(selection)
-    with open_books(database) as books:
+    with _open_books(database) as books:
         ledger = Ledger(books, selection)
         save_csv(path, focus.COLUMNS, focus.focus_rows(ledger), for_excel=False)
     totals, notes = ledger.totals, list(ledger.notes)
@@ -86,5 +87,13 @@ def _charges_table(ledger: Ledger) -> Table:
     rows, totals, warnings = ledger.charges(), ledger.totals, list(ledger.notes)
     if totals.unpriced_charges:
         warnings.append(f"Unpriced charges: {totals.unpriced_charges:,}. Their cost is left empty.")
-    columns = list(rows.keys())
+    columns = [column.name for column in rows.description or ()]
     return Table(CHARGES, columns, rows, totals.charges, totals.amounts, warnings, (), columns[:1])
+
+
+@contextmanager
+def _open_books(database: Database) -> Iterator[Session]:
+    """As of one moment, so that all sheets agree, and with times in the books' zone."""
+    with database.snapshot() as books:
+        books.rows("SELECT set_config('timezone', tierline.timezone(), true)")
+        yield books

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from decimal import Decimal
 
-from sqlalchemy import MappingResult
+from psycopg import ServerCursor
 
-from tierline.files.exports.books import Books
+from tierline.db.queries import Row, Session
 from tierline.reports.notes import on_whole_months
 from tierline.reports.selection import Selection
 from tierline.reports.summary import no_rate
@@ -38,7 +38,7 @@ class Totals:
 
 
 class Ledger:
-    def __init__(self, books: Books, selection: Selection) -> None:
+    def __init__(self, books: Session, selection: Selection) -> None:
         """Raises InvalidRequest."""
         self.notes = on_whole_months(selection)
         self._books = books
@@ -58,12 +58,12 @@ class Ledger:
             self._local[f"cost{suffix}"] = "trim_scale(round(f.cost_usd * rate.per_usd, 12))"
         self.totals = self._add_up()
 
-    def charges(self) -> MappingResult:
+    def charges(self) -> ServerCursor[Row]:
         """The columns of finance.charges, the policy's version, and any local cost."""
         added = {"policy_version": POLICY_VERSION} | self._local
         return self.stream(", ".join(["f.*", *(f"{sql} AS {name}" for name, sql in added.items())]))
 
-    def stream(self, columns: str, *, billed_only: bool = False) -> MappingResult:
+    def stream(self, columns: str, *, billed_only: bool = False) -> ServerCursor[Row]:
         """`columns` may use f (finance.charges), c (the same row's table) and t (its task)."""
         billed = f"AND {_IS_BILLED}" if billed_only else ""
         query = f"SELECT {columns} {self._from} {billed} ORDER BY f.charge_id"

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 from tierline.reports.kinds import BUDGETS, KINDS, SAVINGS, Kind
 from tierline.reports.report import build_report
 from tierline.reports.selection import Selection
@@ -29,14 +29,14 @@ class Reports:
     notes: list[str] = field(default_factory=list)
 
 
-def report_table(database: Reader, kind: Kind, selection: Selection) -> Table:
+def report_table(database: Queries, kind: Kind, selection: Selection) -> Table:
     report = build_report(database, kind, selection)
     rows, by, columns = report["rows"], dimensions_of(kind, selection), columns_of(kind, selection)
     notes = report["warnings"], report["findings"]
     return Table(kind.name, columns, rows, len(rows), report["total"], *notes, by)
 
 
-def workbook_reports(database: Reader, names: Sequence[str], selection: Selection) -> Reports:
+def workbook_reports(database: Queries, names: Sequence[str], selection: Selection) -> Reports:
     """Those named, else each that the selection can be put to."""
     if names:
         kinds = [KINDS[name] for name in names]

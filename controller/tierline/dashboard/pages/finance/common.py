@@ -8,7 +8,7 @@ from decimal import Decimal
 from tierline.dashboard.blocks import Column, Empty, Notes, Row, Tone
 from tierline.dashboard.cells import NO_NAME
 from tierline.dashboard.page import Visit
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 from tierline.reports.names import days_in_use
 from tierline.reports.selection import GROUP
 
@@ -22,7 +22,7 @@ _MOST_FINDINGS = 5
 _USUAL_DAYS = 60
 
 
-def recent(visit: Visit, database: Reader) -> tuple[Visit, Notes]:
+def recent(visit: Visit, database: Queries) -> tuple[Visit, Notes]:
     """With a first day, if it had none and the history is long: a report's time grows with it."""
     selection = visit.selection()
     if selection.since is None and (days := days_in_use(database, selection)):
