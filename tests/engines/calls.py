@@ -4,8 +4,8 @@ import json
 
 from tests.support.model_server import Raw
 from tierline.config.tier import Tier
+from tierline.engines.openai.engine import RemoteEngine
 from tierline.wire.model import ModelRequest, ToolSpec
-from tierline_workers.engines.remote import RemoteEngine
 
 CITY = {
     "type": "object",

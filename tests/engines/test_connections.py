@@ -14,9 +14,9 @@ import pytest
 from tests.engines.calls import ask, delta, engine_for, stream
 from tests.support.model_server import PRICE
 from tierline.config.tier import Tier
+from tierline.engines.openai.exchange import Endpoint
+from tierline.engines.openai.round_trip import RoundTrip
 from tierline.wire.model import EngineError, ModelRequest
-from tierline_workers.engines.exchange import Endpoint
-from tierline_workers.engines.round_trip import RoundTrip
 
 REQUEST = ModelRequest(messages=[{"role": "user", "content": "Hi"}], max_output_tokens=30)
 _BODY = json.dumps({"choices": [{"message": {"content": "Hi"}, "finish_reason": "stop"}]}).encode()
@@ -62,7 +62,7 @@ def test_the_timeout_covers_the_wait_for_headers_on_a_kept_connection(drips):
 
 
 def test_a_probe_that_drips_does_not_hold_up_the_answer(monkeypatch):
-    monkeypatch.setattr("tierline_workers.engines.round_trip._TIMEOUT_S", 0.2)
+    monkeypatch.setattr("tierline.engines.openai.round_trip._TIMEOUT_S", 0.2)
     replies = [ANSWER + b"\r\n" + _BODY], [STILL_WORKING] * 150
     with one_connection(*replies) as (engine, was_heard_out):
         assert engine.call(REQUEST, attempt_id="a", timeout_s=20).text == "Hi"

@@ -11,11 +11,11 @@ from tests.engines import real_servers
 from tests.engines.calls import CITY, TOOLS, ask
 from tests.support.cluster import eventually
 from tierline.config.tier import Tier
+from tierline.engines.openai.engine import RemoteEngine
 from tierline.steps import pricing
 from tierline.wire.model import EngineError
 from tierline.workflows.output import output_type
 from tierline_workers.convert.files import resolve_model
-from tierline_workers.engines.remote import RemoteEngine
 
 # The first run installs both servers.
 pytestmark = pytest.mark.timeout(900)

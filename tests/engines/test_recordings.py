@@ -10,9 +10,9 @@ import pytest
 from tests.engines.calls import ask, stream
 from tests.support.model_server import Raw
 from tierline.config.tier import Tier
+from tierline.engines.openai.engine import RemoteEngine
 from tierline.steps import pricing
 from tierline.wire.model import EngineError
-from tierline_workers.engines.remote import RemoteEngine
 
 AT = datetime(2026, 9, 1, tzinfo=UTC)
 SIZE = pricing.InputSize(likely_tokens=10, most_text_tokens=100)

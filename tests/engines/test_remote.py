@@ -12,11 +12,11 @@ from tests.support.model_server import Answer, Raw, refusal
 from tierline.base.errors import ConfigError
 from tierline.base.secrets import hide
 from tierline.config.tier import Tier
+from tierline.engines.openai.engine import RemoteEngine
 from tierline.project.project import Project
+from tierline.wire.chat_request import strict_schema
 from tierline.wire.model import EngineError, ModelRequest
 from tierline.workflows.output import output_type
-from tierline_workers.engines.chat_request import strict_schema
-from tierline_workers.engines.remote import RemoteEngine
 
 REQUEST = ModelRequest(messages=[{"role": "user", "content": "Hi"}], max_output_tokens=30)
 

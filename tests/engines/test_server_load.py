@@ -8,9 +8,9 @@ from tests.engines.calls import engine_for
 from tests.support.cluster import eventually, free_port
 from tests.support.model_server import Raw
 from tierline.config.tier import Tier
+from tierline.engines.openai.server_load import LoadWatch
+from tierline.wire.dialects import DIALECTS
 from tierline.wire.model import Load
-from tierline_workers.engines.dialects import DIALECTS
-from tierline_workers.engines.server_load import LoadWatch
 
 PAGE = b"""# HELP vllm:num_requests_waiting Number of requests waiting.
 vllm:num_requests_waiting{engine="0",model_name="a} 9 \\" b"} 3.0

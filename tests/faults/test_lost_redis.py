@@ -13,8 +13,8 @@ from tierline.db.broker import Broker
 from tierline.wire.model import EngineError, ModelRequest
 from tierline_workers.celery.acks import outlast_lost_acks
 from tierline_workers.celery.mailbox import Mailbox, Reply
-from tierline_workers.engines.local import LocalEngine
 from tierline_workers.model_worker.forgetting import Forgetter
+from tierline_workers.runner.local_engine import LocalEngine
 
 
 def test_it_takes_the_next_message_after_a_lost_acknowledgement(shared_servers, monkeypatch):

@@ -10,8 +10,8 @@ import pytest
 
 from tests.support.model_server import PRICE, Raw
 from tierline.config.tier import Tier
+from tierline.engines.openai.engine import RemoteEngine
 from tierline.wire.model import EngineError, ModelRequest
-from tierline_workers.engines.remote import RemoteEngine
 
 pytestmark = pytest.mark.timeout(90)
 

@@ -24,6 +24,8 @@ from tierline.base.durations import to_seconds
 from tierline.config.model import Config
 from tierline.config.yaml_file import MAX_YAML_BYTES, YamlFile
 from tierline.dashboard.sessions import local_path
+from tierline.engines.http_errors import classify
+from tierline.engines.openai.server_load import _samples
 from tierline.ingest.delivery import Delivery
 from tierline.ingest.otlp_json import json_documents, read_request
 from tierline.ingest.otlp_protobuf import read_protobuf
@@ -36,15 +38,13 @@ from tierline.tables.sheet import Column, TableOptions, read_sheet
 from tierline.tables.table import read_table
 from tierline.tables.text import decode
 from tierline.traces.tracer import new_root
+from tierline.wire.chat_stream import Completion, sse_data
 from tierline.wire.confidence import ConfidenceMeter
 from tierline.wire.model import Timing
 from tierline.workflows.output import OutputType
 from tierline_policies.lint.given_facts import fact_names, read_value
 from tierline_policies.routing.answers import comparable
 from tierline_policies.routing.policy import Policy
-from tierline_workers.engines.chat_stream import Completion, sse_data
-from tierline_workers.engines.http_errors import classify
-from tierline_workers.engines.server_load import _samples
 
 ODD = ["\x00", "\ud800", "\u2028", "²", "٣", "NaN", "-inf", "1e999", "9" * 500]
 

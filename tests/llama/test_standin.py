@@ -13,7 +13,7 @@ import pytest
 
 from tests.engines.calls import TOOLS, ask
 from tierline.config.tier import Tier
-from tierline_workers.engines.remote import RemoteEngine
+from tierline.engines.openai.engine import RemoteEngine
 from tierline_workers.standin import MAX_WAITING
 
 KEY = "test-key"

@@ -9,7 +9,7 @@ from tests.support.pools import question
 from tierline.db.broker import Broker
 from tierline.wire.model import EngineError, ModelAnswer
 from tierline_workers.celery.mailbox import Mailbox, Reply
-from tierline_workers.engines.local import LocalEngine
+from tierline_workers.runner.local_engine import LocalEngine
 
 
 def ask_while_stopping(servers, attempt_id):

@@ -25,8 +25,8 @@ from tierline.cli.main import cli
 from tierline.config import environment
 from tierline.dashboard.pages import SECTIONS
 from tierline.db.broker import Broker
+from tierline.engines.echoes import passing_on_without_key
 from tierline.project.project import Project
-from tierline_workers.engines.echoes import passing_on_without_key
 
 # In no provider's shape, so that it is hidden only for being known.
 PROVIDER_KEY = "Pk7qLw2ZxV9mTe4RbN8cYh3J"

@@ -5,9 +5,9 @@ import json
 import httpx2
 
 from tierline.base.errors import ConfigError, one_line
+from tierline.engines.openai.exchange import Endpoint
 from tierline.project.project import Project
 from tierline_workers.convert.files import check_model
-from tierline_workers.engines.exchange import Endpoint
 from tierline_workers.llama.params import parse_params
 
 _TIMEOUT_S = 5

@@ -47,7 +47,7 @@ def set_traps():
 
     from tierline.db.broker import GENERATE, Broker
     from tierline.db.database import Database
-    from tierline_workers.engines.chat_stream import Completion
+    from tierline.wire.chat_stream import Completion
 
     flows.in_tool = lambda: springs_at("in a tool's call")
 

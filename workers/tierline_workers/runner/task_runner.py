@@ -10,6 +10,7 @@ from opentelemetry import context
 from tierline.base.errors import Unavailable
 from tierline.db.broker import Broker
 from tierline.db.database import Database
+from tierline.engines.openai.engine import RemoteEngine
 from tierline.learning.stored import PostgresTutor
 from tierline.project.policies import load_policy
 from tierline.project.project import Project
@@ -23,8 +24,7 @@ from tierline.wire.model import Engine
 from tierline.workflows.execute import execute
 from tierline_workers.celery.drafts import DraftWriter
 from tierline_workers.celery.worker import repeat
-from tierline_workers.engines.local import LocalEngine
-from tierline_workers.engines.remote import RemoteEngine
+from tierline_workers.runner.local_engine import LocalEngine
 
 log = logging.getLogger(__name__)
 

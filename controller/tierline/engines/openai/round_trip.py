@@ -6,7 +6,7 @@ import time
 
 import httpx2
 
-from tierline_workers.engines.exchange import Endpoint
+from tierline.engines.openai.exchange import Endpoint
 
 _TIMEOUT_S = 3
 _LIFETIME_S = 300

@@ -1,8 +1,8 @@
 """Takes a tier's key out of an answer, should its server send the key back."""
 
 from tierline.base.secrets import HIDDEN, is_unmistakable
+from tierline.wire.chat_stream import OnText
 from tierline.wire.model import ModelAnswer
-from tierline_workers.engines.chat_stream import OnText
 
 
 def without_key(answer: ModelAnswer, key: str | None) -> ModelAnswer:

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from tierline.config.tier import RESERVED_PARAMS, Tier
+from tierline.wire.dialects import Dialect
 from tierline.wire.model import Message, ModelRequest
-from tierline_workers.engines.dialects import Dialect
 
 # What OpenAI's strict mode takes. A schema with any other keyword is sent as not strict.
 _STRICT_KEYWORDS = frozenset(

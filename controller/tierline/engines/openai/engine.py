@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 import httpx2
 
 from tierline.config.tier import Tier
+from tierline.engines.echoes import passing_on_without_key, without_key
+from tierline.engines.http_errors import classify, classify_in_reply, message_in
+from tierline.engines.openai.exchange import Endpoint, Exchange
+from tierline.engines.openai.round_trip import RoundTrip
+from tierline.engines.openai.server_load import LoadWatch
+from tierline.engines.openai.truncation import check_prompt_was_read
+from tierline.wire.chat_request import chat_body, with_logprobs
+from tierline.wire.chat_stream import Completion, OnText
 from tierline.wire.confidence import ConfidenceMeter
+from tierline.wire.dialects import DIALECTS
 from tierline.wire.model import EngineError, Load, ModelAnswer, ModelRequest, Timing
-from tierline_workers.engines.chat_request import chat_body, with_logprobs
-from tierline_workers.engines.chat_stream import Completion, OnText
-from tierline_workers.engines.dialects import DIALECTS
-from tierline_workers.engines.echoes import passing_on_without_key, without_key
-from tierline_workers.engines.exchange import Endpoint, Exchange
-from tierline_workers.engines.http_errors import classify, classify_in_reply, message_in
-from tierline_workers.engines.round_trip import RoundTrip
-from tierline_workers.engines.server_load import LoadWatch
-from tierline_workers.engines.truncation import check_prompt_was_read
 
 if TYPE_CHECKING:
     from tierline_workers.celery.drafts import DraftWriter

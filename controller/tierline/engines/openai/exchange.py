@@ -12,10 +12,10 @@ import openai
 from tierline.base.limits import MAX_BODY_BYTES, load_json
 from tierline.config.environment import may_use_proxy
 from tierline.config.tier import Tier
+from tierline.engines.connections import reading_for_at_most, watch_connections
 from tierline.traces.context import current_headers
-from tierline_workers.engines.chat_stream import Completion, ReplyTooLarge, sse_data
-from tierline_workers.engines.connections import reading_for_at_most, watch_connections
-from tierline_workers.engines.dialects import DIALECTS
+from tierline.wire.chat_stream import Completion, ReplyTooLarge, sse_data
+from tierline.wire.dialects import DIALECTS
 
 _CONNECT_TIMEOUT_S = 5
 _MOST_REFUSAL_BYTES = 2**20

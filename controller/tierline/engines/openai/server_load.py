@@ -11,8 +11,8 @@ import httpx2
 
 from tierline.config.environment import may_use_proxy
 from tierline.config.tier import Tier
+from tierline.wire.dialects import Dialect
 from tierline.wire.model import Load
-from tierline_workers.engines.dialects import Dialect
 
 log = logging.getLogger(__name__)
 
