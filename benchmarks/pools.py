@@ -19,7 +19,7 @@ from statistics import median
 
 from tests.support.cluster import SMALL_MODEL, eventually, local_tier, throwaway_servers
 from tests.support.pools import Pools, learned_tier, question
-from tierline.config.tier import Tier
+from tierline.engines.registry import read_tier
 from tierline_workers.convert.files import resolve_model
 from tierline_workers.model_worker.cores import PIN_CORES
 from tierline_workers.model_worker.processor import this_processor
@@ -66,7 +66,7 @@ def memory(open_pools, model):
 
 def first_and_later_ms(path, warm):
     """In a new process. The same prompt comes first and later, with others in between."""
-    model = ServedModel(path, Tier.model_validate(chat_tier(str(path))), 1)
+    model = ServedModel(path, read_tier(chat_tier(str(path))), 1)
     model.load(warm=warm)
     times_ms = []
     for number in range(4):

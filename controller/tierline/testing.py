@@ -12,7 +12,7 @@ from typing import Any
 from uuid import UUID, uuid4
 
 from tierline.base.payloads import to_json_value
-from tierline.config.model import Config
+from tierline.engines.registry import ConfigFile
 from tierline.steps.execution import Execution
 from tierline.steps.journal import (
     Allowance,
@@ -148,7 +148,7 @@ def _is_users_function(name: str) -> bool:
     )
 
 
-class _Anywhere(Config):
+class _Anywhere(ConfigFile):
     """Residency is the real config's matter."""
 
     def region_bar(self, data_classes: Sequence[str], region: str | None) -> None:

@@ -10,8 +10,8 @@ from tests.support.cluster import run_cli
 from tierline.base.errors import ConfigError, Unavailable
 from tierline.cli.main import cli
 from tierline.config.environment import setting
-from tierline.config.model import Config
 from tierline.config.yaml_file import YamlFile
+from tierline.engines.registry import ConfigFile
 from tierline.local.servers import discard
 
 CONFIG = """\
@@ -132,7 +132,7 @@ def test_a_command_outside_a_project_is_not_told_to_start_one(tmp_path, monkeypa
 def read(tmp_path, content):
     path = tmp_path / C
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return YamlFile(path).parse(Config)
+    return YamlFile(path).parse(ConfigFile)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

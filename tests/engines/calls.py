@@ -3,8 +3,8 @@
 import json
 
 from tests.support.model_server import Raw
-from tierline.config.tier import Tier
-from tierline.engines.openai.engine import RemoteEngine
+from tierline.config.tier import Credentials
+from tierline.engines.registry import read_tier
 from tierline.wire.model import ModelRequest, ToolSpec
 
 CITY = {
@@ -17,7 +17,7 @@ TOOLS = [ToolSpec(name=name, description="Looks up.", parameters=CITY) for name 
 
 
 def engine_for(server, key=None, **tier):
-    return RemoteEngine(Tier.model_validate(server.tier(**tier)), key)
+    return read_tier(server.tier(**tier)).connect(Credentials(key))
 
 
 def ask(engine, text="Hi", **request):

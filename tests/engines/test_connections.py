@@ -13,9 +13,10 @@ import pytest
 
 from tests.engines.calls import ask, delta, engine_for, stream
 from tests.support.model_server import PRICE
-from tierline.config.tier import Tier
+from tierline.config.tier import Credentials
 from tierline.engines.openai.exchange import Endpoint
 from tierline.engines.openai.round_trip import RoundTrip
+from tierline.engines.registry import read_tier
 from tierline.wire.model import EngineError, ModelRequest
 
 REQUEST = ModelRequest(messages=[{"role": "user", "content": "Hi"}], max_output_tokens=30)
@@ -88,7 +89,7 @@ def test_no_connection_is_reused_with_a_server_that_hangs_up(server, name, conne
 
 
 def test_a_connection_that_the_sdk_opens_notices_a_dropped_link(server):
-    endpoint = Endpoint(Tier.model_validate(server.tier()), None)
+    endpoint = Endpoint(read_tier(server.tier()), Credentials())
     response = endpoint.list_models(5)
     connection = response.extensions["network_stream"].get_extra_info("socket")
     assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)

@@ -9,7 +9,8 @@ from pydantic import ValidationError
 
 from tests.engines.calls import CITY, TOOLS, ask, delta, engine_for, stream
 from tests.support.model_server import PRICE, Answer, Raw
-from tierline.config.tier import DialectName, Tier
+from tierline.engines.openai.tier import OpenAITier
+from tierline.wire.dialects import DialectName
 from tierline.wire.model import EngineError
 
 STANDARD = {
@@ -46,7 +47,7 @@ def failure(server, reply, text="Hi", **tier):
     ],
 )
 def test_the_dialect_is_guessed_from_the_host(host, dialect):
-    tier = Tier(engine="openai", model="m", base_url=f"https://{host}/v1", price=PRICE)
+    tier = OpenAITier(engine="openai", model="m", base_url=f"https://{host}/v1", price=PRICE)
     assert tier.dialect_name == dialect
 
 
@@ -61,7 +62,7 @@ def test_the_dialect_is_guessed_from_the_host(host, dialect):
 )
 def test_keys_that_do_not_fit_the_dialect_are_refused(server, keys, fix):
     with pytest.raises(ValidationError, match=fix):
-        Tier(**server.tier(**keys))
+        OpenAITier(**server.tier(**keys))
 
 
 @pytest.mark.parametrize("dialect", get_args(DialectName))

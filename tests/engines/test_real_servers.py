@@ -10,8 +10,8 @@ import pytest
 from tests.engines import real_servers
 from tests.engines.calls import CITY, TOOLS, ask
 from tests.support.cluster import eventually
-from tierline.config.tier import Tier
-from tierline.engines.openai.engine import RemoteEngine
+from tierline.config.tier import Credentials
+from tierline.engines.openai.tier import OpenAITier
 from tierline.steps import pricing
 from tierline.wire.model import EngineError
 from tierline.workflows.output import output_type
@@ -25,7 +25,7 @@ QUESTION = "What is the capital of France?"
 def start(run, dialect, tmp_path_factory):
     path = resolve_model("HuggingFaceTB/SmolLM2-135M-Instruct", base_dir=Path(__file__).parent)
     with run(path, tmp_path_factory.mktemp("server")) as base_url:
-        yield Tier(
+        yield OpenAITier(
             engine="openai",
             dialect=dialect,
             base_url=base_url,
@@ -53,7 +53,7 @@ def tier(request):
 
 @pytest.fixture
 def engine(tier):
-    return RemoteEngine(tier, None)
+    return tier.connect(Credentials())
 
 
 def test_text_comes_with_its_confidence(engine):
@@ -109,19 +109,19 @@ def test_a_tool_call_is_read(engine):
 
 
 def test_llama_server_reports_cached_tokens(llama_server):
-    engine = RemoteEngine(llama_server, None)
+    engine = llama_server.connect(Credentials())
     usage = [ask(engine, QUESTION, max_output_tokens=1) for _ in range(2)][1].usage
     assert usage.cached_input_tokens == usage.input_tokens - 1
 
 
 @pytest.mark.parametrize("dialect", ["llama.cpp", "generic"])
 def test_calls_in_quick_succession_all_reach_llama_server(llama_server, dialect):
-    engine = RemoteEngine(llama_server.model_copy(update={"dialect": dialect}), None)
+    engine = llama_server.model_copy(update={"dialect": dialect}).connect(Credentials())
     assert all(ask(engine, QUESTION, max_output_tokens=1).text for _ in range(15))
 
 
 def test_llama_servers_queue_is_seen(llama_server):
-    engine = RemoteEngine(llama_server, None)
+    engine = llama_server.connect(Credentials())
     eventually(lambda: engine.load().server_queue_depth == 0)
     is_seen = False
 
@@ -140,5 +140,5 @@ def test_llama_servers_queue_is_seen(llama_server):
 
 def test_a_model_that_ollama_lacks_is_not_found(ollama):
     with pytest.raises(EngineError) as caught:
-        ask(RemoteEngine(ollama.model_copy(update={"model": "absent"}), None))
+        ask(ollama.model_copy(update={"model": "absent"}).connect(Credentials()))
     assert caught.value.code == "not_found"

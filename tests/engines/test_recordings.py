@@ -9,8 +9,8 @@ import pytest
 
 from tests.engines.calls import ask, stream
 from tests.support.model_server import Raw
-from tierline.config.tier import Tier
-from tierline.engines.openai.engine import RemoteEngine
+from tierline.config.tier import Credentials
+from tierline.engines.openai.tier import OpenAITier
 from tierline.steps import pricing
 from tierline.wire.model import EngineError
 
@@ -101,9 +101,9 @@ def replay(server, wire, name, cut=lambda body: body):
     reply = Raw(case["status"], body, content_type=case["content_type"] or "application/json")
     # TGI's stream was saved as a list of parsed chunks.
     server.respond = lambda request: stream(*json.loads(body)) if body[:1] == b"[" else reply
-    tier = Tier(**server.tier(model=case["request_model"] or "tgi", **EXPECTED[name].tier))
+    tier = OpenAITier(**server.tier(model=case["request_model"] or "tgi", **EXPECTED[name].tier))
     try:
-        answer, failure = ask(RemoteEngine(tier, None), max_output_tokens=300), None
+        answer, failure = ask(tier.connect(Credentials()), max_output_tokens=300), None
     except EngineError as error:
         answer, failure = error.partial, (error.code, error.retryable)
     return answer, failure, answer and pricing.charge_for(tier, SIZE, answer, 300, at=AT)

@@ -11,8 +11,8 @@ from tests.support.cluster import free_port
 from tests.support.model_server import Answer, Raw, refusal
 from tierline.base.errors import ConfigError
 from tierline.base.secrets import hide
-from tierline.config.tier import Tier
-from tierline.engines.openai.engine import RemoteEngine
+from tierline.config.tier import Credentials
+from tierline.engines.registry import read_tier
 from tierline.project.project import Project
 from tierline.wire.chat_request import strict_schema
 from tierline.wire.model import EngineError, ModelRequest
@@ -60,7 +60,11 @@ def test_a_tier_sends_the_headers_that_it_names(server, tmp_path, monkeypatch):
         Project(tmp_path).check_secrets()
     monkeypatch.setenv("LOGIN", "Basic ZGVzazpvcGVuLXNlc2FtZQ")
     project = Project(tmp_path)
-    call(RemoteEngine(project.config.tiers["paid"], "sk-own", None, project.tier_headers("paid")))
+    call(
+        project.config.tiers["paid"].connect(
+            Credentials("sk-own", project.credentials("paid").headers)
+        )
+    )
     sent = {name.lower(): value for name, value in server.headers[0].items()}
     assert (sent["openai-project"], sent["authorization"]) == (
         "desk",
@@ -81,7 +85,7 @@ def test_a_tier_sends_the_headers_that_it_names(server, tmp_path, monkeypatch):
 )
 def test_a_secret_or_broken_header_is_refused(server, headers, why):
     with pytest.raises(ValueError, match=why):
-        Tier.model_validate(server.tier(headers=headers))
+        read_tier(server.tier(headers=headers))
 
 
 def piece(arguments, call_id=None, name=None):

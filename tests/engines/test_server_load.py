@@ -7,9 +7,9 @@ import pytest
 from tests.engines.calls import engine_for
 from tests.support.cluster import eventually, free_port
 from tests.support.model_server import Raw
-from tierline.config.tier import Tier
+from tierline.config.tier import Credentials
 from tierline.engines.openai.server_load import LoadWatch
-from tierline.wire.dialects import DIALECTS
+from tierline.engines.openai.tier import OpenAITier
 from tierline.wire.model import Load
 
 PAGE = b"""# HELP vllm:num_requests_waiting Number of requests waiting.
@@ -42,8 +42,8 @@ class Pages(dict):
 
 
 def watch_for(server, clock=lambda: 0, **keys):
-    tier = Tier(**server.tier(**keys))
-    return LoadWatch(tier, DIALECTS[tier.dialect_name], "sk-key", clock)
+    tier = OpenAITier(**server.tier(**keys))
+    return LoadWatch(tier, Credentials("sk-key"), clock)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 
 from tests.engines.calls import ask, delta, engine_for, stream
-from tierline.config.tier import Tier
+from tierline.engines.registry import read_tier
 from tierline.steps import pricing
 
 PRICE = {"input_usd_per_mtok": 2, "cached_input_usd_per_mtok": 0.5, "output_usd_per_mtok": 8}
@@ -33,7 +33,7 @@ SEARCHES = {"server_tool_use": {"web_search_requests": 3}}
 def charged(server, last_chunk, price=FULL_PRICE):
     server.respond = lambda request: stream(delta(content="Hi"), delta("stop") | last_chunk)
     answer = ask(engine_for(server, price=price))
-    tier = Tier.model_validate(server.tier(price=price))
+    tier = read_tier(server.tier(price=price))
     return pricing.charge_for(tier, pricing.InputSize(10, 40), answer, 30)
 
 

@@ -7,13 +7,13 @@ import yaml
 from tests.learning.tickets import TOPICS, teach, topic_of
 from tests.stack.test_docs import blocks
 from tests.support.school import School
-from tierline.config.model import Config
+from tierline.engines.registry import ConfigFile
 from tierline_policies.routing.policy import Policy
 
 
 def test_the_examples_do_what_the_pages_say(shared_servers, tmp_path, tickets):
     config, policy, gated = map(yaml.safe_load, blocks("docs/learning.md", "yaml"))
-    Config.model_validate(config)
+    ConfigFile.model_validate(config)
     for example in (gated, *map(yaml.safe_load, blocks("docs/floors.md", "yaml"))):
         Policy.model_validate(example)
     for name in ("examples.csv", "history.csv"):

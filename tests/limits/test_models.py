@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from tests.support.model_server import PRICE, Raw
-from tierline.config.tier import Tier
-from tierline.engines.openai.engine import RemoteEngine
+from tierline.config.tier import Credentials
+from tierline.engines.openai.tier import OpenAITier
 from tierline.wire.model import EngineError, ModelRequest
 
 pytestmark = pytest.mark.timeout(90)
@@ -153,8 +153,8 @@ def again(piece):
 def test_an_endless_reply_is_cut_off(status, content_type, pieces, cause):
     request = ModelRequest(messages=[{"role": "user", "content": "Go."}], max_output_tokens=5)
     with endless_server(status, content_type, pieces) as url:
-        tier = Tier(engine="openai", model="endless", base_url=url, price=PRICE)
+        tier = OpenAITier(engine="openai", model="endless", base_url=url, price=PRICE)
         with pytest.raises(EngineError, match=cause) as caught:
-            RemoteEngine(tier, None).call(request, attempt_id="a", timeout_s=60)
+            tier.connect(Credentials()).call(request, attempt_id="a", timeout_s=60)
     assert (caught.value.partial is not None) == (status == 200), "work is charged"
     assert status == 200 or next(pieces, None), "the refusal was read to its end"

@@ -21,11 +21,11 @@ from tierline import ConfigError, InvalidRequest
 from tierline.api.export_size import _count_protobuf
 from tierline.base import limits
 from tierline.base.durations import to_seconds
-from tierline.config.model import Config
 from tierline.config.yaml_file import MAX_YAML_BYTES, YamlFile
 from tierline.dashboard.sessions import local_path
 from tierline.engines.http_errors import classify
 from tierline.engines.openai.server_load import _samples
+from tierline.engines.registry import ConfigFile
 from tierline.ingest.delivery import Delivery
 from tierline.ingest.otlp_json import json_documents, read_request
 from tierline.ingest.otlp_protobuf import read_protobuf
@@ -329,7 +329,7 @@ YAML_WORDS = ("a: ", "\n", "- ", "&x ", "*x", "<<: ", "[", "]", "{", "}", "? ", 
 def test_any_yaml_gives_a_config_or_one_line(file, text):
     file.write_bytes(text.encode(errors="surrogatepass"))
     try:
-        YamlFile(file).parse(Policy if "rules" in text else Config)
+        YamlFile(file).parse(Policy if "rules" in text else ConfigFile)
     except ConfigError as error:
         assert str(file) in str(error)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tierline.base.errors import ConfigError
-from tierline.config.tier import Tier
+from tierline.engines.registry import read_tier
 from tierline.wire.model import EngineError, ModelRequest
 from tierline_workers.convert.files import check_model, resolve_model
 from tierline_workers.convert.hub import HubRepo
@@ -176,8 +176,8 @@ def test_a_model_on_the_wrong_engine_is_named(path, model_path):
 
 def test_a_learned_tier_is_a_pool_of_workers_that_takes_no_sampling_keys():
     keys = {"engine": "learned", "model": NAME, "threads": 2, "price": {"usd_per_hour": 0.01}}
-    tier = Tier.model_validate(keys)
+    tier = read_tier(keys)
     assert (tier.has_workers, tier.is_billed_by_worker, tier.provider) == (True, True, "llama.cpp")
     for key, value in {"params": {"seed": 1}, "images": True, "context_tokens": 99}.items():
         with pytest.raises(ValueError, match=f"the learned engine takes no .?{key}"):
-            Tier.model_validate(keys | {key: value})
+            read_tier(keys | {key: value})

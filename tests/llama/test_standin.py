@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from tests.engines.calls import TOOLS, ask
-from tierline.config.tier import Tier
-from tierline.engines.openai.engine import RemoteEngine
+from tierline.config.tier import Credentials
+from tierline.engines.openai.tier import OpenAITier
 from tierline_workers.standin import MAX_WAITING
 
 KEY = "test-key"
@@ -178,9 +178,9 @@ def test_a_failed_start_is_one_line(client, model_path):
 
 
 def test_the_engine_gets_a_forced_call_though_logprobs_are_refused(client):
-    tier = Tier(
+    tier = OpenAITier(
         engine="openai", model="m", base_url=str(client.base_url), price={"usd_per_hour": 1}
     )
-    engine = RemoteEngine(tier, KEY)
+    engine = tier.connect(Credentials(KEY))
     answer = ask(engine, tools=TOOLS, must_call_tool=True, wants_confidence=True)
     assert (answer.finish_reason, answer.confidence) == ("tool_calls", None)

@@ -11,7 +11,7 @@ import yaml
 
 from tests.support.cluster import SMALL_MODEL, run_cli
 from tests.support.pools import EMBEDDING_MODEL
-from tierline.config.model import Config
+from tierline.engines.registry import ConfigFile
 from tierline_workers.model_worker.thread_choice import Choice, fit_together, knee, thread_counts
 
 PAGE = (Path(__file__).parents[2] / "docs/model-pools.md").read_text()
@@ -61,7 +61,7 @@ def test_its_advice_for_a_named_model_is_a_config(tmp_path):
     done = run_cli("bench", "--model", EMBEDDING_MODEL, cwd=tmp_path)
     assert "knee" in done.stdout, done.stderr
     tier = yaml.safe_load(done.stdout.split("\n\n")[2])["tiers"]["learned"]
-    config = Config.model_validate({"tiers": {"it": tier | {"price": {"usd_per_hour": 1}}}})
+    config = ConfigFile.model_validate({"tiers": {"it": tier | {"price": {"usd_per_hour": 1}}}})
     assert (config.tiers["it"].engine, config.tiers["it"].threads) == ("learned", 1)
 
 

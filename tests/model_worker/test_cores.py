@@ -10,7 +10,7 @@ import pytest
 from tests.support.cluster import clean_environment, local_tier
 from tests.support.pools import learned_tier
 from tierline.base.errors import ConfigError
-from tierline.config.model import Config
+from tierline.engines.registry import ConfigFile
 from tierline_workers.model_worker.cores import (
     PIN_CORES,
     CoreClaim,
@@ -101,7 +101,7 @@ def test_default_threads_share_what_the_others_leave():
         "a": local_tier(threads=None, instances=2),
         "b": local_tier(threads=None),
     }
-    config = Config.model_validate({"tiers": tiers})
+    config = ConfigFile.model_validate({"tiers": tiers})
     assert [default_threads(config, name, 16) for name in tiers] == [3, 1, 3, 3]
     assert [default_threads(config, name, 2) for name in tiers] == [3, 1, 1, 1]
 
@@ -128,7 +128,7 @@ def test_with_too_few_cores_threads_soon_sleep_and_say_so(
 ):
     CoreClaim(cores(8), tmp_path).take(taken)
     claim = CoreClaim(cores(8), tmp_path)
-    config = Config.model_validate({"tiers": {"local": local_tier(threads=threads)}})
+    config = ConfigFile.model_validate({"tiers": {"local": local_tier(threads=threads)}})
     assert claim_for_tier(claim, config, "local") == runs
     claim.report(runs)
     assert warning in caplog.text

@@ -5,8 +5,8 @@ from uuid import uuid4
 import pytest
 
 from tests.support.cluster import local_tier
-from tierline.config.tier import Tier
 from tierline.db.broker import Broker, tier_queue
+from tierline.engines.registry import read_tier
 from tierline_workers.model_worker.reserve import Reserve, loaded_key
 
 
@@ -70,4 +70,4 @@ def test_mistaken_keys_are_refused(keys, fix):
     tier = local_tier(**keys)
     del tier["threads"]
     with pytest.raises(ValueError, match=fix):
-        Tier.model_validate(tier)
+        read_tier(tier)

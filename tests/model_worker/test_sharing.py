@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support.cluster import SMALL_MODEL, local_tier
-from tierline.config.model import Config
+from tierline.engines.registry import ConfigFile
 from tierline_workers.convert.files import resolve_model
 from tierline_workers.llama import native
 from tierline_workers.model_worker.served_model import ServedModel, has_several_workers
@@ -29,7 +29,7 @@ def test_the_weights_of_a_model_with_several_workers_stay_in_the_file(tmp_path, 
 
     def taken_bytes(instances):
         tier = local_tier(model=path.name, context_tokens=64, instances=instances)
-        config = Config.model_validate({"tiers": {"local": tier}})
+        config = ConfigFile.model_validate({"tiers": {"local": tier}})
         is_shared = has_several_workers(config, path.name)
         model = ServedModel(path, config.tiers["local"], 1, is_shared=is_shared)
         model.load()

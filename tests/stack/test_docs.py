@@ -12,8 +12,9 @@ import yaml
 
 from tests.support.books import Books
 from tests.support.cluster import eventually
-from tierline.config.model import Config, Webhook
+from tierline.config.model import Webhook
 from tierline.config.traces import Traces
+from tierline.engines.registry import ConfigFile
 from tierline.testing import run_workflow
 from tierline_policies.routing.policy import Policy
 
@@ -109,7 +110,7 @@ def test_the_hardware_examples_post_a_bill(shared_servers, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("page", "model"), [("configuration", Config), ("policies", Policy), ("routing", Policy)]
+    ("page", "model"), [("configuration", ConfigFile), ("policies", Policy), ("routing", Policy)]
 )
 def test_yaml_examples_are_valid(page, model):
     for example in blocks(f"docs/{page}.md", "yaml"):

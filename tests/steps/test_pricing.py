@@ -10,7 +10,7 @@ import pytest
 from genai_prices.data import providers
 from pydantic import ValidationError
 
-from tierline.config.tier import Tier
+from tierline.engines.openai.tier import OpenAITier
 from tierline.steps import pricing
 from tierline.wire.model import ModelAnswer, ModelRequest, Timing, Usage
 
@@ -19,7 +19,7 @@ SIZE = pricing.InputSize(likely_tokens=100, most_text_tokens=400)
 
 
 def tier(**price):
-    return Tier(engine="openai", model="m", base_url="http://127.0.0.1/v1", price=price)
+    return OpenAITier(engine="openai", model="m", base_url="http://127.0.0.1/v1", price=price)
 
 
 def charge(tier, **answer):
@@ -104,7 +104,7 @@ def test_a_cut_stream_is_estimated_with_its_reasoning():
 
 
 def listed(model, base_url="https://api.openai.com/v1", **keys):
-    return Tier(engine="openai", model=model, base_url=base_url, **keys)
+    return OpenAITier(engine="openai", model=model, base_url=base_url, **keys)
 
 
 def listed_charge(tier, at, input_tokens=100_000, **answer):
@@ -202,7 +202,8 @@ def test_a_price_is_never_guessed(model, keys, why):
 def test_a_tier_with_its_own_price_does_not_load_the_price_list():
     script = (
         "import sys; from tierline.steps import pricing as p;"
-        f"tier = p.Tier(engine='openai', model='m', base_url='https://a.example', price={RATES});"
+        "from tierline.engines.registry import ENGINES; Tier = ENGINES['openai'];"
+        f"tier = Tier(engine='openai', model='m', base_url='https://a.example', price={RATES});"
         "p.hold_usd(tier, p.InputSize(1, 1), 1); assert 'genai_prices' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -9,7 +9,7 @@ from uuid import uuid4
 import openai
 
 from tierline import StepError, tool, workflow
-from tierline.config.model import Config
+from tierline.engines.registry import ConfigFile
 from tierline.steps.execution import Execution
 from tierline.steps.journal import Allowance, NotAdmitted, OutOfMoney, Parked, Task
 from tierline.wire.model import EngineError, Load, ModelAnswer, ToolCall
@@ -157,7 +157,7 @@ def run_case(seed):
 
     task = Task(uuid4(), None, "job", tenant, "f", submitted, {}, has_latency_budget=seed % 2)
     engines = {tier: chaos.engine(tier) for tier in TIERS}
-    config, policy = Config.model_validate(written), Policy.model_validate(random_policy(rng))
+    config, policy = ConfigFile.model_validate(written), Policy.model_validate(random_policy(rng))
     with suppress(Parked):
         execute(job, Execution(task, config, policy, engines, chaos, declared))
 

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from tests.support.cluster import run_cli
-from tierline.config.model import Config
+from tierline.engines.registry import ConfigFile
 from tierline_policies.routing.policy import Policy
 
 PAGE = Path(__file__).parents[2] / "docs" / "existing-agents.md"
@@ -23,7 +23,7 @@ def assert_tests_pass(folder):
 @pytest.mark.parametrize("name", ["triage", "support", "contract", "lead"])
 def test_a_template_is_configured_for_its_workflow_and_passes_its_tests(projects, name):
     folder = projects[name]
-    config = Config.model_validate(yaml.safe_load((folder / "tierline.yaml").read_text()))
+    config = ConfigFile.model_validate(yaml.safe_load((folder / "tierline.yaml").read_text()))
     policy = Policy.model_validate(yaml.safe_load((folder / "policy.yaml").read_text()))
     assert (list(config.workflows), policy.name) == ([name], name)
     assert_tests_pass(folder)

@@ -2,15 +2,11 @@
 
 import json
 
-import httpx2
-
 from tierline.base.errors import ConfigError, one_line
-from tierline.engines.openai.exchange import Endpoint
 from tierline.project.project import Project
+from tierline.wire.model import EngineError
 from tierline_workers.convert.files import check_model
 from tierline_workers.llama.params import parse_params
-
-_TIMEOUT_S = 5
 
 
 def print_findings(project: Project) -> None:
@@ -39,19 +35,16 @@ def _check_local(project: Project, name: str) -> str:
 
 
 def _check_remote(project: Project, name: str) -> str:
-    tier = project.config.tiers[name]
-    endpoint = Endpoint(tier, project.api_key(name), project.tier_headers(name))
+    tier = project.config.remote_tiers[name]
     try:
-        status = endpoint.list_models(_TIMEOUT_S).status_code
-    except (httpx2.HTTPError, OSError) as error:
-        raise project.file.error(
-            ["tiers", name, "base_url"],
+        tier.check(project.credentials(name))
+    except EngineError as error:
+        key, problem = (
+            "base_url",
             f"cannot reach {tier.provider} ({error}); start it, or check `base_url`",
-        ) from None
-    # Any other status is no fault: not every server lists its models.
-    if status == 401:
-        raise project.file.error(
-            ["tiers", name, "api_key_env"],
-            f"{tier.provider} refuses the key; name a valid one in `api_key_env`",
         )
+        if error.code == "unauthorised":
+            key = "api_key_env"
+            problem = f"{tier.provider} refuses the key; name a valid one in `api_key_env`"
+        raise project.file.error(["tiers", name, key], problem) from None
     return f"{tier.model}: {tier.provider} answers"

@@ -1,11 +1,13 @@
 """Turns pydantic's errors into one line that a person can act on."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 from datetime import date
 from decimal import Decimal
 from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from tierline.base.errors import suggest
@@ -98,19 +100,20 @@ def _shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
-def _keys_at(annotation: Any, location: Location) -> list[str]:
-    model = _model_in(annotation)
+def _keys_at(annotation: Any, location: Location) -> set[str]:
+    fields = _fields_in(annotation)
     for part in location:
         # Parts that are not fields are list positions and mapping keys.
-        if model and part in model.model_fields:
-            model = _model_in(model.model_fields[str(part)].annotation)
-    return [field.alias or name for name, field in model.model_fields.items()] if model else []
+        if part in fields:
+            fields = _fields_in(fields[str(part)].annotation)
+    return {field.alias or name for name, field in fields.items()}
 
 
-def _model_in(annotation: Any) -> type[BaseModel] | None:
+def _fields_in(annotation: Any) -> dict[str, FieldInfo]:
+    """Of a model, or of every model in a container or a union."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation
-    return next(filter(None, map(_model_in, get_args(annotation))), None)
+        return annotation.model_fields
+    return dict(ChainMap(*map(_fields_in, get_args(annotation))))
 
 
 def schema_problem(value: Any, schema: dict[str, Any]) -> str | None:

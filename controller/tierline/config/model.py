@@ -1,6 +1,6 @@
 """The keys of tierline.yaml."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Annotated, Literal, Self
@@ -14,7 +14,7 @@ from tierline.config.evals import EvalSet
 from tierline.config.learning import Learning
 from tierline.config.prices import HumanRates, Machine, in_force
 from tierline.config.retention import Retention
-from tierline.config.tier import HttpAddress, Tier, VariableName
+from tierline.config.tier import HttpAddress, RemoteTier, Tier, VariableName, WorkerTier
 from tierline.config.traces import Traces
 from tierline_policies.routing.conditions import Names
 from tierline_policies.routing.policy import Identifier
@@ -82,7 +82,8 @@ class Config(Strict):
     """A project that only takes in outside agents' traces has none."""
     policy: str = "policy.yaml"
     timezone: str = "UTC"
-    tiers: dict[Identifier, Tier] = Field(default={}, min_length=1)
+    tiers: Mapping[Identifier, Tier] = {}
+    """Read by `ConfigFile`, in `tierline.engines.registry`, which knows each engine's keys."""
     machines: dict[Identifier, Machine] = {}
     baseline_tier: Name | None = None
     """What savings are estimated against; by default `frontier`, if it is priced by the token."""
@@ -123,6 +124,14 @@ class Config(Strict):
             if tier.machine in self.machines:
                 tier._machines_price = self.machines[tier.machine].price
         return self
+
+    @property
+    def worker_tiers(self) -> dict[str, WorkerTier]:
+        return {name: tier for name, tier in self.tiers.items() if isinstance(tier, WorkerTier)}
+
+    @property
+    def remote_tiers(self) -> dict[str, RemoteTier]:
+        return {name: tier for name, tier in self.tiers.items() if isinstance(tier, RemoteTier)}
 
     @property
     def baseline(self) -> str | None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from functools import cache, cached_property, lru_cache
-from itertools import takewhile
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -148,22 +147,6 @@ def find_listing(
         and not _SAME_IN_EVERY_REGION.match(model.id)
     )
     return Listing(provider.id, model, any(model is own for own in provider.models), is_regional)
-
-
-def extract_usage(provider_id: str, body: dict[str, Any], said: dict[str, Any]) -> dict[str, Any]:
-    """Reads usage in a provider's own shape. `said` is `body` flattened; what is not read stays."""
-    provider = get_snapshot().find_provider(None, provider_id, None)
-    extractor = next(each for each in provider.extractors or [] if each.api_flavor == "default")
-    try:
-        counts = vars(extractor.extract({str(extractor.root): body})[1])
-    except (ValueError, TypeError, ArithmeticError):
-        return {}
-    paths = (
-        [each.path] if isinstance(each.path, str) else each.path for each in extractor.mappings
-    )
-    # A path through a list stands for all of that list.
-    read = tuple(".".join(map(str, takewhile(lambda key: type(key) is str, p))) for p in paths)
-    return {name: value for name, value in said.items() if not name.startswith(read)} | counts
 
 
 def provider_of(

@@ -16,21 +16,9 @@ from pydantic import (
 )
 
 from tierline.base.validation import Name, Strict, Usd, rounded
+from tierline.wire.usage_names import TOKEN_PARTS
 
 PRICE_FORMS = "`{usd_per_hour: 0.08}` or `{input_usd_per_mtok: 2, output_usd_per_mtok: 8}`"
-
-# Tokens that may have a rate of their own, NAME_usd_per_mtok, and the counts that include them.
-# A part stands before any other that includes it.
-TOKEN_PARTS = {
-    "cached_audio": ("cached_input", "audio_input", "input"),
-    "cache_write_1h": ("cache_write", "input"),
-    "cache_write_12h": ("cache_write", "input"),
-    "audio_input": ("input",),
-    "image_input": ("input",),
-    "video_input": ("input",),
-    "audio_output": ("output",),
-    "image_output": ("output",),
-}
 
 Multiplier = Annotated[Decimal, Field(gt=0, le=100, allow_inf_nan=False), AfterValidator(rounded)]
 

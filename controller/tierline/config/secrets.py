@@ -8,6 +8,7 @@ from urllib.parse import unquote
 from tierline.base.secrets import note_secret
 from tierline.base.validation import Location
 from tierline.config.model import Config
+from tierline.config.tier import Credentials
 from tierline.config.yaml_file import YamlFile
 
 # Other headers, such as a data set's name, hold ordinary words.
@@ -25,12 +26,12 @@ class Secrets:
 
     def note_all(self) -> None:
         """Before any workflow module is imported, since one may raise with a secret."""
-        variables = [tier.api_key_env for tier in self._config.tiers.values()]
+        variables = [tier.api_key_env for tier in self._config.remote_tiers.values()]
         variables += [webhook.secret_env for webhook in self._config.webhooks.values()]
         for variable in filter(None, variables):
             note_secret(secret := os.environ.get(variable, ""))
             note_secret(secret.removeprefix("whsec_"))
-        for tier in self._config.tiers.values():
+        for tier in self._config.remote_tiers.values():
             for variable in tier.headers_env.values():
                 # The last word, as in `Bearer KEY`.
                 note_secret(os.environ.get(variable, "").strip().rpartition(" ")[2])
@@ -41,17 +42,16 @@ class Secrets:
                     # The last word, as in `Bearer KEY`.
                     note_secret(unquote(value).strip().rpartition(" ")[2])
 
-    def api_key(self, tier_name: str) -> str | None:
-        variable = self._config.tiers[tier_name].api_key_env
+    def credentials(self, tier_name: str) -> Credentials:
+        tier, place = self._config.remote_tiers[tier_name], ("tiers", tier_name)
         fix = "export it, or remove `api_key_env` if no key is needed"
-        return variable and self._read(variable, ["tiers", tier_name, "api_key_env"], fix)
-
-    def tier_headers(self, tier_name: str) -> dict[str, str]:
+        api_key = tier.api_key_env and self._read(tier.api_key_env, [*place, "api_key_env"], fix)
         fix = "export it, or remove this header"
-        return {
-            header: self._read(variable, ["tiers", tier_name, "headers_env", header], fix)
-            for header, variable in self._config.tiers[tier_name].headers_env.items()
+        headers = {
+            header: self._read(variable, [*place, "headers_env", header], fix)
+            for header, variable in tier.headers_env.items()
         }
+        return Credentials(api_key, headers)
 
     def webhook_secret(self, name: str) -> bytes:
         """Standard Webhooks writes a secret as `whsec_` and base64; any other is taken as it is."""

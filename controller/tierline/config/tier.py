@@ -1,71 +1,31 @@
-"""A tier's keys in tierline.yaml."""
+"""The keys that tiers share in tierline.yaml. Each engine adds its own, in `tierline.engines`."""
 
 import re
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, tzinfo
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from tierline.base.durations import Seconds
 from tierline.base.validation import Name, Strict
 from tierline.config.prices import PRICE_FORMS, Price, Prices, by_the_hour, in_force
+from tierline.wire.model import RESERVED_PARAMS, Drafts, Engine
 
 if TYPE_CHECKING:
     from tierline.config.price_list import Listing
 
-DialectName = Literal[
-    "generic",
-    "openai",
-    "azure",
-    "openrouter",
-    "vllm",
-    "sglang",
-    "tgi",
-    "ollama",
-    "llama.cpp",
-    "mlc",
-]
-
-_ENGINE_KEYS = {
-    "openai": (
-        "base_url",
-        "api_key_env",
-        "headers",
-        "headers_env",
-        "api_version",
-        "dialect",
-        "metrics_url",
-        "max_tokens_per_image",
-        "price_provider",
-        "price_model",
-    ),
-    "llama.cpp": ("threads", "unload_after", "keep_warm"),
-}
-# An embedding model samples nothing, writes nothing, and reads a text of any length.
-_NOT_FOR_LEARNED = ("params", "context_tokens", "max_output_tokens")
-_DIALECTS_BY_DOMAIN: dict[str, DialectName] = {
-    "api.openai.com": "openai",
-    "openai.azure.com": "azure",
-    "cognitiveservices.azure.com": "azure",
-    "services.ai.azure.com": "azure",
-    "openrouter.ai": "openrouter",
-}
-_DIALECTS_WITH_METRICS = ("vllm", "sglang", "tgi", "llama.cpp")
-_SELF_HOSTED_DIALECTS = (*_DIALECTS_WITH_METRICS, "ollama", "mlc")
-# Set through `params`, these would lift the output cap or change what is read and billed.
-RESERVED_PARAMS = frozenset(
-    {
-        "model",
-        "messages",
-        "stream",
-        "n",
-        "max_tokens",
-        "max_completion_tokens",
-        "n_predict",
-        "tools",
-    }
-)
 _RESERVED_HEADERS = ("host", "content-type", "content-length", "transfer-encoding", "connection")
 _CREDENTIAL = re.compile(r"(auth(orization)?|key|token|secret|password|cookie)$", re.IGNORECASE)
 
@@ -109,36 +69,35 @@ HttpAddress = Annotated[str, AfterValidator(_is_http)]
 VariableName = Annotated[str, AfterValidator(_is_variable_name)]
 
 
+@dataclass(frozen=True)
+class Credentials:
+    """The values of a tier's `api_key_env` and `headers_env`."""
+
+    api_key: str | None = field(default=None, repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+
 class Tier(Strict):
-    engine: Literal["llama.cpp", "openai", "learned"]
+    """Code asks a tier what it is or can do, and never which engine it has."""
+
+    has_workers: ClassVar[bool] = False
+    """Served by a pool of Tierline's own model workers, and not by someone's server."""
+    is_learned: ClassVar[bool] = False
+    """Its model only embeds a text, and a classifier that Tierline has trained answers."""
+
+    engine: str
     model: Name
     region: Name | None = None
     price: Prices | None = None
     machine: Name | None = None
     """In place of a price: the entry of `machines` that it runs on."""
-    price_provider: Name | None = None
-    price_model: Name | None = None
     context_tokens: PositiveInt | None = None
     max_output_tokens: PositiveInt | None = None
     images: bool = False
-    max_tokens_per_image: PositiveInt = 6000
     params: dict[str, JsonValue] = {}
     timeout: Seconds = 300
     retries: int = Field(default=3, ge=0, le=20)
-    base_url: HttpAddress | None = None
-    api_key_env: VariableName | None = None
-    headers: Annotated[dict[HeaderName, str], AfterValidator(_hold_no_secret)] = {}
-    headers_env: dict[HeaderName, VariableName] = {}
-    """Headers that are secrets, each with the variable that holds its value."""
-    api_version: Name | None = None
-    dialect: DialectName | None = None
-    metrics_url: HttpAddress | None = None
-    threads: PositiveInt | None = None
     instances: PositiveInt = 1
-    unload_after: Seconds | None = None
-    """A model worker that has been idle this long frees its memory, until it is needed again."""
-    keep_warm: NonNegativeInt = 0
-    """Workers of the pool that stay loaded all the same."""
     max_queue_depth: PositiveInt | None = None
     max_concurrency: PositiveInt | None = None
     max_requests_per_minute: PositiveInt | None = None
@@ -148,46 +107,12 @@ class Tier(Strict):
     _machines_price: list[Price] | None = None
 
     @model_validator(mode="after")
-    def _fits_its_engine(self) -> Self:
-        runs_on = "llama.cpp" if self.has_workers else self.engine
-        for engine, keys in _ENGINE_KEYS.items():
-            for key in keys:
-                if engine != runs_on and key in self.model_fields_set:
-                    raise ValueError(f"`{key}` is for the {engine} engine only; remove it")
-        for key in _NOT_FOR_LEARNED:
-            if self.engine == "learned" and getattr(self, key):
-                raise ValueError(f"the learned engine takes no `{key}`; remove it")
-        if self.engine == "openai" and self.base_url is None:
-            raise ValueError("add `base_url`, such as https://api.openai.com/v1")
-        if self.has_workers and self.images:
-            raise ValueError(f"the {self.engine} engine takes no images; remove `images`")
-        if self.keep_warm and self.unload_after is None:
-            raise ValueError(
-                "without `unload_after` every worker stays loaded; add it, or remove `keep_warm`"
-            )
+    def _is_sound(self) -> Self:
+        self._check_keys()
         if reserved := sorted(RESERVED_PARAMS.intersection(self.params)):
             raise ValueError(f"Tierline sets `{reserved[0]}` itself; remove it from `params`")
-        return self
-
-    @model_validator(mode="after")
-    def _fits_its_dialect(self) -> Self:
-        dialect = self.dialect_name
-        if self.api_version and dialect != "azure":
-            raise ValueError("`api_version` is for Azure only; remove it, or add `dialect: azure`")
-        if self.metrics_url and dialect not in _DIALECTS_WITH_METRICS:
-            known = ", ".join(_DIALECTS_WITH_METRICS)
-            raise ValueError(f"`metrics_url` needs a `dialect` with metrics; use one of: {known}")
-        if dialect == "ollama" and self.context_tokens is None:
-            raise ValueError(
-                "Ollama cuts a long prompt without saying so; "
-                "add `context_tokens`, equal to its OLLAMA_CONTEXT_LENGTH"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _is_priced(self) -> Self:
         if self.machine:
-            if self.price or self.price_provider or self.price_model:
+            if self.price or self._names_a_listing:
                 raise ValueError("its `machine` has the price; remove the tier's own")
         elif self.price is None:
             try:
@@ -197,26 +122,27 @@ class Tier(Strict):
                 raise ValueError(
                     f"this tier has no price{why}; add `price:` with {PRICE_FORMS}"
                 ) from None
-        elif self.price_provider or self.price_model:
+        elif self._names_a_listing:
             raise ValueError(
                 "`price` is used as written; remove `price_provider` and `price_model`"
             )
         return self
 
-    def listing(self) -> "Listing":
-        """The provider's list prices, for a tier with no `price`. Raises LookupError."""
-        base_url = self.base_url or ""
-        is_hosted = base_url.startswith("https:") and self.dialect not in _SELF_HOSTED_DIALECTS
-        if not (self.price_provider or is_hosted):
-            raise LookupError
-        from tierline.config.price_list import find_listing
-
-        return find_listing(self.price_model or self.model, self.price_provider, base_url)
+    def _check_keys(self) -> None:
+        """For keys that must agree. Raises ValueError, before a price is looked up with them."""
 
     @property
-    def has_workers(self) -> bool:
-        """Served by a pool of Tierline's own model workers, and not by someone's server."""
-        return self.engine != "openai"
+    def _names_a_listing(self) -> bool:
+        return False
+
+    def listing(self) -> "Listing":
+        """The provider's list prices, for a tier with no `price`. Raises LookupError."""
+        raise LookupError
+
+    @property
+    @abstractmethod
+    def provider(self) -> str:
+        """Who serves it, as the ledger stores it."""
 
     @property
     def is_hardware(self) -> bool:
@@ -228,20 +154,15 @@ class Tier(Strict):
         is_rented = all(price.usd_per_hour is not None for price in self.price or [])
         return self.has_workers and self.price is not None and is_rented
 
+    @property
+    def waives_empty_answers(self) -> bool:
+        """Its provider sends the bill itself, so a cost of 0 for no answer can be believed."""
+        return False
+
     def price_at(self, at: datetime) -> Price | None:
         """By the hour or by the token; None where the catalogue has it."""
         prices = self.price or self._machines_price
         return in_force(by_the_hour(prices), at.astimezone(self._zone).date()) if prices else None
-
-    @property
-    def dialect_name(self) -> DialectName:
-        host = f".{self.provider}"
-        guesses = (name for end, name in _DIALECTS_BY_DOMAIN.items() if host.endswith(f".{end}"))
-        return self.dialect or next(guesses, "generic")
-
-    @property
-    def provider(self) -> str:
-        return urlsplit(self.base_url or "").hostname or "llama.cpp"
 
     def identity(self, weights: str | None) -> dict[str, Any]:
         """What decides this tier's answers; prices and limits do not."""
@@ -252,3 +173,75 @@ class Tier(Strict):
             "weights": weights,
             "params": self.params,
         }
+
+
+class WorkerTier(Tier):
+    """Its model runs in Tierline's model workers, which runners reach through the broker."""
+
+    has_workers = True
+
+    threads: PositiveInt | None = None
+    unload_after: Seconds | None = None
+    """A model worker that has been idle this long frees its memory, until it is needed again."""
+    keep_warm: NonNegativeInt = 0
+    """Workers of the pool that stay loaded all the same."""
+
+    def _check_keys(self) -> None:
+        if self.images:
+            raise ValueError(f"the {self.engine} engine takes no images; remove `images`")
+        if self.keep_warm and self.unload_after is None:
+            raise ValueError(
+                "without `unload_after` every worker stays loaded; add it, or remove `keep_warm`"
+            )
+
+    @property
+    def provider(self) -> str:
+        return "llama.cpp"
+
+
+class RemoteTier(Tier):
+    """Its model is on a server, which runners call themselves."""
+
+    base_url: Annotated[HttpAddress, BeforeValidator(lambda url: url or "")] = ""
+    api_key_env: VariableName | None = None
+    headers: Annotated[dict[HeaderName, str], AfterValidator(_hold_no_secret)] = {}
+    headers_env: dict[HeaderName, VariableName] = {}
+    """Headers that are secrets, each with the variable that holds its value."""
+    max_tokens_per_image: PositiveInt = 6000
+    price_provider: Name | None = None
+    price_model: Name | None = None
+
+    def _check_keys(self) -> None:
+        if not self.base_url:
+            raise ValueError("add `base_url`, such as https://api.openai.com/v1")
+
+    @abstractmethod
+    def connect(self, credentials: Credentials, drafts: Drafts | None = None) -> Engine:
+        """Sends nothing yet. Every command reads the config, so import a slow SDK only here."""
+
+    @abstractmethod
+    def check(self, credentials: Credentials) -> None:
+        """For `tierline doctor`, with no call that is billed.
+
+        Raises EngineError: `unauthorised` for the key, or another code for the address.
+        """
+
+    @property
+    def provider(self) -> str:
+        return urlsplit(self.base_url).hostname or ""
+
+    @property
+    def is_hosted(self) -> bool:
+        """Its address may be that of a provider with list prices."""
+        return self.base_url.startswith("https:")
+
+    @property
+    def _names_a_listing(self) -> bool:
+        return bool(self.price_provider or self.price_model)
+
+    def listing(self) -> "Listing":
+        if not (self.price_provider or self.is_hosted):
+            raise LookupError
+        from tierline.config.price_list import find_listing
+
+        return find_listing(self.price_model or self.model, self.price_provider, self.base_url)

@@ -1,1 +1,1 @@
-"""One Engine for each kind of tier."""
+"""The engines that serve tiers: for each, its keys in the config and how to call it."""

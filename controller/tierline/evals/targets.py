@@ -42,7 +42,7 @@ def find_targets(
         if tier not in project.config.tiers:
             fix = suggest(tier, project.config.tiers)
             raise InvalidRequest(f"tier '{tier}' is not in {project.path.name}; {fix}")
-        is_learned = project.config.tiers[tier].engine == "learned"
+        is_learned = project.config.tiers[tier].is_learned
         rule = Rule(route=[tier], min_confidence=_LEARNED_THRESHOLD if is_learned else None)
         policy = Policy(name=f"tier-{tier}"[:100], rules=[rule])
         store_policy(database, policy)

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from tierline.config.model import Config
 from tierline.config.prices import Price
-from tierline.config.tier import Tier
+from tierline.config.tier import RemoteTier, Tier
 from tierline.ingest.conventions import TOKEN_COLUMNS, Work
 from tierline.steps.journal import Charge
 from tierline.steps.rates import (
@@ -168,12 +168,14 @@ def _likeness(
     tier: Tier, names: tuple[str, ...], host: str | None, port: int | None
 ) -> tuple[bool, bool, bool] | None:
     """None for a tier with another model. Among those with this one, the address decides."""
-    ours = {name.lower() for name in (tier.model, tier.price_model) if name}
+    remote = tier if isinstance(tier, RemoteTier) else None
+    ours = {name.lower() for name in (tier.model, remote and remote.price_model) if name}
     theirs = {name.lower() for name in names}
     if not ours & (theirs | set(map(_bare, theirs))) and not theirs & set(map(_bare, ours)):
         return None
     is_there = host == tier.provider
-    return is_there, is_there and port == urlsplit(tier.base_url or "").port, bool(ours & theirs)
+    own_port = urlsplit(remote.base_url).port if remote else None
+    return is_there, is_there and port == own_port, bool(ours & theirs)
 
 
 def _bare(name: str) -> str:

@@ -3,12 +3,11 @@
 from collections.abc import Collection
 from datetime import date, datetime
 
-from sqlalchemy import RowMapping
-
 from tierline.base.errors import InvalidRequest, suggest
 from tierline.config.model import Config
 from tierline.config.prices import by_the_hour
 from tierline.db.database import Database, record
+from tierline.db.queries import Row
 
 # How far back a day is posted again when a charge for it comes late.
 _RECHECK_DAYS = 100
@@ -22,7 +21,7 @@ def adopt_machines(database: Database, config: Config) -> None:
                 {"from": price.first_day, "usd_per_hour": price.usd_per_hour}
                 for price in by_the_hour(machine.price)
             ],
-            "is_shared": name in config.machines or config.tiers[name].engine == "openai",
+            "is_shared": name in config.machines or not config.tiers[name].has_workers,
             "configured_instances": machine.instances,
         }
         for name, machine in config.all_machines().items()
@@ -45,7 +44,7 @@ def note_workers(database: Database, machine: str, worker_ids: Collection[str]) 
 
 def scale_machine(
     database: Database, config: Config, name: str, instances: int, since: datetime | None
-) -> list[RowMapping]:
+) -> list[Row]:
     """Returns the later changes that still stand."""
     machines = config.all_machines()
     if name not in machines:
@@ -71,7 +70,7 @@ def reprice_days(database: Database, since: date) -> None:
     )
 
 
-def days_at_other_prices(database: Database) -> list[RowMapping]:
+def days_at_other_prices(database: Database) -> list[Row]:
     """By machine, the first day of an open month that was posted at a price it no longer has."""
     return database.rows(
         """

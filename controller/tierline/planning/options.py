@@ -7,7 +7,8 @@ from zoneinfo import ZoneInfo
 
 from tierline.config.model import Config
 from tierline.config.prices import Price, in_force
-from tierline.config.tier import Tier
+from tierline.config.tier import Tier, WorkerTier
+from tierline.engines.registry import ENGINES
 from tierline.planning import measures
 from tierline.planning.bench_file import Benched
 from tierline.planning.origins import Candidate, Origins, Source
@@ -38,8 +39,8 @@ class Option:
 
     @property
     def is_learned(self) -> bool:
-        described = self.tier or self.benched
-        return bool(described and described.engine == "learned")
+        described = self.tier or (self.benched and ENGINES.get(self.benched.engine))
+        return bool(described and described.is_learned)
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,9 @@ class Offers:
         kind, writes = option.kind, not option.is_learned
         found: list[tuple[float | None, float | None, Source, str]] = []
         if option.benched:
-            run = option.benched.run_at(option.tier.threads if option.tier else None)
+            run = option.benched.run_at(
+                option.tier.threads if isinstance(option.tier, WorkerTier) else None
+            )
             how = f"threads: {run.threads}"
             found.append((run.prefill_tokens_per_s, run.decode_tokens_per_s, "bench", how))
         if step and not writes and (seconds := measures.call_s(step, option.name, "inference_ms")):

@@ -13,6 +13,7 @@ from tierline.base.payloads import fingerprint
 from tierline.base.validation import describe
 from tierline.config.model import Config
 from tierline.config.shipped import SHIPPED
+from tierline.engines.registry import ConfigFile
 from tierline.project.project import Project
 
 Parts = Mapping[str, Any]
@@ -69,11 +70,11 @@ def config_following(project: Project, history: Sequence[Parts], names: Collecti
     for name, tier in content.get("tiers", {}).items():
         _follow_tier(tier, [parts["tiers"][name] for parts in history if name in parts["tiers"]])
     try:
-        return Config.model_validate(content)
+        return ConfigFile.model_validate(content)
     except ValidationError as error:
         raise ConfigError(
             f"{project.path} is older than the config in force, and cannot follow it "
-            f"({describe(error, Config)}); copy the current project here"
+            f"({describe(error, ConfigFile)}); copy the current project here"
         ) from None
 
 

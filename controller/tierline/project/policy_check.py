@@ -70,7 +70,7 @@ def surroundings(project: Project) -> Surroundings:
         image_bars={name: bar for name, tier in tiers if (bar := misfit(tier, 0, True))},
         tier_ranks={name: _rank(tier) for name, tier in tiers},
         baseline=config.baseline,
-        learned=[name for name, tier in tiers if tier.engine == "learned"],
+        learned=[name for name, tier in tiers if tier.is_learned],
         hardware=[name for name, tier in tiers if tier.is_hardware],
     )
 

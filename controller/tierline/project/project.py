@@ -14,7 +14,9 @@ from tierline.config.environment import find_config
 from tierline.config.model import Config
 from tierline.config.secrets import Secrets
 from tierline.config.shipped import SHIPPED, shipped_path, shipped_text
+from tierline.config.tier import Credentials
 from tierline.config.yaml_file import YamlFile
+from tierline.engines.registry import ConfigFile
 from tierline.project.workflow_modules import import_workflows
 from tierline.workflows.catalog import Catalog
 from tierline_policies.routing.policy import Policy
@@ -33,7 +35,7 @@ class Project:
         self.file = YamlFile(find_config(config_path))
         self.path = self.file.path.resolve()
         self.folder = self.file.path.parent.resolve()
-        self.config = self.file.parse(Config)
+        self.config: Config = self.file.parse(ConfigFile)
         self._secrets = Secrets(self.file, self.config)
         self._secrets.note_all()
         self._check_names()
@@ -132,7 +134,7 @@ class Project:
                 fix = suggest(tier, self.config.tiers)
                 fix += "" if fix.endswith("?") else "; or add it there, under `tiers`"
                 raise file.error(location, f"tier '{tier}' is not in {self.path.name}; {fix}")
-        learned = {name for name, tier in self.config.tiers.items() if tier.engine == "learned"}
+        learned = {name for name, tier in self.config.tiers.items() if tier.is_learned}
         for location, problem in policy.misuses_of(learned):
             raise file.error(location, problem)
         return PolicyFile(policy, file)
@@ -169,20 +171,15 @@ class Project:
 
     def check_secrets(self) -> None:
         """Only runners need them. Raises ConfigError."""
-        for name in self.config.tiers:
-            self.api_key(name)
-            self.tier_headers(name)
+        for name in self.config.remote_tiers:
+            self.credentials(name)
         for name in self.config.webhooks:
             self.webhook_secret(name)
         for name in self.config.traces.export:
             self.exporter_headers(name)
 
-    def api_key(self, tier_name: str) -> str | None:
-        return self._secrets.api_key(tier_name)
-
-    def tier_headers(self, tier_name: str) -> dict[str, str]:
-        """Those that are secrets."""
-        return self._secrets.tier_headers(tier_name)
+    def credentials(self, tier_name: str) -> Credentials:
+        return self._secrets.credentials(tier_name)
 
     def webhook_secret(self, name: str) -> bytes:
         return self._secrets.webhook_secret(name)

@@ -7,11 +7,11 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from tierline.base.durations import to_seconds
-from tierline.config.model import Config
+from tierline.engines.registry import ConfigFile
 from tierline_policies.routing.policy import Policy
 
 _FILES: dict[str, tuple[type[BaseModel], str]] = {
-    "config": (Config, "Tierline config"),
+    "config": (ConfigFile, "Tierline config"),
     "policy": (Policy, "Tierline policy"),
 }
 # Pydantic leaves its own words for a limit that is set on top of a validator.

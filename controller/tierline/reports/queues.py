@@ -4,7 +4,7 @@ from typing import Any
 
 from tierline.config.model import Config
 from tierline.db.broker import BROKER_ERRORS, Broker
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 
 Row = dict[str, Any]
 
@@ -16,7 +16,7 @@ IN_FLIGHT = """
 FAILING = "SELECT tier, 1 AS count FROM tierline.tier_health WHERE probe_at IS NOT NULL"
 
 
-def task_queues(database: Reader, tenant: str | None) -> list[Row]:
+def task_queues(database: Queries, tenant: str | None) -> list[Row]:
     """By workflow. Only the first MOST_QUEUED of the queue are counted."""
     own = "tenant = :tenant" if tenant else "true"
     rows = database.rows(
@@ -36,7 +36,7 @@ def task_queues(database: Reader, tenant: str | None) -> list[Row]:
     return [dict(row) for row in rows]
 
 
-def tier_queues(database: Reader, broker: Broker, config: Config) -> list[Row]:
+def tier_queues(database: Queries, broker: Broker, config: Config) -> list[Row]:
     """Over all tenants. `workers` is None for a remote tier, and while Redis is away."""
     in_flight = {row["tier"]: row for row in database.rows(IN_FLIGHT)}
     failing = {row["tier"] for row in database.rows(FAILING)}

@@ -29,7 +29,7 @@ def gather_facts(
             bar=config.tier_bar(name, task.tenant, classes)
             or misfit(tier, size.likely_tokens, size.images > 0),
             is_hardware=tier.is_hardware,
-            is_learned=tier.engine == "learned",
+            is_learned=tier.is_learned,
             queue_depth=depth,
             server_queue_depth=load.server_queue_depth,
             kv_cache_use=load.kv_cache_use,
@@ -95,7 +95,7 @@ def _legs(execution: Execution, place: Place, request: ModelRequest, size: Input
 
 
 def _path(execution: Execution, name: str, depth: float, legs: list[Leg]) -> Path:
-    is_remote = execution.config.tiers[name].engine == "openai"
+    is_remote = not execution.config.tiers[name].has_workers
     measured = execution.monitor.measurements().get(name)
     if measured is None:
         return predict(name, None, is_remote, legs)

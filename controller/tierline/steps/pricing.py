@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
-from tierline.config.prices import TOKEN_PARTS, Price
-from tierline.config.tier import Tier
+from tierline.config.prices import Price
+from tierline.config.tier import RemoteTier, Tier
 from tierline.steps.journal import Charge
 from tierline.steps.rates import (
     LONG_CACHE_WRITES,
@@ -21,6 +21,7 @@ from tierline.steps.rates import (
 )
 from tierline.wire.model import ModelAnswer, ModelRequest, Usage
 from tierline.wire.usage import with_search
+from tierline.wire.usage_names import TOKEN_PARTS
 
 _BYTES_PER_TOKEN = 4
 _LIKELY_IMAGE_TOKENS = 1000
@@ -82,7 +83,8 @@ def hold_usd(
 ) -> Decimal:
     if tier.is_hardware:
         return Decimal(0)
-    most_tokens = size.most_text_tokens + size.images * tier.max_tokens_per_image
+    image_tokens = size.images * tier.max_tokens_per_image if isinstance(tier, RemoteTier) else 0
+    most_tokens = size.most_text_tokens + image_tokens
     input_tokens = min(most_tokens, tier.context_tokens or most_tokens)
     usage = Usage(input_tokens=input_tokens, output_tokens=max_output_tokens)
     usage = _with_what_was_asked(usage, tier, size)
@@ -161,15 +163,14 @@ def charge_for(
 ) -> Charge:
     usage = answer.usage or Usage(input_tokens=0, output_tokens=0)
     is_waived = usage.reported_usd == 0 and not (answer.text or answer.tool_calls)
-    if is_waived and tier.dialect_name == "openrouter":
-        # It sends the bill itself, and charges nothing for a call that gave no answer.
+    if is_waived and tier.waives_empty_answers:
         return Charge("model", "reported", Decimal(0), usage)
     unmetered = None
     if answer.is_cut:
         unmetered = "its stream ended early"
     elif answer.usage is None:
         unmetered = "its server gave no usage"
-    elif tier.engine == "openai" and not (usage.input_tokens and usage.output_tokens):
+    elif not tier.has_workers and not (usage.input_tokens and usage.output_tokens):
         # Zeros are what some servers write when they have not counted.
         has_answer = answer.text or answer.tool_calls or answer.reasoning_bytes
         unmetered = "its server counted no tokens beside an answer" if has_answer else None
@@ -204,7 +205,7 @@ def _charge(
         rates = stored_rates(price) | listing.source(usage.service_tier)
         doubts += listing.doubts
     if price.is_hardware:
-        is_shared = tier.engine == "openai" or tier.machine is not None
+        is_shared = not tier.has_workers or tier.machine is not None
         return charge_for_time(price, rates, usage, busy_ms, doubts + [SHARED_MACHINE] * is_shared)
     charge = charge_for_usage(price, rates, usage, doubts)
     assert charge

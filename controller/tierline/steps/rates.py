@@ -5,9 +5,10 @@ from decimal import Decimal
 from typing import Any
 
 from tierline.base.validation import rounded
-from tierline.config.prices import TOKEN_PARTS, Price
+from tierline.config.prices import Price
 from tierline.steps.journal import Charge
 from tierline.wire.model import Usage
+from tierline.wire.usage_names import TOKEN_PARTS
 
 # What providers call the class of service that their listed rates are for.
 STANDARD_SERVICE = (None, "auto", "default", "standard", "standard_only", "on_demand")

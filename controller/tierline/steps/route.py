@@ -213,7 +213,7 @@ class Route:
         self, tier: str, request: ModelRequest, role: Role, reason: str
     ) -> tuple[TierCall, Answered, Verdict]:
         lesson = self._lesson_for(tier)
-        is_learned = self._execution.config.tiers[tier].engine == "learned"
+        is_learned = self._execution.config.tiers[tier].is_learned
         if is_learned and not lesson:
             raise EngineError("unsupported", "a learned tier answers only from a rule's `route`")
         if lesson and is_learned:
@@ -236,7 +236,8 @@ class Route:
     def _needs_token_probabilities(self, tier: str) -> bool:
         if lesson := self._lesson_for(tier):
             # A gate uses them where they cost nothing; many hosted models refuse to give them.
-            is_local = self._execution.config.tiers[tier].engine == "llama.cpp"
+            served = self._execution.config.tiers[tier]
+            is_local = served.has_workers and not served.is_learned
             return is_local or lesson.learner.kind == "confidence"
         return tier in self._decision.min_confidence
 

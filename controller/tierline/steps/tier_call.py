@@ -117,7 +117,7 @@ class TierCall:
             model=tier.model,
             region=tier.region,
             machine=self.execution.config.machine_of(self.tier_name),
-            is_remote=tier.engine == "openai",
+            is_remote=not tier.has_workers,
             role=self.role,
             is_audit=self.is_audit,
             is_overflow=self.is_overflow,

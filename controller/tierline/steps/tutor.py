@@ -43,7 +43,7 @@ class Learner(_Frozen):
     ) -> "Learner | None":
         """None for a rule that learns nothing."""
         tiers = config.tiers
-        learned = [name for name in rule.route if name in tiers and tiers[name].engine == "learned"]
+        learned = [name for name in rule.route if name in tiers and tiers[name].is_learned]
         if not (learned or rule.gate or rule.floor):
             return None
         return cls(

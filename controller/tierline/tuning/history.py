@@ -10,7 +10,7 @@ from typing import Any
 from tierline.base.errors import NotFound
 from tierline.config.model import Config
 from tierline.config.tier import Tier
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 from tierline.reports.selection import GROUP, Selection
 from tierline.steps.model_facts import misfit
 from tierline_policies.replay.history import (
@@ -78,7 +78,7 @@ _TOTALS = """
 
 
 def load_history(
-    database: Reader,
+    database: Queries,
     config: Config,
     selection: Selection,
     *,
@@ -134,7 +134,7 @@ def load_history(
     return History(tasks, reader.cards, tasks_per_day, whole, notes)
 
 
-def _totals(database: Reader, chosen: str, selected: str, given: Row) -> Totals:
+def _totals(database: Queries, chosen: str, selected: str, given: Row) -> Totals:
     """From the running sums, as a report has them, less any eval tasks there."""
     [summed, evals] = database.rows(
         f"""
@@ -155,7 +155,7 @@ def _totals(database: Reader, chosen: str, selected: str, given: Row) -> Totals:
 
 
 class _TaskReader:
-    def __init__(self, database: Reader, config: Config) -> None:
+    def __init__(self, database: Queries, config: Config) -> None:
         self._database, self._config = database, config
         self._now = datetime.now(UTC)
         self.cards = {name: self._card(tier, self._now) for name, tier in config.tiers.items()}
@@ -251,7 +251,7 @@ class _TaskReader:
             self._other_models[row["tier"]] += 1
         if row["state"] not in ("accepted", "rejected"):
             return Call(row["tier"], "failed", *spent, is_audit=row["purpose"] == "audit")
-        is_learned = tier is not None and tier.engine == "learned"
+        is_learned = tier is not None and tier.is_learned
         # A learned tier reads only part of the prompt, and writes nothing.
         if row["role"] == "answer" and row["input_tokens"] is not None and not is_learned:
             step.tokens = _tokens(row)
@@ -318,7 +318,7 @@ class _TaskReader:
                     "bar": config.tier_bar(name, facts.tenant, classes)
                     or misfit(tier, facts.input_tokens, facts.images),
                     "is_hardware": tier.is_hardware,
-                    "is_learned": tier.engine == "learned",
+                    "is_learned": tier.is_learned,
                 }
             )
             for name, tier in config.tiers.items()

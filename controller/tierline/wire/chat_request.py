@@ -3,9 +3,8 @@
 import json
 from typing import Any
 
-from tierline.config.tier import RESERVED_PARAMS, Tier
 from tierline.wire.dialects import Dialect
-from tierline.wire.model import Message, ModelRequest
+from tierline.wire.model import RESERVED_PARAMS, Message, ModelRequest
 
 # What OpenAI's strict mode takes. A schema with any other keyword is sent as not strict.
 _STRICT_KEYWORDS = frozenset(
@@ -17,12 +16,14 @@ _STRICT_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname",
 _ALTERNATIVE_TOKENS = 5
 
 
-def chat_body(tier: Tier, dialect: Dialect, request: ModelRequest) -> dict[str, Any]:
+def chat_body(
+    request: ModelRequest, dialect: Dialect, model: str, tier_params: dict[str, Any]
+) -> dict[str, Any]:
     body: dict[str, Any] = {
         **dialect.params,
         **{key: value for key, value in request.params.items() if key not in RESERVED_PARAMS},
-        **tier.params,
-        "model": tier.model,
+        **tier_params,
+        "model": model,
         "messages": request.messages,
         dialect.cap_field: request.max_output_tokens,
         "stream": True,

@@ -4,7 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tierline.config.tier import DialectName
+DialectName = Literal[
+    "generic",
+    "openai",
+    "azure",
+    "openrouter",
+    "vllm",
+    "sglang",
+    "tgi",
+    "ollama",
+    "llama.cpp",
+    "mlc",
+]
 
 
 @dataclass(frozen=True)
@@ -20,6 +31,7 @@ class Dialect:
     takes_named_tool: bool = True
     gives_logprobs_with_tools: bool = True
     cuts_long_prompts: bool = False
+    is_self_hosted: bool = True
     hangs_up_after_stream: bool = False
     """Unannounced, so that a prompt next call on that connection would be lost."""
     queue_metric: str | None = None
@@ -27,13 +39,14 @@ class Dialect:
 
 
 DIALECTS: dict[DialectName, Dialect] = {
-    "generic": Dialect(),
-    "openai": Dialect(cap_field="max_completion_tokens"),
-    "azure": Dialect(cap_field="max_completion_tokens", key_header="api-key"),
+    "generic": Dialect(is_self_hosted=False),
+    "openai": Dialect(cap_field="max_completion_tokens", is_self_hosted=False),
+    "azure": Dialect(cap_field="max_completion_tokens", key_header="api-key", is_self_hosted=False),
     "openrouter": Dialect(
         # Left on, it drops the middle of a prompt that is too long for a small model.
         params={"plugins": [{"id": "context-compression", "enabled": False}]},
         may_route_past_schema=True,
+        is_self_hosted=False,
     ),
     "vllm": Dialect(
         takes_schema_with_tools=False,

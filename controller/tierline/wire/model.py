@@ -7,6 +7,19 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
 Message = dict[str, Any]
 """A chat message in the OpenAI format."""
+# Set through `params`, these would lift the output cap or change what is read and billed.
+RESERVED_PARAMS = frozenset(
+    {
+        "model",
+        "messages",
+        "stream",
+        "n",
+        "max_tokens",
+        "max_completion_tokens",
+        "n_predict",
+        "tools",
+    }
+)
 
 
 class _Frozen(BaseModel):
@@ -137,6 +150,15 @@ class Load(_Frozen):
     instances: int | None = None
     server_queue_depth: float | None = None
     kv_cache_use: float | None = None
+
+
+class Drafts(Protocol):
+    """Where an engine sends an answer's text as it comes, for those who follow the task."""
+
+    def write(self, attempt_id: str, text: str) -> None: ...
+
+    def finish(self, attempt_id: str) -> None:
+        """Due once the call has ended, however it did."""
 
 
 class Engine(Protocol):

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
-from itertools import combinations
+from itertools import combinations, takewhile
 from typing import Any
 
-from tierline.config.prices import TOKEN_PARTS
 from tierline.wire.model import Usage
 from tierline.wire.usage_names import (
     SERVER_TOOL,
     SERVICE_TIER_WORDS,
+    TOKEN_PARTS,
     UNBILLED,
     UNKNOWN,
     UNKNOWN_FEE,
@@ -51,10 +51,27 @@ def read_body(body: Any, model: str = "", *, is_input_only: bool = False) -> Usa
     provider = next((name for keys, name in _NATIVE_SHAPES if keys <= body.keys()), None)
     # A gateway that adds a total has made a shape of its own.
     if provider and "total_tokens" not in body:
-        from tierline.config.price_list import extract_usage
-
-        said = extract_usage(provider, body, said)
+        said = _extract(provider, body, said)
     return read_usage(said.items(), model, is_input_only=is_input_only)
+
+
+def _extract(provider_id: str, body: dict[str, Any], said: dict[str, Any]) -> dict[str, Any]:
+    """Reads usage in a provider's own shape. `said` is `body` flattened; what is not read stays."""
+    # Slow to load, and most replies do not need it.
+    from genai_prices.data_snapshot import get_snapshot
+
+    provider = get_snapshot().find_provider(None, provider_id, None)
+    extractor = next(each for each in provider.extractors or [] if each.api_flavor == "default")
+    try:
+        counts = vars(extractor.extract({str(extractor.root): body})[1])
+    except (ValueError, TypeError, ArithmeticError):
+        return {}
+    paths = (
+        [each.path] if isinstance(each.path, str) else each.path for each in extractor.mappings
+    )
+    # A path through a list stands for all of that list.
+    read = tuple(".".join(map(str, takewhile(lambda key: type(key) is str, p))) for p in paths)
+    return {name: value for name, value in said.items() if not name.startswith(read)} | counts
 
 
 def read_usage(

@@ -10,6 +10,19 @@ from functools import lru_cache
 SERVER_TOOL = "server tool "
 UNBILLED, UNKNOWN, UNKNOWN_FEE = "unbilled", "unknown", "unknown fee"
 
+# Tokens that may have a rate of their own, NAME_usd_per_mtok, and the counts that include them.
+# A part stands before any other that includes it.
+TOKEN_PARTS = {
+    "cached_audio": ("cached_input", "audio_input", "input"),
+    "cache_write_1h": ("cache_write", "input"),
+    "cache_write_12h": ("cache_write", "input"),
+    "audio_input": ("input",),
+    "image_input": ("input",),
+    "video_input": ("input",),
+    "audio_output": ("output",),
+    "image_output": ("output",),
+}
+
 _SYNONYMS = {
     "prompt": "input",
     "completion": "output",

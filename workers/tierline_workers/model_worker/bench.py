@@ -11,6 +11,7 @@ from typing import Any
 
 from tierline.base.errors import ConfigError, suggest
 from tierline.config.tier import Tier
+from tierline.engines.registry import ENGINES, read_tier
 from tierline.project.project import Project
 from tierline.wire.model import EngineError, ModelAnswer, ModelRequest
 from tierline_workers.convert.files import resolve_model
@@ -82,7 +83,7 @@ def bench(config_path: Path | None, tier_name: str | None, model: str | None) ->
         )
     # An embedding is so brief that a core does more for a chat model.
     wanted = [
-        Choice(1 if r["engine"] == "learned" else r["knee_threads"], r["instances"])
+        Choice(1 if ENGINES[r["engine"]].is_learned else r["knee_threads"], r["instances"])
         for r in results
     ]
     chosen = fit_together(wanted, cores.usable_cores)
@@ -94,7 +95,7 @@ def bench(config_path: Path | None, tier_name: str | None, model: str | None) ->
 
 def _tiers(config_path: Path | None, only: str | None) -> Iterator[_Subject]:
     project = Project(config_path)
-    local = {name: tier for name, tier in project.config.tiers.items() if tier.has_workers}
+    local = project.config.worker_tiers
     if not local:
         raise ConfigError("the config has no llama.cpp or learned tier; name a model with --model")
     if only is not None and only not in local:
@@ -113,7 +114,7 @@ def _named_model(model: str) -> _Subject:
 
     path = resolve_model(model, base_dir=Path.cwd(), progress=_say)
     engine = "learned" if native.holds_embedding_model(path) else "llama.cpp"
-    tier = Tier.model_validate({"engine": engine, "model": model, "price": {"usd_per_hour": 0}})
+    tier = read_tier({"engine": engine, "model": model, "price": {"usd_per_hour": 0}})
     return _Subject(None, tier, path)
 
 
@@ -141,7 +142,7 @@ def _answers(model: ServedModel, tier: Tier) -> Iterator[ModelAnswer]:
             {"role": "system", "content": f"{number}. You answer support tickets."},
             {"role": "user", "content": _PROMPT},
         ]
-        if tier.engine == "learned":
+        if tier.is_learned:
             messages = [{"role": "user", "content": _TICKET}]
         request = ModelRequest(messages=messages, max_output_tokens=_OUTPUT_TOKENS)
         [(_, outcome)] = model.answer([Question(request, math.inf)])

@@ -32,8 +32,8 @@ _BRIEF_SPIN = 300
 
 def default_threads(config: Config, tier_name: str, usable_cores: int) -> int:
     """An even share of what the tiers with a set number leave. Embedding needs only one."""
-    workers = {name: tier for name, tier in config.tiers.items() if tier.has_workers}
-    fixed = {n: t.threads or 1 for n, t in workers.items() if t.threads or t.engine == "learned"}
+    workers = config.worker_tiers
+    fixed = {n: t.threads or 1 for n, t in workers.items() if t.threads or t.is_learned}
     if tier_name in fixed:
         return fixed[tier_name]
     left = usable_cores - sum(threads * workers[n].instances for n, threads in fixed.items())
@@ -44,7 +44,7 @@ def claim_for_tier(cores: "CoreClaim", config: Config, tier_name: str) -> int:
     """The threads that a new worker is to run. Call it before llama.cpp is imported."""
     threads = default_threads(config, tier_name, cores.usable_cores)
     # A few cores of its own are better than many shared ones, unless the number was asked for.
-    least = config.tiers[tier_name].threads or math.ceil(threads / 2)
+    least = config.worker_tiers[tier_name].threads or math.ceil(threads / 2)
     claimed = cores.take(threads, least)
     choose_waiting(own_cores=claimed)
     return claimed or threads

@@ -41,7 +41,7 @@ _STUCK_PAST_TIMEOUT_S = 120
 
 
 def run_model_worker(project: Project, broker: Broker, tier_name: str) -> None:
-    local = [name for name, tier in project.config.tiers.items() if tier.has_workers]
+    local = project.config.worker_tiers
     if tier_name not in local:
         raise ConfigError(
             f"'{tier_name}' is not a llama.cpp or learned tier; {suggest(tier_name, local)}"
@@ -51,7 +51,7 @@ def run_model_worker(project: Project, broker: Broker, tier_name: str) -> None:
     cores = CoreClaim(this_processor())
     threads = claim_for_tier(cores, project.config, tier_name)
     cores.report(threads)
-    tier = project.config.tiers[tier_name]
+    tier = project.config.worker_tiers[tier_name]
     try:
         path = resolve_model(tier.model, base_dir=project.folder, progress=log.info)
         is_shared = has_several_workers(project.config, tier.model)
@@ -67,7 +67,7 @@ def run_model_worker(project: Project, broker: Broker, tier_name: str) -> None:
 def _serve(
     project: Project, broker: Broker, tier_name: str, model: ServedModel, cores: CoreClaim
 ) -> None:
-    tier, queue = project.config.tiers[tier_name], tier_queue(tier_name)
+    tier, queue = project.config.worker_tiers[tier_name], tier_queue(tier_name)
     name = worker_name(tier_name)
     # Containers repeat hostnames and pids. A health check knows its own by the ending.
     worker_id = f"{uuid4().hex}-{name}"
@@ -98,7 +98,7 @@ def _serve(
         with suppress(*BROKER_ERRORS):
             broker.join_pool(tier_name, worker_id, _PRESUMED_DEAD_AFTER_S)
         messages = [message]
-        if tier.engine == "learned":
+        if tier.is_learned:
             with suppress(*BROKER_ERRORS):
                 messages += broker.take_waiting(queue, _MOST_EMBEDDED_TOGETHER - 1)
         with exit_unless_done(tier.timeout + _STUCK_PAST_TIMEOUT_S):

@@ -59,7 +59,7 @@ class ServedModel:
 
     @property
     def keeps_prompts(self) -> bool:
-        return self._tier.engine != "learned"
+        return not self._tier.is_learned
 
     def forget(self, attempt_ids: Container[str | None]) -> set[str]:
         """Drops these attempts' prompts and answers. Returns the attempts that are still warm."""
@@ -77,7 +77,7 @@ class ServedModel:
 
         started_s, tier = time.monotonic(), self._tier
         native.share_weights(self._is_shared)
-        if tier.engine == "learned":
+        if tier.is_learned:
             self._model = Embedder(self.path, threads=self.threads)
         else:
             self._model = LlamaModel(
@@ -136,7 +136,7 @@ class ServedModel:
 
 
 def has_several_workers(config: Config, model: str) -> bool:
-    return sum(t.instances for t in config.tiers.values() if t.has_workers and t.model == model) > 1
+    return sum(t.instances for t in config.worker_tiers.values() if t.model == model) > 1
 
 
 def _identify(path: Path) -> str:

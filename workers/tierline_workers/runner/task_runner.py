@@ -8,9 +8,9 @@ from functools import lru_cache, partial
 from opentelemetry import context
 
 from tierline.base.errors import Unavailable
+from tierline.config.tier import RemoteTier
 from tierline.db.broker import Broker
 from tierline.db.database import Database
-from tierline.engines.openai.engine import RemoteEngine
 from tierline.learning.stored import PostgresTutor
 from tierline.project.policies import load_policy
 from tierline.project.project import Project
@@ -52,8 +52,8 @@ class TaskRunner:
         self._policy = lru_cache(maxsize=64)(partial(load_policy, database))
         drafts = DraftWriter(broker.redis, project.config)
         self.engines: dict[str, Engine] = {
-            name: RemoteEngine(tier, project.api_key(name), drafts, project.tier_headers(name))
-            if tier.engine == "openai"
+            name: tier.connect(project.credentials(name), drafts)
+            if isinstance(tier, RemoteTier)
             else LocalEngine(name, broker, stopping)
             for name, tier in project.config.tiers.items()
         }

@@ -68,7 +68,7 @@ def keep_books(database: Database, broker: Broker, config: Config, until: thread
     repeat(expire_content, _EXPIRE_S, until)
     repeat(fold, _FOLD_S, until)
     repeat(post_past_days, _POST_HARDWARE_S, until)
-    if any(tier.engine == "llama.cpp" for tier in config.tiers.values()):
+    if any(not tier.is_learned for tier in config.worker_tiers.values()):
         repeat(tend_warm_prompts, _TEND_WARM_PROMPTS_S, until)
     if pools:
         repeat(count_workers, _COUNT_WORKERS_S, until)

@@ -68,10 +68,12 @@ def _print_runs(models: list[dict[str, Any]]) -> None:
 
 
 def _print_advice(result: dict[str, Any]) -> None:
+    from tierline.engines.registry import ENGINES
+
     tiers = {}
     for each in result["models"]:
         named = {} if each["tier"] else {key: each[key] for key in ("engine", "model")}
-        name = each["tier"] or ("learned" if each["engine"] == "learned" else "local")
+        name = each["tier"] or ("learned" if ENGINES[each["engine"]].is_learned else "local")
         tiers[name] = named | {key: each[key] for key in ("threads", "instances")}
     cores, spare_cores = result["cores"], result["spare_cores"]
     click.echo(f"\nFor this machine's {cores} usable core{'s' * (cores > 1)}, set:\n")

@@ -4,7 +4,7 @@ import json
 
 import click
 
-from tierline.config.schemas import json_schema
+from tierline.project.schemas import json_schema
 
 
 @click.command()

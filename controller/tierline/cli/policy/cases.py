@@ -84,7 +84,7 @@ def _given_facts(project: Project, pairs: Sequence[str]) -> Facts:
             bar=config.tier_bar(name, facts.tenant, classes)
             or misfit(tier, facts.input_tokens, facts.images),
             is_hardware=tier.is_hardware,
-            is_learned=tier.engine == "learned",
+            is_learned=tier.is_learned,
         )
         for name, tier in config.tiers.items()
     }

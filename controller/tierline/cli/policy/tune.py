@@ -107,7 +107,7 @@ def _milliseconds(text: str | None) -> float | None:
 def _strong_tier(named: str | None, config: Config, history: History) -> str:
     if named and named not in config.tiers:
         raise InvalidRequest(f"tier '{named}' is not in the config; {suggest(named, config.tiers)}")
-    if named and config.tiers[named].engine == "learned":
+    if named and config.tiers[named].is_learned:
         raise InvalidRequest(f"'{named}' is a learned tier, and may abstain; give another --strong")
     usd = {name: card.price_usd(Tokens(1000, 100), 1000) for name, card in history.tiers.items()}
     return named or config.baseline or max(usd, key=lambda name: usd[name])

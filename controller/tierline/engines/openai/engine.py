@@ -1,28 +1,25 @@
-"""The `openai` engine: any server that speaks OpenAI's chat protocol."""
+"""Makes one call, and says how long its parts took or why it failed."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import httpx2
 
-from tierline.config.tier import Tier
+from tierline.config.tier import Credentials
 from tierline.engines.echoes import passing_on_without_key, without_key
 from tierline.engines.http_errors import classify, classify_in_reply, message_in
 from tierline.engines.openai.exchange import Endpoint, Exchange
 from tierline.engines.openai.round_trip import RoundTrip
 from tierline.engines.openai.server_load import LoadWatch
+from tierline.engines.openai.tier import OpenAITier
 from tierline.engines.openai.truncation import check_prompt_was_read
 from tierline.wire.chat_request import chat_body, with_logprobs
 from tierline.wire.chat_stream import Completion, OnText
 from tierline.wire.confidence import ConfidenceMeter
 from tierline.wire.dialects import DIALECTS
-from tierline.wire.model import EngineError, Load, ModelAnswer, ModelRequest, Timing
-
-if TYPE_CHECKING:
-    from tierline_workers.celery.drafts import DraftWriter
+from tierline.wire.model import Drafts, EngineError, Load, ModelAnswer, ModelRequest, Timing
 
 _NOT_A_COMPLETION = "the reply is not a chat completion; check `base_url`"
 # The second is OpenRouter's, when no provider of the model gives logprobs.
@@ -35,20 +32,14 @@ _NEVER_SENT = (
 )
 
 
-class RemoteEngine:
-    def __init__(
-        self,
-        tier: Tier,
-        api_key: str | None,
-        drafts: "DraftWriter | None" = None,
-        secret_headers: Mapping[str, str] = {},
-    ) -> None:
+class OpenAIEngine:
+    def __init__(self, tier: OpenAITier, credentials: Credentials, drafts: Drafts | None) -> None:
         self._tier = tier
         self._drafts = drafts
-        self._api_key = api_key
-        self._endpoint = Endpoint(tier, api_key, secret_headers)
+        self._api_key = credentials.api_key
+        self._endpoint = Endpoint(tier, credentials)
         self._dialect = DIALECTS[tier.dialect_name]
-        self._load_watch = LoadWatch(tier, self._dialect, api_key, secret_headers=secret_headers)
+        self._load_watch = LoadWatch(tier, credentials)
         # By whether the request offers tools; a server's refusal turns one off.
         self._gives_logprobs = {False: True, True: self._dialect.gives_logprobs_with_tools}
         self._round_trip = RoundTrip(self._endpoint)
@@ -57,7 +48,7 @@ class RemoteEngine:
         return self._load_watch.read()
 
     def call(self, request: ModelRequest, *, attempt_id: str, timeout_s: float) -> ModelAnswer:
-        body = chat_body(self._tier, self._dialect, request)
+        body = chat_body(request, self._dialect, self._tier.model, self._tier.params)
         on_text = None
         if self._drafts:
             on_text = passing_on_without_key(partial(self._drafts.write, attempt_id), self._api_key)

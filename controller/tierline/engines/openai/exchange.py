@@ -2,20 +2,21 @@
 
 import json
 import time
-from collections.abc import Mapping
 from contextlib import closing, suppress
+from importlib.metadata import version
 from typing import Any
 
 import httpx2
-import openai
 
 from tierline.base.limits import MAX_BODY_BYTES, load_json
 from tierline.config.environment import may_use_proxy
-from tierline.config.tier import Tier
+from tierline.config.tier import Credentials
 from tierline.engines.connections import reading_for_at_most, watch_connections
+from tierline.engines.openai.tier import OpenAITier
 from tierline.traces.context import current_headers
 from tierline.wire.chat_stream import Completion, ReplyTooLarge, sse_data
 from tierline.wire.dialects import DIALECTS
+from tierline.wire.model import EngineError
 
 _CONNECT_TIMEOUT_S = 5
 _MOST_REFUSAL_BYTES = 2**20
@@ -25,15 +26,13 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=
 class Endpoint:
     """A tier's address, headers and connections.
 
-    Requests go straight to the SDK's HTTP client. The SDK's own way to make one adds headers from
-    OPENAI_* variables whatever the host, takes three times the CPU, and drops the connection
-    after each stream.
+    The openai SDK is not used: it adds headers from OPENAI_* variables whatever the host, takes
+    three times the CPU, and drops the connection after each stream.
     """
 
-    def __init__(
-        self, tier: Tier, api_key: str | None, secret_headers: Mapping[str, str] = {}
-    ) -> None:
-        self.http = openai.DefaultHttpxClient(
+    def __init__(self, tier: OpenAITier, credentials: Credentials) -> None:
+        api_key = credentials.api_key
+        self.http = httpx2.Client(
             # A redirect could carry a prompt out of its region.
             follow_redirects=False,
             trust_env=may_use_proxy(tier.base_url),
@@ -46,14 +45,14 @@ class Endpoint:
         ours = {
             "Accept": "application/json",
             "Content-Type": "application/json",
-            "User-Agent": f"OpenAI/Python {openai.__version__}",
+            "User-Agent": f"OpenAI/Python {version('openai')}",
             "Authorization": f"Bearer {api_key or 'none'}",
             **({dialect.key_header: api_key} if api_key and dialect.key_header else {}),
         }
-        named = {**tier.headers, **secret_headers}
+        named = {**tier.headers, **credentials.headers}
         replaced = set(map(str.lower, named))
         self.headers = {name: v for name, v in ours.items() if name.lower() not in replaced} | named
-        base = httpx2.URL(tier.base_url or "")
+        base = httpx2.URL(tier.base_url)
         if tier.api_version:
             base = base.copy_merge_params({"api-version": tier.api_version})
         path = base.raw_path.partition(b"?")[0].decode().rstrip("/")
@@ -67,6 +66,15 @@ class Endpoint:
         headers = {name: value for name, value in self.headers.items() if name != "Connection"}
         with reading_for_at_most(timeout_s):
             return self.http.get(self._models_url, headers=headers, timeout=timeout_s)
+
+    def check(self) -> None:
+        try:
+            status = self.list_models(_CONNECT_TIMEOUT_S).status_code
+        except (httpx2.HTTPError, OSError) as error:
+            raise EngineError("down", str(error)) from None
+        # Any other status is no fault: not every server lists its models.
+        if status == 401:
+            raise EngineError("unauthorised", "HTTP 401")
 
     def stop_reusing_connections(self) -> None:
         self.headers = self.headers | {"Connection": "close"}

@@ -4,14 +4,15 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from urllib.parse import urlsplit
 
 import httpx2
 
 from tierline.config.environment import may_use_proxy
-from tierline.config.tier import Tier
-from tierline.wire.dialects import Dialect
+from tierline.config.tier import Credentials
+from tierline.engines.openai.tier import OpenAITier
+from tierline.wire.dialects import DIALECTS
 from tierline.wire.model import Load
 
 log = logging.getLogger(__name__)
@@ -29,22 +30,20 @@ class LoadWatch:
 
     def __init__(
         self,
-        tier: Tier,
-        dialect: Dialect,
-        api_key: str | None,
+        tier: OpenAITier,
+        credentials: Credentials,
         clock: Callable[[], float] = time.monotonic,
-        secret_headers: Mapping[str, str] = {},
     ) -> None:
-        self._dialect = dialect
+        self._dialect = DIALECTS[tier.dialect_name]
         self._clock = clock
-        base_url = tier.base_url or ""
+        base_url, api_key = tier.base_url, credentials.api_key
         self._url = tier.metrics_url or base_url.rstrip("/").removesuffix("/v1") + "/metrics"
         # The key and the headers are for the tier's own server only.
         is_own = urlsplit(self._url)[:2] == urlsplit(base_url)[:2]
         self._headers = httpx2.Headers()
         if is_own:
             self._headers.update({"Authorization": f"Bearer {api_key}"} if api_key else {})
-            self._headers.update({**tier.headers, **secret_headers})
+            self._headers.update({**tier.headers, **credentials.headers})
         is_counted = "instances" in tier.model_fields_set or tier.is_hardware
         self._unknown = Load(instances=tier.instances if is_counted else None)
         self._reading = (-float("inf"), self._unknown)
