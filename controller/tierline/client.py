@@ -14,6 +14,7 @@ from uuid import uuid4
 
 import httpx2
 
+from tierline.base.backoff import retry_after_s
 from tierline.base.errors import (
     ConfigError,
     Conflict,
@@ -331,6 +332,5 @@ def _raise_for_error(response: httpx2.Response) -> None:
     except (ValueError, KeyError, TypeError):
         message = f"{response.url} answered {response.status_code}; see the API's log"
     if response.status_code == 429:
-        seconds = response.headers.get("retry-after", "")
-        raise Overloaded(message, int(seconds) if seconds.isdecimal() and len(seconds) < 9 else 1)
+        raise Overloaded(message, retry_after_s(response.headers.get("retry-after")))
     raise _ERROR_OF.get(response.status_code, TierlineError)(message)

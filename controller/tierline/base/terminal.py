@@ -1,6 +1,5 @@
 """How figures, tables and progress look in a terminal."""
 
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -11,15 +10,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tierline.base.text import for_terminal
+
 if TYPE_CHECKING:
     from rich.progress import Progress
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def harmless(text: object) -> str:
     """Users' and models' text must not be able to drive the terminal."""
-    return _CONTROL.sub("\ufffd", str(text))
+    return for_terminal(str(text))
 
 
 def percent(fraction: float | None) -> str:

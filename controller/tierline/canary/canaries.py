@@ -8,7 +8,8 @@ from datetime import datetime, timedelta
 import numpy as np
 
 from tierline.base.errors import Conflict, InvalidRequest, NotFound
-from tierline.db.database import Database, record, storable
+from tierline.base.text import storable
+from tierline.db.database import Database, record
 from tierline.db.queries import Row
 from tierline.project.policies import notice_file, running_canary, store_policy
 from tierline_policies.canary.evidence import COLUMNS, Evidence

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tierline.config import environment
+from tierline.db.queries import Queries, snapshot
 from tierline.db.revisions import require_current_schema
-from tierline.db.snapshot import Reader, snapshot
 
 
 @contextmanager
-def read_only_database() -> Iterator[Reader]:
+def read_only_database() -> Iterator[Queries]:
     """As of one moment, once its schema is known to be this release's."""
     with snapshot(environment.setting(environment.DATABASE_URL)) as database:
         require_current_schema(database)

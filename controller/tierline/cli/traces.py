@@ -8,8 +8,8 @@ import click
 from tierline.base.errors import InvalidRequest
 from tierline.base.json_output import to_json
 from tierline.base.terminal import harmless
+from tierline.base.text import storable
 from tierline.cli.options import config_option, json_option
-from tierline.db.database import storable
 from tierline.db.migrate import open_database
 from tierline.ingest.booking import Bookings
 from tierline.ingest.conventions import as_name

@@ -11,13 +11,13 @@ from yaml.reader import ReaderError
 
 from tierline.base.errors import ConfigError
 from tierline.base.limits import MAX_DIGITS
+from tierline.base.text import storable
 from tierline.base.validation import Location, first_problem
 
 Model = TypeVar("Model", bound=BaseModel)
 
 # PyYAML notices these only lines later, but remembers where they began.
 _LEFT_OPEN = re.compile("flow (mapping|sequence)|quoted scalar|simple key")
-_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _NOT_FINITE = re.compile(r"[-+]?\.(nan|inf)", re.IGNORECASE)
 MAX_YAML_BYTES = 2**20
 MAX_YAML_VALUES = 200_000
@@ -114,7 +114,7 @@ class YamlFile:
 
 
 def _scalar_problem(node: yaml.ScalarNode) -> str | None:
-    if _UNSTORABLE.search(node.value):
+    if storable(node.value) != node.value:
         return "it has an escape for NUL, or for half a character; write the character itself"
     is_number = node.tag.endswith((":int", ":float"))
     if is_number and (len(node.value) > MAX_DIGITS or _NOT_FINITE.fullmatch(node.value)):

@@ -18,6 +18,7 @@ from tierline.auth.keys import Keyring, digest_of
 from tierline.auth.sign_ins import use_link
 from tierline.base.errors import Forbidden, InvalidRequest, NotFound, TierlineError, Unavailable
 from tierline.base.http_statuses import STATUS_OF
+from tierline.base.text import storable
 from tierline.dashboard.assets import serve_asset
 from tierline.dashboard.blocks import Block, Chart, tables_in
 from tierline.dashboard.page import Page, Visit
@@ -32,7 +33,7 @@ from tierline.dashboard.sessions import (
     set_cookie,
 )
 from tierline.db.broker import Broker
-from tierline.db.database import Database, storable
+from tierline.db.database import Database
 from tierline.project.project import Project
 from tierline.reports.names import names_in_use
 

@@ -10,11 +10,11 @@ from zoneinfo import ZoneInfo
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from starlette.responses import Response
 
+from tierline.base.text import storable
 from tierline.dashboard import blocks, cells
 from tierline.dashboard.assets import asset_url
 from tierline.dashboard.charts import chart_spec
 from tierline.dashboard.page import Page
-from tierline.db.database import storable
 from tierline.reports.csv_text import write_csv
 from tierline.reports.figures import duration, usd
 

@@ -21,7 +21,9 @@ from sqlalchemy import create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
+from tierline.base.backoff import backoff_s
 from tierline.base.errors import InvalidRequest, Unavailable
+from tierline.base.text import storable
 from tierline.db.connections import (
     OUTAGES,
     cause_of,
@@ -40,7 +42,6 @@ T = TypeVar("T")
 _MOST_IDLE = "20s"
 # psycopg counts this class among operational errors, but no wait would mend one.
 _PAST_A_LIMIT = "54"
-_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 # Or a machine that is cut off would keep its locks for hours. They are set once connected, since a
 # pooler refuses them as startup options.
 _SERVER_PATIENCE = (
@@ -172,16 +173,17 @@ class Database(Queries):
 def outlast_outage(operation: Callable[[], T], patience_s: float) -> T:
     """Repeat an idempotent operation while the database is away."""
     give_up_s = time.monotonic() + patience_s
-    wait_s = 0.05
+    retry = 0
     while True:
         try:
             return operation()
         except Unavailable as error:
+            wait_s = backoff_s(retry, 0.05, 2)
             if time.monotonic() + wait_s > give_up_s:
                 raise
             log.warning("%s", error)
             time.sleep(wait_s)
-            wait_s = min(wait_s * 2, 2)
+            retry += 1
 
 
 def payload(value: Any) -> Json:
@@ -191,11 +193,7 @@ def payload(value: Any) -> Json:
 
 def record(fields: Mapping[str, Any] | list[Any] | None) -> Jsonb | None:
     """Tierline's own fields, which SQL reads."""
-    return None if fields is None else Jsonb(fields, dumps=_dump_record)
-
-
-def storable(message: str) -> str:
-    return _UNSTORABLE.sub("\ufffd", message)
+    return None if fields is None else Jsonb(fields, dumps=dump_record)
 
 
 def _set_up(actor: str, connection: Connection, _: object) -> None:
@@ -212,14 +210,14 @@ def _local_user() -> str:
     return f"{user}@{os.uname().nodename}"
 
 
-def _dump_record(fields: Any) -> str | bytes:
+def dump_record(fields: Any) -> bytes:
     # It is several times quicker than `json`, and refuses a lone surrogate.
     with suppress(PydanticSerializationError):
         if b"\\u0000" not in (quickly := to_json(fields, fallback=str)):
             return quickly
     dumped = json.dumps(fields, default=str, ensure_ascii=False)
     # Matching escaped backslashes too keeps the text `\\u0000` from being taken for a NUL.
-    return storable(re.sub(r"(\\\\)|\\u0000", lambda match: match[1] or "\ufffd", dumped))
+    return storable(re.sub(r"(\\\\)|\\u0000", lambda match: match[1] or "\ufffd", dumped)).encode()
 
 
 @lru_cache(maxsize=1024)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
@@ -15,12 +14,11 @@ from psycopg.errors import (
     ReadOnlySqlTransaction,
     UniqueViolation,
 )
-from pydantic_core import to_json
 
 from tierline.base.errors import Unavailable
 from tierline.config.model import Config
 from tierline.db.connections import cause_of
-from tierline.db.database import Database
+from tierline.db.database import Database, dump_record
 from tierline.db.queries import Row, Session
 from tierline.ingest.confinement import crosses_tenants, is_confined
 from tierline.ingest.delivery import Span
@@ -47,7 +45,6 @@ _CALL_COLUMNS = (
     *("input_tokens", "cached_input_tokens", "cache_write_tokens", "output_tokens"),
     *("reasoning_tokens", "busy_ms"),
 )
-_ESCAPED_NUL = re.compile(rb"(\\\\)|\\u0000")
 _CROSSES_TENANTS = (
     "it names another tenant than its key's, or its trace has another's spans; "
     "send each tenant's spans with its own key, in traces of their own"
@@ -265,7 +262,7 @@ class _Booking:
         self._rows["stale_charges"] = [row["id"] for row in standing.values()]
 
     def _call(self, function: str, *arguments: Any) -> list[Row]:
-        named = {f"a{place}": _json(argument) for place, argument in enumerate(arguments)}
+        named = {f"a{place}": dump_record(value).decode() for place, value in enumerate(arguments)}
         listed = ", ".join(f":{name}" for name in named)
         return self._session.rows(f"SELECT * FROM tierline.{function}({listed})", **named)
 
@@ -276,10 +273,3 @@ def _keeps_its_price(charge: Mapping[str, Any], call: Mapping[str, Any]) -> bool
     if not is_priced or (charge["basis"], call["basis"]) == ("estimated", "computed"):
         return False
     return bool(charge["price"].get("said") == call["price"]["said"])
-
-
-def _json(rows: Any) -> str:
-    dumped = to_json(rows)
-    if b"\\u0000" in dumped:
-        dumped = _ESCAPED_NUL.sub(lambda match: match[1] or b"\\ufffd", dumped)
-    return dumped.decode()

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from tierline.base.text import for_name
 from tierline.ingest.delivery import Span
 from tierline.ingest.span_usage import read_span_usage, usage_names_in
 from tierline.wire.model import Usage
@@ -19,7 +20,6 @@ TOKEN_COLUMNS = (
 )
 _USAGE_DETAILS = ("parts", "server_tools", "billed_region", "doubts")
 _MOST_USD = 10**6
-_CONTROL = re.compile(r"[\x00-\x1f]")
 _SERVICE_TIER = re.compile(r'"service_?[tT]ier": ?"(\w+)"')
 # In an error's type or message: the caller, or a gateway, stopped waiting for a model at work.
 _GIVEN_UP = re.compile(
@@ -235,7 +235,7 @@ def as_name(value: Any) -> str | None:
     if type(value) is not str:
         return str(value) if type(value) is int else None
     name = value.strip()[:256]
-    return (name if name.isprintable() else _CONTROL.sub("\ufffd", name)) or None
+    return (name if name.isprintable() else for_name(name)) or None
 
 
 @lru_cache(maxsize=1024)

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from tierline.base.errors import InvalidRequest
-from tierline.db.database import storable
+from tierline.base.text import storable
 from tierline.ingest.delivery import DEEPEST_VALUE, KINDS, STATUSES, Delivery
 
 RESOURCE_KEYS = ("resourceSpans", "resource_spans", "batches")

@@ -7,7 +7,8 @@ from typing import Any
 
 from tierline.base.errors import ConfigError, Unavailable, one_line
 from tierline.base.payloads import fingerprint
-from tierline.db.database import Database, storable
+from tierline.base.text import storable
+from tierline.db.database import Database
 from tierline.db.queries import Row
 from tierline.learning import training
 from tierline.learning.certifying import Certifying, TrialCache

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from tierline.db.database import Database, storable
+from tierline.base.text import storable
+from tierline.db.database import Database
 from tierline.db.queries import Row
 from tierline.ledger.doubts import charges_in
 

@@ -4,9 +4,10 @@ import socket
 from datetime import datetime, timedelta
 
 from tierline.base.errors import ConfigError
+from tierline.base.text import storable
 from tierline.config.model import Budget
 from tierline.config.shipped import SHIPPED
-from tierline.db.database import Database, record, storable
+from tierline.db.database import Database, record
 from tierline.project.parts import Parts, config_following, edited_at, parts_of
 from tierline.project.policies import activations, file_version
 from tierline.project.project import Project

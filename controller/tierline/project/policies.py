@@ -6,7 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 from tierline.base.errors import Conflict, InvalidRequest, NotFound
-from tierline.db.database import Database, record, storable
+from tierline.base.text import storable
+from tierline.db.database import Database, record
 from tierline.db.queries import Queries
 from tierline.project.policy_history import Activation, Source, changes, version_before
 from tierline_policies.routing.policy import Policy

@@ -2,8 +2,9 @@
 
 import logging
 
+from tierline.base.text import storable
 from tierline.config.shipped import SHIPPED
-from tierline.db.database import Database, storable
+from tierline.db.database import Database
 from tierline.db.migrate import one_start_at_a_time, open_database
 from tierline.ledger.bookkeeping import adopt_prices
 from tierline.ledger.budgets import adopt_caps, publish_caps

@@ -7,8 +7,9 @@ from pydantic import ValidationError
 
 from tierline.base.errors import Conflict, InvalidRequest, Unavailable, one_line
 from tierline.base.limits import MAX_BODY_BYTES, shape_problem
+from tierline.base.text import storable
 from tierline.base.validation import describe
-from tierline.db.database import Database, storable
+from tierline.db.database import Database
 from tierline.db.queries import Row
 from tierline.project.project import Project
 from tierline.tasks.submissions import Submission, submit

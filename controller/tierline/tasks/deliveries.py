@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from datetime import timedelta
 from uuid import UUID
 
+from tierline.base.text import storable
 from tierline.config.model import Webhook
-from tierline.db.database import Database, record, storable
+from tierline.db.database import Database, record
 from tierline.db.queries import Row
 
 

@@ -16,9 +16,10 @@ from psycopg.types.json import Jsonb
 
 from tierline.base.errors import TierlineError, Unavailable, one_line
 from tierline.base.secrets import hide
+from tierline.base.text import storable
 from tierline.config.environment import REGION
 from tierline.config.model import Config
-from tierline.db.database import Database, outlast_outage, payload, record, storable
+from tierline.db.database import Database, outlast_outage, payload, record
 from tierline.steps.blame import steps_at_fault
 from tierline.steps.journal import (
     Allowance,

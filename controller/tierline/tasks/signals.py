@@ -9,8 +9,9 @@ from pydantic import Field
 
 from tierline.base.errors import Conflict, InvalidRequest, NotFound
 from tierline.base.payloads import fingerprint, to_json_value
+from tierline.base.text import storable
 from tierline.base.validation import Minutes, Name, Strict, schema_problem
-from tierline.db.database import Database, payload, record, storable
+from tierline.db.database import Database, payload, record
 from tierline.tasks.reading import no_such_task
 
 _MOST_UNTAKEN = 10_000

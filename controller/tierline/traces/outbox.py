@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from datetime import timedelta
 
-from tierline.db.database import Database, storable
+from tierline.base.text import storable
+from tierline.db.database import Database
 from tierline.db.queries import Row
 
 # Bounds the table through an outage of any length.

@@ -9,6 +9,7 @@ from typing import Any
 
 import httpx2
 
+from tierline.base.backoff import backoff_s, retry_after_s
 from tierline.base.errors import one_line
 from tierline.config.environment import may_use_proxy
 from tierline.db.database import Database
@@ -76,9 +77,9 @@ class SpanExporter:
     def _back_off(self, ids: list[int], problem: str, retry_after: str) -> None:
         if not self._failures:
             log.warning("exporter '%s' will be tried again: %s", self._name, problem)
-        wait_s = 2 ** min(self._failures, 10) * random.uniform(0.5, 1)
-        asked_s = int(retry_after) if retry_after.isdecimal() and len(retry_after) < 9 else 0
-        self._next_try_s = time.monotonic() + min(max(wait_s, asked_s), _LONGEST_BACKOFF_S)
+        wait_s = backoff_s(self._failures, random.uniform(0.5, 1), _LONGEST_BACKOFF_S)
+        asked_s = min(retry_after_s(retry_after), _LONGEST_BACKOFF_S)
+        self._next_try_s = time.monotonic() + max(wait_s, asked_s)
         self._failures += 1
         span_outbox.return_spans(self._database, self._name, ids, problem)
 

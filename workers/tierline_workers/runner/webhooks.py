@@ -9,6 +9,7 @@ from typing import Any
 
 import httpx2
 
+from tierline.base.backoff import backoff_s
 from tierline.base.errors import one_line
 from tierline.base.json_output import to_json
 from tierline.config.environment import may_use_proxy
@@ -61,7 +62,7 @@ class WebhookSender:
         if problem is None:
             return deliveries.finish_delivery(self._database, delivery["id"])
         log.warning("webhook '%s' will be tried again: %s", self._name, problem)
-        wait_s = min(2 ** min(delivery["tries"] - 1, 20), _LONGEST_BACKOFF_S)
+        wait_s = backoff_s(delivery["tries"] - 1, 1, _LONGEST_BACKOFF_S)
         return deliveries.postpone_delivery(self._database, delivery["id"], problem, wait_s)
 
     def _content(self, delivery: Row) -> dict[str, Any]:

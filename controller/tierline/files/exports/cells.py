@@ -9,8 +9,9 @@ from typing import Any
 from openpyxl.cell import Cell, WriteOnlyCell
 from openpyxl.styles import Alignment, Border, Font, PatternFill, Side
 
+from tierline.base.text import for_xml
+
 _MOST_CHARACTERS = 32767
-_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 # Excel would read _x0041_ as the letter A.
 _LIKE_AN_ESCAPE = re.compile("_(?=x[0-9A-Fa-f]{4}_)")
 _COLUMN_PLACES = 6
@@ -76,7 +77,7 @@ def make_cell(sheet: Any, value: Any, name: str = "", places: int = 2, **style: 
 
 
 def _fit(text: str) -> str:
-    text = _LIKE_AN_ESCAPE.sub("_x005F_", _NOT_XML.sub("\ufffd", text))
+    text = _LIKE_AN_ESCAPE.sub("_x005F_", for_xml(text))
     # Excel counts in UTF-16.
     if len(units := text.encode("utf-16-le")) <= 2 * _MOST_CHARACTERS:
         return text

@@ -8,9 +8,9 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from tierline.base.errors import InvalidRequest
+from tierline.base.text import storable
 from tierline.base.validation import describe, schema_problem
 from tierline.dashboard.cells import as_text
-from tierline.db.database import storable
 
 Model = TypeVar("Model", bound=BaseModel)
 Schema = Mapping[str, Any]
