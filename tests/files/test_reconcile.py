@@ -16,7 +16,7 @@ from tests.support.ledgers import charge
 from tierline.base.errors import InvalidRequest
 from tierline.files.bills import ModelNames, model_in, read_bill
 from tierline.files.reconciliation import pick_side, reconcile
-from tierline.tables.sheet import TableOptions
+from tierline.tables.table import TableOptions
 
 DOCS = (Path(__file__).parents[2] / "docs" / "exports.md").read_text().split("## Reconciling")[1]
 HEADER = "day,model,cost\n"

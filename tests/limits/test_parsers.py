@@ -33,9 +33,10 @@ from tierline.planning.inputs import GROUPS, read_inputs
 from tierline.steps.tier_call import content_of
 from tierline.tables.dates import read_moment, read_month
 from tierline.tables.json_rows import read_json_rows
+from tierline.tables.layout import read_csv
 from tierline.tables.numbers import bare_amount, plain_number
-from tierline.tables.sheet import Column, TableOptions, read_sheet
-from tierline.tables.table import read_table
+from tierline.tables.sheet import Column, read_sheet
+from tierline.tables.table import TableOptions
 from tierline.tables.text import decode
 from tierline.traces.tracer import new_root
 from tierline.wire.chat_stream import Completion, sse_data
@@ -146,7 +147,7 @@ CELLS = st.text('ab,;"\n\t|é ', min_size=1, max_size=6).filter(lambda cell: cel
 )
 def test_csv_is_read_as_it_was_written(rows, delimiter, encoding):
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([("text", "note"), *rows])
-    table = read_table(decode(text.getvalue().encode(encoding)).lines, ["text", "note"])
+    table = read_csv(decode(text.getvalue().encode(encoding)).lines, ["text", "note"])
     assert [row.value for row in table.rows] == [{"text": a, "note": b} for a, b in rows]
 
 

@@ -10,7 +10,8 @@ from pydantic import BaseModel, TypeAdapter
 
 from tierline.base.errors import InvalidRequest
 from tierline.tables.batch import BatchFile
-from tierline.tables.source import read_source
+from tierline.tables.source import open_table
+from tierline.tables.table import TableOptions
 
 
 class Priority(Enum):
@@ -37,10 +38,15 @@ class AllOptional(BaseModel):
 
 @pytest.fixture
 def batch(tmp_path):
-    def make(content, input_type=Ticket, name="in.csv", **options):
+    def make(content, input_type=Ticket, name="in.csv", option_columns=None, **options):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return BatchFile(path, TypeAdapter(input_type).json_schema(), **options)
+        return BatchFile(
+            path,
+            TypeAdapter(input_type).json_schema(),
+            TableOptions(**options),
+            option_columns or {},
+        )
 
     return make
 
@@ -218,9 +224,9 @@ def test_damage_in_utf16_spoils_only_its_row(batch):
 def test_another_encoding_is_read_and_named_with_a_sample(tmp_path, encoding, text, plain_rows):
     content = "text\n" + "Where is my order?\n" * plain_rows + f"{text}\n"
     (path := tmp_path / "in.csv").write_bytes(content.encode(encoding))
-    source = read_source(path, ["text"], None, None)
-    assert source.rows[-1].value == {"text": text}
-    [note] = source.notes
+    with open_table(path, ["text"], TableOptions(), "") as table:
+        assert table.rows[-1].value == {"text": text}
+    [note] = table.notes
     assert f"line {plain_rows + 2} reads '{text}'" in note and "--encoding" in note
 
 

@@ -9,7 +9,8 @@ from pydantic import BaseModel
 
 from tierline.base.errors import InvalidRequest
 from tierline.tables.batch import BatchFile
-from tierline.tables.sheet import Column, TableOptions, read_sheet
+from tierline.tables.sheet import Column, read_sheet
+from tierline.tables.table import TableOptions
 
 BILL = [
     Column("day", "day", ["usage date"], required=True),

@@ -8,7 +8,7 @@ import click
 
 from tierline.base.json_output import to_json
 from tierline.base.terminal import harmless
-from tierline.tables.row_results import RowResult
+from tierline.tables.rows import RowResult
 
 
 def print_results(

@@ -17,7 +17,8 @@ from tierline.learning import labelled, versions
 from tierline.learning.stored_steps import import_stored
 from tierline.learning.versions import learners, one_learner, roll_back
 from tierline.project.policies import current_version
-from tierline.tables.sheet import TableOptions, read_sheet
+from tierline.tables.sheet import read_sheet
+from tierline.tables.table import TableOptions
 from tierline.tasks.submissions import DEFAULT_TENANT
 
 _tenant_option = click.option("--tenant", help="Whose model.")

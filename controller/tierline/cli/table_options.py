@@ -8,7 +8,7 @@ import click
 
 from tierline.base.errors import InvalidRequest
 from tierline.cli.options import together
-from tierline.tables.sheet import TableOptions
+from tierline.tables.table import TableOptions
 
 reading_options = together(
     click.option("--sheet", metavar="NAME", help="The workbook's sheet."),

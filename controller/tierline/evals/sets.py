@@ -16,9 +16,8 @@ from tierline.project.project import Project
 from tierline.tables.batch import BatchFile, Entry
 from tierline.tables.json_rows import json_or_text
 from tierline.tables.rows import BadFile, Row, check_cell, plain_name
-from tierline.tables.source import read_source
-from tierline.tables.spelling import Spelling
-from tierline.tables.table import Table
+from tierline.tables.source import open_table
+from tierline.tables.table import Table, TableOptions
 from tierline_policies.routing.answers import comparable
 
 _TOOLS: TypeAdapter[ToolResults] = TypeAdapter(ToolResults)
@@ -54,14 +53,8 @@ def read_set(project: Project, name: str, settings: EvalSet) -> FrozenSet:
         message = f"unknown workflow '{settings.workflow}'; {suggest(settings.workflow, known)}"
         raise project.file.error(["evals", name, "workflow"], message)
     workflow = project.catalog.newest(settings.workflow)
-    file = _SetFile(
-        project.file.path.parent / settings.file,
-        workflow.input_schema,
-        encoding=settings.encoding,
-        decimal_mark=settings.decimal,
-        date_order=settings.dates,
-        sheet=settings.sheet,
-    )
+    reading = TableOptions(settings.encoding, settings.decimal, settings.dates, settings.sheet)
+    file = _SetFile(project.file.path.parent / settings.file, workflow.input_schema, reading)
     labels = [settings.output or "expected", *settings.steps.values()]
     is_optional = not settings.output and bool(settings.steps or settings.must_resolve)
     cases, problems = [], []
@@ -143,25 +136,19 @@ class _SetFile(BatchFile):
         # As with a batch's key column, the id stays in the input if the workflow takes it.
         is_open = self._kind == "object" and self._takes_any_field
         hidden = own if is_open or "id" in fields else own | {"id"}
-        source = read_source(self.path, [*self._types, *own, "id"], self.encoding, self.sheet)
-        self.notes += source.notes
-        if not source.rows:
-            raise InvalidRequest(f"{self.path} has no rows; add one for each case")
-        rows = [_checked(row, own | {"id"}) for row in source.rows]
-        inputs = [row if row.problem else replace(row, value=_less(row, hidden)) for row in rows]
-        try:
-            if table := source.table:
-                _require_columns(table.header_line, table.columns, required, own)
-                columns = [name for name in table.columns if plain_name(name) not in hidden]
-                entries = self._read_table(replace(table, columns=columns, rows=inputs))
+        expected = [*self._types, *own, "id"]
+        with open_table(self.path, expected, self.reading, "add one for each case") as table:
+            rows = [_checked(row, own | {"id"}) for row in table.rows]
+            inputs = [r if r.problem else replace(r, value=_less(r, hidden)) for r in rows]
+            if table.is_json:
+                inputs = list(map(self._unwrapped, inputs))
             else:
-                entries = self._read_json([self._unwrapped(row) for row in inputs])
-        except BadFile as error:
-            raise InvalidRequest(f"{self.path}:{error.line}: {error}") from None
-        cells = [{} if row.problem else _filled(row, own | {"id"}) for row in rows]
-        if source.table:
-            for label in set(map(plain_name, labels)):
-                self._respell_numbers(source.table, label, cells)
+                _require_columns(table, required, own)
+            columns = [name for name in table.columns if plain_name(name) not in hidden]
+            entries = self._entries(replace(table, columns=columns, rows=inputs))
+            cells = [{} if row.problem else _filled(row, own | {"id"}) for row in rows]
+            for label in () if table.is_json else set(map(plain_name, labels)):
+                self._respell_numbers(table, label, cells)
         return list(zip(entries, cells, strict=True))
 
     def _respell_numbers(self, table: Table, label: str, cells: list[dict[str, Any]]) -> None:
@@ -169,13 +156,13 @@ class _SetFile(BatchFile):
         column = [own[label] for own in cells if label in own]
         if not all(map(_LOOKS_NUMERIC.fullmatch, column)):
             return
-        spelling = Spelling(column, table.delimiter, self.decimal_mark, None)
+        spelling = table.spelling(column, self.reading)
         for row, own in zip(table.rows, cells, strict=True):
             if label in own:
                 try:
                     own[label] = spelling.number(own[label])
                 except ValueError as error:
-                    raise InvalidRequest(f"{self.path}:{row.line}: {label}: {error}") from None
+                    raise BadFile(row.line, f"{label}: {error}") from None
 
     def _unwrapped(self, row: Row) -> Row:
         if row.problem or self._kind == "object":
@@ -185,19 +172,12 @@ class _SetFile(BatchFile):
         return replace(row, value=row.value["input"])
 
 
-def _require_columns(
-    line: int, columns: list[str], required: Collection[str], own: set[str]
-) -> None:
-    counts = Counter(map(plain_name, columns))
-    if repeated := [name for name in sorted(own) if counts[name] > 1]:
-        raise BadFile(line, f"column '{repeated[0]}' is there twice; rename one")
+def _require_columns(table: Table, required: Collection[str], own: set[str]) -> None:
+    present = {name for name in sorted(own) if table.header_for(name)}
     for name in required:
-        if plain_name(name) not in counts:
-            raise BadFile(
-                line,
-                f"there is no column '{name}' among {', '.join(columns):.200}; "
-                "name the column of answers in the set's `output` or `steps`",
-            )
+        if plain_name(name) not in present:
+            fix = "name the column of answers in the set's `output` or `steps`"
+            raise table.no_column(name, fix)
 
 
 def _checked(row: Row, names: set[str]) -> Row:

@@ -14,7 +14,8 @@ from zoneinfo import ZoneInfo
 from tierline.base.errors import InvalidRequest, suggest
 from tierline.files.line_items import model_in
 from tierline.tables.rows import plain_name
-from tierline.tables.sheet import Column, Problem, Sheet, TableOptions, read_sheet
+from tierline.tables.sheet import Column, Problem, Sheet, read_sheet
+from tierline.tables.table import TableOptions
 
 SMALLEST_USD = Decimal("1e-12")
 

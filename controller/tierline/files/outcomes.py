@@ -16,9 +16,9 @@ from tierline.base.validation import describe
 from tierline.config.model import Config
 from tierline.db.database import Database
 from tierline.ledger.outcomes import OutcomeRecord, check_step, find_task, record_outcome
-from tierline.tables.row_results import RowResult, lines_named
-from tierline.tables.rows import plain_name
-from tierline.tables.sheet import Column, Sheet, SheetRow, TableOptions, read_sheet
+from tierline.tables.rows import RowResult, lines_named, plain_name
+from tierline.tables.sheet import Column, Sheet, SheetRow, read_sheet
+from tierline.tables.table import TableOptions
 
 EVENTS: tuple[str, ...] = get_args(get_args(OutcomeRecord.model_fields["event"].annotation)[0])
 COLUMNS = (

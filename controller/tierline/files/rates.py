@@ -6,7 +6,7 @@ from datetime import date
 
 from tierline.db.database import Database
 from tierline.ledger.exchange_rates import Rate, put_rate
-from tierline.tables.row_results import RowResult, lines_named
+from tierline.tables.rows import RowResult, lines_named
 from tierline.tables.sheet import Column, Sheet, SheetRow
 
 COLUMNS = (

@@ -13,7 +13,7 @@ from tierline.db.database import Database, record
 from tierline.learning.stored import learner_record
 from tierline.project.project import Project
 from tierline.steps.tutor import Learner, conditions_of, shortened
-from tierline.tables.row_results import RowResult
+from tierline.tables.rows import RowResult
 from tierline.tables.sheet import Column, Sheet
 from tierline_policies.routing.answers import comparable
 from tierline_policies.routing.policy import Policy, Rule

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from tierline.base.errors import InvalidRequest
 from tierline.config.learning import ExampleFile
-from tierline.tables.sheet import Column, TableOptions, read_sheet
+from tierline.tables.sheet import Column, read_sheet
+from tierline.tables.table import TableOptions
 from tierline_policies.routing.answers import comparable
 
 _COLUMNS = (Column("text", required=True), Column("label", "json", required=True))

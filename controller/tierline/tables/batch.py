@@ -6,14 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tierline.base.errors import InvalidRequest
 from tierline.tables.cells import FieldType, resolve
-from tierline.tables.dates import DateOrder
-from tierline.tables.numbers import DecimalMark
-from tierline.tables.rows import BadFile, Row, check_cell, is_total, plain_name
-from tierline.tables.source import read_source
+from tierline.tables.rows import Row, check_cell, is_total, plain_name
+from tierline.tables.source import open_table
 from tierline.tables.spelling import Spelling
-from tierline.tables.table import Table
+from tierline.tables.table import Table, TableOptions
 
 
 @dataclass(frozen=True)
@@ -29,12 +26,9 @@ class Entry:
 class BatchFile:
     path: Path
     schema: dict[str, Any]
+    reading: TableOptions = field(default_factory=TableOptions)
     option_columns: Mapping[str, str] = field(default_factory=dict)
     """For `key`, `tenant` or `feature`, the column that holds it."""
-    encoding: str | None = None
-    decimal_mark: DecimalMark | None = None
-    date_order: DateOrder | None = None
-    sheet: str | None = None
     notes: list[str] = field(default_factory=list)
     """What reading guessed or left out, for the user to see."""
 
@@ -51,60 +45,44 @@ class BatchFile:
 
     def read(self) -> list[Entry]:
         """Raises InvalidRequest for what is wrong with the whole file."""
-        source = read_source(
-            self.path,
-            [*self._types, *self.option_columns.values()],
-            self.encoding,
-            self.sheet,
-            rows_are_arrays=self._kind == "array",
-        )
-        self.notes += source.notes
-        try:
-            table = source.table
-            if table and len(table.rows) > 1 and _is_sums(table.rows[-1]):
-                self.notes.append(f"Skipped line {table.rows.pop().line}, which is a total.")
-            entries = self._read_table(table) if table else self._read_json(source.rows)
-        except BadFile as error:
-            raise InvalidRequest(f"{self.path}:{error.line}: {error}") from None
-        if not entries:
-            raise InvalidRequest(f"{self.path} has no rows; add one for each task")
-        return entries
+        expected, takes_list = [*self._types, *self.option_columns.values()], self._kind == "array"
+        with open_table(
+            self.path, expected, self.reading, "add one for each task", rows_are_arrays=takes_list
+        ) as table:
+            if not table.is_json and len(table.rows) > 1 and _is_sums(table.rows[-1]):
+                table.skip_total()
+            return self._entries(table)
 
-    def _read_json(self, rows: list[Row]) -> list[Entry]:
-        keys = dict.fromkeys(k for row in rows if isinstance(row.value, dict) for k in row.value)
-        # Keys are passed on as written, and a model ignores those that it does not know.
-        if not self._takes_any_field and "additionalProperties" not in self._root:
-            self._note_unused("keys", (key for key in keys if key not in self._types))
-        return [self._entry(row, None) for row in rows]
-
-    def _read_table(self, table: Table) -> list[Entry]:
+    def _entries(self, table: Table) -> list[Entry]:
+        self.notes += table.notes
+        if table.is_json:
+            # Keys are passed on as written, and a model ignores those that it does not know.
+            if not self._takes_any_field and "additionalProperties" not in self._root:
+                self._note_unused("keys", (key for key in table.columns if key not in self._types))
+            return [self._entry(row, None) for row in table.rows]
         self._check_columns(table)
         self._note_unused("columns", (c for c in table.columns if not self._field_for(c)))
         sound = [row.value for row in table.rows if not row.problem]
         spellings = {
-            column: Spelling(
-                [row[column] for row in sound], table.delimiter, self.decimal_mark, self.date_order
-            )
+            column: table.spelling([row[column] for row in sound], self.reading)
             for column in table.columns
         }
         return [self._entry(row, spellings) for row in table.rows]
 
     def _check_columns(self, table: Table) -> None:
-        line, listed = table.header_line, f"{', '.join(table.columns):.200}"
         fields = Counter(filter(None, map(self._field_for, table.columns)))
         fields |= Counter(plain_name(c) for c in table.columns if self._is_option(c))
         if repeated := [name for name, count in fields.items() if count > 1]:
-            raise BadFile(line, f"column '{repeated[0]}' is there twice; rename one")
-        present = set(map(plain_name, table.columns))
+            raise table.fault(f"column '{repeated[0]}' is there twice; rename one")
         for name in [*self._required, *self.option_columns.values()]:
-            if plain_name(name) not in present:
-                problem = f"there is no column '{name}' among {listed}; add it to the header"
-                raise BadFile(line, problem)
+            if plain_name(name) not in map(plain_name, table.columns):
+                raise table.no_column(name, "add it to the header")
         if self._types and not any(map(self._field_for, table.columns)):
-            problem = f"the workflow takes none of {listed}; name columns {', '.join(self._types)}"
-            raise BadFile(line, problem)
+            wanted = ", ".join(self._types)
+            raise table.fault(f"the workflow takes none of {table.listed}; name columns {wanted}")
         if self._kind != "object" and sum(not self._is_option(c) for c in table.columns) != 1:
-            raise BadFile(line, f"the workflow takes a single value; keep one column of {listed}")
+            fix = f"keep one column of {table.listed}"
+            raise table.fault(f"the workflow takes a single value; {fix}")
 
     def _note_unused(self, what: str, names: Iterable[str]) -> None:
         if unused := ", ".join(name for name in names if not self._is_option(name)):

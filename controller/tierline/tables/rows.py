@@ -1,7 +1,7 @@
 """What every format's reader gives. A bad row carries its problem, and spoils no other."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -42,3 +42,18 @@ def check_cell(cell: str) -> None:
     if isinstance(cell, BrokenCell):
         fix = "mend the formula, and save the workbook from a spreadsheet program"
         raise ValueError(f"'{cell:.60}' has no value; {fix}")
+
+
+@dataclass(frozen=True)
+class RowResult:
+    line: int
+    status: str
+    problem: str | None = None
+    """Set for each row that the user has to look at."""
+    values: dict[str, Any] = field(default_factory=dict)
+    """The row as it was read."""
+
+
+def lines_named(lines: list[int]) -> str:
+    more = f" and {len(lines) - 5} more" if len(lines) > 5 else ""
+    return f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:5]))}{more}"

@@ -2,26 +2,27 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
 
 from tierline.base.errors import InvalidRequest
-from tierline.tables.dates import DateOrder
 from tierline.tables.json_rows import json_or_text
-from tierline.tables.numbers import DecimalMark, bare_amount
-from tierline.tables.rows import ExactNumber, Row, check_cell, is_total, plain_name
-from tierline.tables.source import Source, read_source
+from tierline.tables.numbers import bare_amount
+from tierline.tables.rows import BadFile, ExactNumber, Row, check_cell, is_total, plain_name
+from tierline.tables.source import open_table
 from tierline.tables.spelling import Spelling
+from tierline.tables.table import Table, TableOptions
 
 Kind = Literal["text", "number", "money", "moment", "day", "month", "json"]
 
 _NUMBER = re.compile(r"-?\d{0,30}\.?\d{1,40}(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
 # What databases and data frames write for no value. In a text column it may be meant.
 _NO_VALUE = ("", "null", "none", "n/a", "na", "\\n", "-")
+_FIX = "name its header with --column {}=HEADER"
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,6 @@ class Column:
     """Other headers for it, best first. Case, spaces and punctuation play no part."""
     required: bool = False
     """The file must have the column, and each row a value in it."""
-
-
-@dataclass(frozen=True)
-class TableOptions:
-    encoding: str | None = None
-    decimal_mark: DecimalMark | None = None
-    date_order: DateOrder | None = None
-    sheet: str | None = None
-    headers: Mapping[str, str] = field(default_factory=dict)
-    """By column name, the header that holds it; an empty one leaves the column out."""
 
 
 @dataclass(frozen=True)
@@ -88,36 +79,26 @@ def read_sheet(
     """
     wanted = _wanted_headers(columns, options)
     expected = [header for headers in wanted.values() for header in headers]
-    source = read_source(path, expected, options.encoding, options.sheet)
-    records = [_with_plain_names(row) for row in source.rows]
-    notes = list(source.notes)
-    if len(records) > 1 and _is_total(records[-1]):
-        notes.append(f"Skipped line {records.pop().line}, which is a total.")
-    if not records:
-        raise InvalidRequest(f"{path} has no rows; export it again, with its header and rows")
-    sound = [record for record in records if not record.problem]
-    problems = [Problem(record.line, record.problem) for record in records if record.problem]
-    if not (present := _present_headers(source)) and problems:
-        raise InvalidRequest(f"{path}:{problems[0].line}: {problems[0].message}")
-    try:
-        headers = _match_headers(columns, wanted, present, options)
+    with open_table(path, expected, options, "export it again, with its header and rows") as table:
+        if len(table.rows) > 1 and _is_total(table.rows[-1]):
+            table.skip_total()
+        records = [_with_plain_names(row) for row in table.rows]
+        sound = [record for record in records if not record.problem]
+        problems = [Problem(record.line, record.problem) for record in records if record.problem]
+        if problems and not table.columns:
+            raise BadFile(problems[0].line, problems[0].message)
+        headers = _match_headers(table, columns, wanted, options)
         for names in alternatives:
             if not headers.keys() & names:
-                raise _no_column(" or ".join(f"'{name}'" for name in names), names[0], present)
-    except ValueError as error:
-        line = source.table.header_line if source.table else records[0].line
-        raise InvalidRequest(f"{path}:{line}: {error}") from None
-    if unused := ", ".join(header for header in present if header not in headers.values()):
-        notes.append(f"Left out columns: {unused:.300}. To use one, give --column NAME=HEADER.")
+                raise table.no_column("' or '".join(names), _FIX.format(names[0]))
 
     keys = {name: plain_name(header) for name, header in headers.items()}
-    spellings = {
-        name: Spelling(
-            [_as_cell(record.value.get(key)) for record in sound],
-            source.table.delimiter if source.table else ",",
-            options.decimal_mark,
-            options.date_order,
+    if unused := ", ".join(h for h in table.columns if plain_name(h) not in keys.values()):
+        table.notes.append(
+            f"Left out columns: {unused:.300}. To use one, give --column NAME=HEADER."
         )
+    spellings = {
+        name: table.spelling([_as_cell(record.value.get(key)) for record in sound], options)
         for name, key in keys.items()
     }
     rows = []
@@ -126,14 +107,14 @@ def read_sheet(
         try:
             for column in (column for column in columns if column.name in keys):
                 value = record.value.get(keys[column.name])
-                if column.kind != "json" or source.table:
+                if column.kind != "json" or not table.is_json:
                     value = _read(column, headers[column.name], value, spellings[column.name])
                 values[column.name] = value
         except ValueError as error:
             problems.append(Problem(record.line, str(error)))
         else:
             rows.append(SheetRow(record.line, values))
-    return Sheet(rows, sorted(problems), notes, headers)
+    return Sheet(rows, sorted(problems), table.notes, headers)
 
 
 def _wanted_headers(columns: Sequence[Column], options: TableOptions) -> dict[str, list[str]]:
@@ -150,41 +131,19 @@ def _wanted_headers(columns: Sequence[Column], options: TableOptions) -> dict[st
     return wanted
 
 
-def _present_headers(source: Source) -> list[str]:
-    if source.table:
-        return source.table.columns
-    keys = (key for row in source.rows if isinstance(row.value, dict) for key in row.value)
-    return list({plain_name(key): key for key in keys}.values())
-
-
 def _match_headers(
-    columns: Sequence[Column],
-    wanted: dict[str, list[str]],
-    present: list[str],
-    options: TableOptions,
+    table: Table, columns: Sequence[Column], wanted: dict[str, list[str]], options: TableOptions
 ) -> dict[str, str]:
     headers: dict[str, str] = {}
     for column in columns:
         candidates = wanted[column.name]
-        matches = ([h for h in present if plain_name(h) == plain_name(c)] for c in candidates)
-        found = next(filter(None, matches), [])
         is_mapped = bool(candidates) and candidates[0] in options.headers.values()
-        if len(found) > 1:
-            raise ValueError(f"column '{found[0]}' is there twice; rename one")
-        if found:
-            headers[column.name] = found[0]
+        if found := next(filter(None, map(table.header_for, candidates)), None):
+            headers[column.name] = found
         elif column.required or is_mapped:
-            raise _no_column(
-                f"'{candidates[0] if is_mapped else column.name}'", column.name, present
-            )
+            sought = candidates[0] if is_mapped else column.name
+            raise table.no_column(sought, _FIX.format(column.name))
     return headers
-
-
-def _no_column(sought: str, name: str, present: list[str]) -> ValueError:
-    return ValueError(
-        f"there is no column {sought} among {', '.join(present):.200}; "
-        f"name its header with --column {name}=HEADER"
-    )
 
 
 def _with_plain_names(row: Row) -> Row:
@@ -195,9 +154,9 @@ def _with_plain_names(row: Row) -> Row:
     return Row(row.line, {plain_name(name): value for name, value in row.value.items()})
 
 
-def _is_total(record: Row) -> bool:
-    cells = (_as_cell(value).strip() for value in (record.value or {}).values())
-    return is_total(next(filter(None, cells), ""))
+def _is_total(row: Row) -> bool:
+    cells = map(_as_cell, row.value.values() if isinstance(row.value, dict) else ())
+    return is_total(next(filter(str.strip, cells), ""))
 
 
 def _as_cell(value: Any) -> str:

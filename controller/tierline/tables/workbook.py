@@ -15,8 +15,9 @@ from openpyxl.styles.numbers import is_datetime
 from openpyxl.utils.escape import unescape
 
 from tierline.base.errors import InvalidRequest
+from tierline.tables.layout import table_of
 from tierline.tables.rows import BrokenCell, ExactNumber, Row
-from tierline.tables.table import Table, table_of
+from tierline.tables.table import Table
 
 
 def read_workbook(

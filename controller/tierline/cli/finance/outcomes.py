@@ -16,7 +16,7 @@ from tierline.ledger.outcomes import record_outcome
 from tierline.project.project import Project
 from tierline.tables.dates import read_moment
 from tierline.tables.json_rows import json_or_text
-from tierline.tables.sheet import TableOptions
+from tierline.tables.table import TableOptions
 
 _NOT_RECORDED = {
     "differs": "at odds with an earlier record",

@@ -12,7 +12,8 @@ from tierline.cli.table_options import table_options
 from tierline.db.migrate import open_database
 from tierline.files.rates import COLUMNS, import_rates
 from tierline.ledger.exchange_rates import list_rates
-from tierline.tables.sheet import TableOptions, read_sheet
+from tierline.tables.sheet import read_sheet
+from tierline.tables.table import TableOptions
 
 _WORDS = {status: status for status in ("added", "replaced", "unchanged", "refused")}
 

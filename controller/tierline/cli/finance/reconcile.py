@@ -18,7 +18,7 @@ from tierline.files import reconciliation
 from tierline.files.bills import ModelNames, read_bill
 from tierline.files.reconciliation import Line
 from tierline.reports.figures import usd
-from tierline.tables.sheet import TableOptions
+from tierline.tables.table import TableOptions
 
 _HELD = {
     "open-day": ("day not over", "on a day that has not ended"),

@@ -16,6 +16,7 @@ from tierline.client import Client, TaskHandle
 from tierline.reports.step_lines import cost_of
 from tierline.tables.batch import BatchFile, Entry
 from tierline.tables.file_limits import MAX_BATCH_ROWS
+from tierline.tables.table import TableOptions
 
 
 def submit_file(
@@ -25,15 +26,9 @@ def submit_file(
     columns = {name: flags[f"{name}_column"] for name in ("key", "tenant", "feature")}
     if flags["again"] and columns["key"]:
         raise InvalidRequest("--again cannot reuse the keys in --key-column; leave one out")
-    batch = BatchFile(
-        path,
-        client.input_schema(workflow),
-        {name: column for name, column in columns.items() if column},
-        flags["encoding"],
-        flags["decimal"],
-        flags["dates"],
-        flags["sheet"],
-    )
+    reading = TableOptions(flags["encoding"], flags["decimal"], flags["dates"], flags["sheet"])
+    given = {name: column for name, column in columns.items() if column}
+    batch = BatchFile(path, client.input_schema(workflow), reading, given)
     entries = batch.read()
     if len(entries) > MAX_BATCH_ROWS:
         raise InvalidRequest(f"{path} has over {MAX_BATCH_ROWS:,} rows; split it")
