@@ -1,4 +1,4 @@
-"""What a decision makes of stand-ins, judges and a task's two data classes."""
+"""What a decision makes of fallbacks, judges and a task's two data classes."""
 
 from tierline_policies.routing.decision import decide
 from tierline_policies.routing.facts import Facts, Path, TierFacts
@@ -14,7 +14,7 @@ def decision(*rules, tiers=None, **facts):
     )
 
 
-def test_a_stand_in_for_an_earlier_tier_must_be_confident_too():
+def test_a_fallback_for_an_earlier_tier_must_be_confident_too():
     rule = {"route": ["a", "b"], "fallback": {"a": ["c"], "b": ["c", "d"]}, "min_confidence": 0.9}
     assert set(decision(rule).min_confidence) == {"a", "c"}
 

@@ -71,7 +71,7 @@ class Space:
         for when in whens:
             for name, test in named_conditions(when).items():
                 tests.setdefault(name, []).append(test)
-        self.values = {name: _stand_ins(name, tests[name], scales) for name in tests}
+        self.values = {name: _representatives(name, tests[name], scales) for name in tests}
         self.values |= {name: list(values) for name, values in choices.items()}
         self._everything = {name: (1 << len(values)) - 1 for name, values in self.values.items()}
 
@@ -140,7 +140,7 @@ def _holds(name: str, test: Condition, value: Value) -> bool:
     return value in test if isinstance(test, list) else value == test
 
 
-def _stand_ins(name: str, tests: list[Condition], scales: Mapping[str, Scale]) -> list[Value]:
+def _representatives(name: str, tests: list[Condition], scales: Mapping[str, Scale]) -> list[Value]:
     if isinstance(tests[0], bool):
         return [False, True]
     if isinstance(tests[0], list):

@@ -1,4 +1,4 @@
-"""Follows a plan's route through one step's recorded calls, as the step loop would."""
+"""Follows a plan's route through one step's recorded calls."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -6,6 +6,8 @@ from typing import Literal
 from tierline_policies.replay.guesses import Guesses
 from tierline_policies.replay.history import Call, PastStep, Spent, agree
 from tierline_policies.replay.plans import Plan
+from tierline_policies.routing.actions import Ask, Miss, Route, next_action
+from tierline_policies.routing.reasons import Reason
 
 Lack = Literal["call", "score", "judge", "gate", "repair", "erased", "outcome", "failure", "later"]
 UNSEEN = Call("", "accepted", 0, 0)
@@ -94,58 +96,69 @@ class _Walker:
         self._step, self._plan, self._guesses = step, plan, guesses
         self._walk = Walk()
         self._may_skip = False
+        self._last_tier: str | None = None
+        self._rounds: list[list[Call]] = []
+        """The recorded calls of the tier in hand: for its first answer, and for each repair."""
 
     def follow(self) -> Walk:
-        walk, decision = self._walk, self._plan.decision
-        remaining, tried = self._past_the_gate(list(decision.route)), set()
-        last = None
-        while remaining:
-            tier = remaining.pop(0)
-            if tier in tried:
-                continue
-            tried.add(tier)
-            calls = [c for c in self._step.calls if c.tier == tier]
-            calls = [c for c in calls if not (c.is_audit and c.state == "failed")]
-            self._note_audit(tier, calls)
-            last = tier if calls else last
-            repairs = decision.repairs if tried.issuperset(remaining) else 0
-            if self._plan.rule and self._plan.rule.floor and tier == self._plan.rule.route[0]:
-                repairs = 0
-            if not calls and not self._was_turned_away(tier):
-                last = tier
-                self._guess(tier, "call", 1 + repairs)
-            elif self._recall(tier, calls, repairs):
+        step, walk, plan = self._step, self._walk, self._plan
+        route = Route(plan.rule, step.facts, plan.decision)
+        misses = [Miss(plan.decision.route[0], Reason.SKIPPED)] if self._is_skipped() else []
+        while isinstance(ask := next_action(route, misses), Ask):
+            if (reason := self._repair(ask) if ask.repair else self._answer(ask)) is None:
                 return walk
-            elif all(call.state == "failed" for call in calls):
-                remaining[:0] = decision.fallback.get(tier, [])
-            self._may_skip = False
-        served = self._step.served
+            misses.append(Miss(ask.tier, reason))
+        served, last = step.served, self._last_tier
         # A caller that mends answers itself gets the last tier's, though it was rejected.
         is_kept = served is not None and served.state == "rejected" and served.tier == last
         walk.endings.append(served if is_kept else None)
         walk.last_tiers.update([last] if last else [])
         return walk
 
-    def _past_the_gate(self, route: list[str]) -> list[str]:
-        step, rule = self._step, self._plan.rule
-        if rule is None or rule.gate is None or rule.route[0] not in route:
-            return route
-        if route[0] != rule.route[0]:
-            # The cheap tier is a last resort here, which a gate never skips.
-            return route
-        if step.gating and step.rule and step.rule.gate and step.rule.gate.tier == rule.gate.tier:
-            self._pay(step.gating)
-            is_skipped = step.gate_score is not None and step.gate_score < rule.gate.skip_below
-            if step.rule.gate == rule.gate and not (rule.floor or step.rule.floor):
-                # A gate tries a few steps that it would skip, and would try the same ones.
-                is_skipped &= all(call.tier != rule.route[0] for call in step.calls)
-            if is_skipped and len(route) > 1:
-                route.remove(rule.route[0])
-        else:
+    def _is_skipped(self) -> bool:
+        step, rule, route = self._step, self._plan.rule, self._plan.decision.route
+        # A gate never skips a cheap tier that has been moved back as a last resort.
+        if rule is None or rule.gate is None or route[:1] != rule.route[:1]:
+            return False
+        then = step.rule
+        if not (step.gating and then and then.gate and then.gate.tier == rule.gate.tier):
             self._lack("gate", rule.gate.tier)
             self._pay_unknown(rule.gate.tier, most_output_tokens=1)
             self._may_skip = True
-        return route
+            return False
+        self._pay(step.gating)
+        is_skipped = step.gate_score is not None and step.gate_score < rule.gate.skip_below
+        if then.gate == rule.gate and not (rule.floor or then.floor):
+            # A gate tries a few steps that it would skip, and would try the same ones.
+            is_skipped &= all(call.tier != route[0] for call in step.calls)
+        return is_skipped and len(route) > 1
+
+    def _answer(self, ask: Ask) -> Reason | None:
+        """Why the step may go on; None if it has surely ended."""
+        tier = ask.tier
+        self._may_skip &= ask.after is None
+        calls = [c for c in self._step.calls if c.tier == tier]
+        calls = [c for c in calls if not (c.is_audit and c.state == "failed")]
+        self._note_audit(tier, calls)
+        if not calls and self._was_turned_away(tier):
+            return Reason.DOWN
+        self._last_tier = tier
+        self._rounds = [[]]
+        for call in calls:
+            if call.is_repair:
+                self._rounds.append([])
+            self._rounds[-1].append(call)
+        return self._recall(self._rounds[0]) if calls else self._guess(ask, "call")
+
+    def _repair(self, ask: Ask) -> Reason | None:
+        if ask.repair < len(self._rounds):
+            return self._recall(self._rounds[ask.repair])
+        step = self._step
+        # If history had repairs left too, it must have had a reason not to use them.
+        was_last = step.last_tier == ask.tier and step.served is None
+        had_enough = was_last and step.decision.repairs >= self._plan.decision.repairs
+        has_failed = self._rounds[-1][-1].state == "failed"
+        return Reason.DOWN if had_enough or has_failed else self._guess(ask, "repair")
 
     def _note_audit(self, tier: str, calls: list[Call]) -> None:
         walk, chance = self._walk, self._step.decision.call_probability.get(tier, 0)
@@ -163,30 +176,24 @@ class _Walker:
             return route.index(tier) < route.index(last)
         return last in step.decision.fallback.get(tier, [])
 
-    def _recall(self, tier: str, calls: list[Call], repairs: int) -> bool:
-        """Returns whether the step has surely ended."""
-        may_repair = False
+    def _recall(self, calls: list[Call]) -> Reason | None:
+        reason = Reason.DOWN
         for call in calls:
-            if call.is_repair and not (may_repair and repairs):
-                return False
             self._pay(Spent(call.usd, call.ms))
             if call.state == "failed":
                 continue
-            repairs -= call.is_repair
             is_sure_enough = call.is_valid and self._is_sure_enough(call)
             is_accepted = is_sure_enough is not False and self._passes_the_judge(call)
             if is_accepted is not False:
                 self._walk.endings.append(call)
-                self._walk.last_tiers.add(tier)
+                self._walk.last_tiers.add(call.tier)
                 if is_accepted and is_sure_enough and not self._may_skip:
-                    return True
-            may_repair = not call.is_valid or (is_sure_enough is not False and not is_accepted)
-        # If history had repairs left too, it must have had a reason not to use them.
-        was_last = self._step.last_tier == tier and self._step.served is None
-        had_enough = was_last and self._step.decision.repairs >= self._plan.decision.repairs
-        if may_repair and repairs and not had_enough and calls[-1].state != "failed":
-            self._guess(tier, "repair", repairs)
-        return False
+                    return None
+            if not call.is_valid:
+                reason = Reason.CHECK
+            else:
+                reason = Reason.UNSURE if is_sure_enough is False or is_accepted else Reason.JUDGE
+        return reason
 
     def _is_sure_enough(self, call: Call) -> bool | None:
         if (threshold := self._threshold(call.tier)) is None:
@@ -213,19 +220,21 @@ class _Walker:
         self._pay_unknown(judge.tier, most_output_tokens=judge.max_output_tokens)
         return None
 
-    def _guess(self, tier: str, lack: Lack, most_calls: int) -> None:
+    def _guess(self, ask: Ask, lack: Lack) -> Reason:
+        """Stands for the call and all its repairs, any of which may have been accepted."""
+        tier, judge = ask.tier, self._plan.decision.judge
         self._lack(lack, tier)
-        judge = self._plan.decision.judge
         if (self._threshold(tier) or 0) > 1:
             # Whatever it answers is rejected.
             self._pay_unknown(tier)
-            return
-        for _ in range(most_calls):
+            return Reason.UNSURE
+        for _ in range(1 + ask.repairs_left):
             self._pay_unknown(tier)
             self._walk.endings.append(UNSEEN)
             if judge and judge.tier != tier:
                 self._pay_unknown(judge.tier, most_output_tokens=judge.max_output_tokens)
         self._walk.last_tiers.add(tier)
+        return Reason.UNSURE
 
     def _lack(self, lack: Lack, tier: str) -> None:
         self._walk.lack = self._walk.lack or (lack, tier)

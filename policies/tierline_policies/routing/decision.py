@@ -75,8 +75,8 @@ def _follow(policy: Policy, rule: Rule, number: int, reason: str, facts: Facts) 
 
     route = allowed(rule.route)
     fallback = {
-        tier: allowed(stand_ins)
-        for tier, stand_ins in (policy.fallback | rule.fallback).items()
+        tier: allowed(fallbacks)
+        for tier, fallbacks in (policy.fallback | rule.fallback).items()
         # A gate or a floor knows only the tier that it has watched.
         if tier in route and not ((rule.floor or rule.gate) and tier == rule.route[0])
     }

@@ -96,8 +96,8 @@ class Policy(Strict):
             if rule.gate:
                 yield ("rules", index, "gate", "tier"), rule.gate.tier
         for path, holder in holders:
-            for tier, stand_ins in holder.fallback.items():
-                for name in (tier, *stand_ins):
+            for tier, fallbacks in holder.fallback.items():
+                for name in (tier, *fallbacks):
                     yield (*path, "fallback", tier), name
 
     def misuses_of(self, learned: set[str]) -> Iterator[tuple[Location, str]]:
@@ -117,7 +117,7 @@ class Policy(Strict):
             if rule.floor and rule.route[-1] in learned:
                 yield (*at, "route"), "the learned tier is the cheap one; put it first"
         for path, holder in holders:
-            for tier, stand_ins in holder.fallback.items():
-                if learned.intersection(stand_ins):
+            for tier, fallbacks in holder.fallback.items():
+                if learned.intersection(fallbacks):
                     problem = "a learned tier cannot stand in; put it on the `route`"
                     yield (*path, "fallback", tier), problem
