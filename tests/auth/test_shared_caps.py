@@ -1,10 +1,10 @@
 """A tenant's key learns no figure of a cap that tenants share."""
 
 import json
-from importlib.resources import files
 
 from tests.auth.site import ADMIN_KEY
 from tests.support.books import ask
+from tierline_migrations import sql_files
 
 # No id or time could hold these by chance.
 CAP, LEFT, SPENT = "0.0173137", "0.0023137", "0.015"
@@ -49,6 +49,6 @@ def test_an_upgrade_takes_those_figures_out_of_what_is_stored(site):
         )
     alert = json.dumps({"cap": cap, "cap_usd": CAP})
     site.books.sql("SELECT tierline.add_event(%s, 'budget_alert', %s)", task_id, alert)
-    site.books.sql(files("tierline_migrations").joinpath("sql/0003/14_shared_caps.sql").read_text())
+    site.books.sql(sql_files.read("corrections/0003_shared_caps.sql"))
     seen = seen_by(site, site.new_key("engineer", "old"), task_id)
     assert own in seen and CAP not in seen and LEFT not in seen

@@ -6,6 +6,7 @@ from pathlib import Path
 import psycopg
 
 DECLARED = Path(__file__).parents[2] / "migrations" / "schema.txt"
+VERSION = DECLARED.parent / "tierline_migrations" / "schema" / "version.txt"
 _HEADER = "# The schema at the newest revision. `scripts/record-schema` writes this file.\n"
 _OURS = "('tierline'::regnamespace, 'finance'::regnamespace)"
 

@@ -1,4 +1,4 @@
-"""Writes the schema's declaration, and the newest revision's dump. See scripts/record-schema."""
+"""Writes the schema's version and declaration, and the newest dump. See scripts/record-schema."""
 
 import gzip
 import json
@@ -12,10 +12,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 from tests.support.cluster import migrated_database, throwaway_servers
-from tests.upgrade.declaration import DECLARED, declaration_of
+from tests.upgrade.declaration import DECLARED, VERSION, declaration_of
 from tests.upgrade.dumps import RELEASES, figures_of, postgres_tool
 from tests.upgrade.history import live_through
-from tierline.db.revisions import known_revisions
+from tierline.db.revisions import known_revisions, own_version
 from tierline.local import postgres
 
 _MOST_BYTES = 300_000
@@ -25,6 +25,10 @@ _NOT_PORTABLE = re.compile(r"^(\\(un)?restrict |SET transaction_timeout|-- Dumpe
 
 
 def main():
+    number, digest = own_version()
+    if VERSION.read_text().split()[1] != digest:
+        VERSION.write_text(f"{number + 1} {digest}\n")
+        print(f"Wrote {VERSION.relative_to(_ROOT)}")
     with (
         tempfile.TemporaryDirectory() as scratch,
         patch.dict(postgres._SETTINGS, fsync="off"),
@@ -49,8 +53,8 @@ def _keep(url, folder):
         sys.base_prefix + "/lib": "/lib",
         _ROOT: "/src",
     }
-    for place, stand_in in places.items():
-        dump = dump.replace(f"{place}{os.sep}", f"{stand_in}/")
+    for place, neutral in places.items():
+        dump = dump.replace(f"{place}{os.sep}", f"{neutral}/")
     dump = re.sub(rf"\b[\w.-]{{1,40}}@{re.escape(socket.gethostname())}", "someone@somewhere", dump)
     RELEASES.mkdir(exist_ok=True)
     for ending, text in {"sql": dump, "figures.json": json.dumps(figures, sort_keys=True)}.items():

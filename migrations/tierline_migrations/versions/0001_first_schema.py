@@ -1,4 +1,4 @@
-"""Tasks, their journal, the ledger, spans, outcomes and the finance relations."""
+"""Tasks, their journal, the ledger, spans and outcomes."""
 
 from tierline_migrations.sql_files import run_sql
 
@@ -9,28 +9,15 @@ down_revision = None
 def upgrade() -> None:
     run_sql(
         revision,
-        "tables",
-        "spans",
-        "outcomes",
         "tasks",
-        "accounts",
+        "traces",
         "ledger",
-        "admission",
-        "journal",
-        "waits",
+        "reports",
         "retention",
         "learning",
         "canary",
         "evals",
-        "sums",
-        "task_lines",
-        "latency",
-        "periods",
-        "hardware",
-        "outside",
+        "ingest",
         "metrics",
-        "finance",
-        "finance_comments",
-        "keys",
-        "plans",
+        "auth",
     )

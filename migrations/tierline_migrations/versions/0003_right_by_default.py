@@ -1,6 +1,4 @@
-"""Keeps charges' doubt, tools' fees, configs and withdrawn policies; mends outcomes and zones."""
-
-from importlib.resources import files
+"""Keeps charges' doubt, tools' fees, configs and the schema's version; mends outcomes and zones."""
 
 from tierline_migrations.sql_files import run_sql
 
@@ -9,5 +7,4 @@ down_revision = "0002"
 
 
 def upgrade() -> None:
-    scripts = files("tierline_migrations").joinpath("sql", revision).iterdir()
-    run_sql(revision, *sorted(script.name.removesuffix(".sql") for script in scripts))
+    run_sql(revision, "tables", "schema_version")

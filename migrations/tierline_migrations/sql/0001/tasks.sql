@@ -1,281 +1,376 @@
--- A task's life. Each function is one transaction in one round trip.
--- Locks are always taken in one order: the task's row, the tier's, then budget accounts by id.
+-- Users' payloads are `json`, not `jsonb`: a replay must get back the same key order and digits.
 
--- Fair queuing: a task ranks one behind its own tenant's backlog, or one behind the head of the
--- queue. A task that has started has rank 0, so work in progress goes on first.
-CREATE FUNCTION tierline.next_queue_rank(p_tenant text) RETURNS bigint LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN 1 + greatest(
-        0,
-        -- Put so that only one index can answer it, whatever the statistics say.
-        (SELECT CASE WHEN tenant = p_tenant THEN queue_rank END FROM tierline.tasks
-         WHERE state = 'queued' AND tenant <= p_tenant ORDER BY tenant DESC, queue_rank DESC LIMIT 1),
-        (SELECT queue_rank FROM tierline.tasks
-         WHERE state = 'queued' AND queue_rank > 0 ORDER BY queue_rank LIMIT 1));
-END $$;
+CREATE TABLE tierline.settings (
+    is_the_row boolean PRIMARY KEY DEFAULT true CHECK (is_the_row),
+    timezone text NOT NULL,
+    -- The config's `budgets`, each with a description.
+    caps jsonb NOT NULL DEFAULT '[]',
+    caps_version integer NOT NULL DEFAULT 0,
+    caps_changed_at timestamptz NOT NULL DEFAULT now(),
+    -- The config that processes last started with: its path, and its caps as last seen.
+    config_path text,
+    config_caps jsonb,
+    baseline_tier text,
+    -- The first day of the last closed month.
+    closed_through date
+);
+INSERT INTO tierline.settings (timezone) VALUES ('UTC');
 
--- Returns {id, state, request_fingerprint} of the new task, or of the one that already has this key.
-CREATE FUNCTION tierline.submit_task(p_task jsonb, p_input json)
-RETURNS json LANGUAGE plpgsql AS $$
-DECLARE
-    given tierline.tasks := jsonb_populate_record(NULL::tierline.tasks, p_task);
-    canary record;
-BEGIN
-    -- A redo stays on its original's side of a canary, and is in neither arm itself.
-    SELECT id, version, share, deadline,
-           tierline.canary_place(id, given.tenant, coalesce(given.key, given.id::text)) < share AS takes_it
-    INTO canary FROM tierline.canaries
-    WHERE state = 'running' AND given.redo_of IS NULL AND given.purpose IS DISTINCT FROM 'eval';
-    INSERT INTO tierline.tasks (
-        id, key, tenant, feature, workflow, workflow_version, data_class, request_fingerprint,
-        input, budget_usd, total_budget_ms, network_budget_ms, hop_budget, trace_id, span_id,
-        parent_span_id, trace_state, first_token_budget_ms, single_hop_budget_ms, latency_target,
-        resolved_after, priority, queue_rank, policy_version)
-    VALUES (
-        given.id, given.key, given.tenant, given.feature, given.workflow, given.workflow_version,
-        given.data_class, given.request_fingerprint, p_input, given.budget_usd,
-        given.total_budget_ms, given.network_budget_ms, given.hop_budget, given.trace_id,
-        given.span_id, given.parent_span_id, given.trace_state, given.first_token_budget_ms,
-        given.single_hop_budget_ms, given.latency_target, given.resolved_after, given.priority,
-        tierline.next_queue_rank(given.tenant),
-        CASE WHEN given.redo_of IS NOT NULL THEN tierline.version_for_another_try(given.redo_of)
-             WHEN canary.takes_it THEN canary.version
-             ELSE (SELECT version FROM tierline.policy_activations ORDER BY id DESC LIMIT 1) END)
-    ON CONFLICT DO NOTHING;
-    IF FOUND THEN
-        PERFORM tierline.add_event(given.id, 'submitted');
-        IF canary.id IS NOT NULL THEN
-            INSERT INTO tierline.canary_tasks (task_id, canary_id, is_canary, share, read_at)
-            VALUES (given.id, canary.id, canary.takes_it, canary.share, now() + canary.deadline);
-        END IF;
-        IF given.redo_of IS NOT NULL THEN
-            PERFORM tierline.mark_redo(given.id, given.redo_of);
-        END IF;
-    END IF;
-    RETURN (SELECT json_build_object('id', id, 'state', state, 'request_fingerprint', request_fingerprint)
-            FROM (SELECT * FROM tierline.tasks WHERE id = given.id UNION ALL
-                  SELECT * FROM tierline.tasks WHERE tenant = given.tenant AND key = given.key) t LIMIT 1);
-END $$;
+CREATE TABLE tierline.policies (
+    version text PRIMARY KEY,
+    body jsonb NOT NULL,
+    created_at timestamptz NOT NULL DEFAULT now()
+);
 
--- The version that a runner with p_versions, {name: [ascending versions]}, would run, or null.
--- A task that has not started may move up to a newer version; one that has started may not.
-CREATE FUNCTION tierline.runnable_version(task tierline.tasks, p_versions jsonb)
-RETURNS integer LANGUAGE sql IMMUTABLE AS $$
-    SELECT CASE
-        WHEN p_versions -> task.workflow @> to_jsonb(task.workflow_version)
-            THEN task.workflow_version
-        WHEN NOT task.is_version_pinned
-             AND (p_versions -> task.workflow ->> -1)::integer > task.workflow_version
-            THEN (p_versions -> task.workflow ->> -1)::integer
-    END
-$$;
+CREATE TABLE tierline.policy_activations (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    version text NOT NULL REFERENCES tierline.policies,
+    activated_at timestamptz NOT NULL DEFAULT now(),
+    source text NOT NULL DEFAULT 'start' CHECK (source IN ('start', 'apply', 'rollback')),
+    note text
+);
 
--- Returns the task, or null. If the answer is lost, the runner's renewals find it and hand it back.
-CREATE FUNCTION tierline.claim_task(p_runner_id uuid, p_versions jsonb, p_lease interval)
-RETURNS json LANGUAGE plpgsql AS $$
-DECLARE
-    task tierline.tasks;
-    urgent tierline.tasks;
-BEGIN
-    SELECT * INTO task FROM tierline.tasks t
-    WHERE state = 'queued' AND tierline.runnable_version(t, p_versions) IS NOT NULL
-    ORDER BY queue_rank, priority DESC LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED;
-    IF NOT FOUND THEN
-        RETURN NULL;
-    END IF;
-    -- The turn is the tenant's, and goes to its most urgent task; the two swap places.
-    SELECT * INTO urgent FROM tierline.tasks t
-    WHERE state = 'queued' AND tenant = task.tenant AND priority > task.priority
-      AND task.queue_rank > 0 AND tierline.runnable_version(t, p_versions) IS NOT NULL
-    ORDER BY priority DESC, queue_rank LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED;
-    IF FOUND THEN
-        UPDATE tierline.tasks SET queue_rank = urgent.queue_rank WHERE id = task.id;
-        task := urgent;
-    END IF;
-    PERFORM tierline.add_span(task, 'queue', task.due_at, jsonb_build_object('tierline.run', task.fence + 1));
-    UPDATE tierline.tasks SET
-        state = 'running', runner_id = p_runner_id, fence = fence + 1,
-        lease_expires_at = now() + p_lease,
-        workflow_version = tierline.runnable_version(task, p_versions), is_version_pinned = true,
-        queued_ms = queued_ms + tierline.elapsed_ms(due_at, now()), due_at = NULL, queue_rank = 0
-    WHERE id = task.id RETURNING * INTO task;
-    PERFORM tierline.add_event(task.id, 'started');
-    RETURN row_to_json(task);
-END $$;
+CREATE TABLE tierline.tier_fingerprints (
+    fingerprint text PRIMARY KEY,
+    identity jsonb NOT NULL,
+    first_seen_at timestamptz NOT NULL DEFAULT now()
+);
 
--- Locks the task, and says whether the run with this fence still owns it.
-CREATE FUNCTION tierline.lock_owned_task(p_task_id uuid, p_fence integer)
-RETURNS boolean LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN (SELECT fence = p_fence AND state = 'running'
-            FROM tierline.tasks WHERE id = p_task_id FOR NO KEY UPDATE);
-END $$;
+-- `probe_at` is set while the tier is passed over as failing.
+CREATE TABLE tierline.tier_health (
+    tier text PRIMARY KEY,
+    failures integer NOT NULL DEFAULT 0,
+    probe_at timestamptz
+);
 
--- The caller holds the task's lock.
-CREATE FUNCTION tierline.end_task(p_task_id uuid, p_state text, p_error text)
-RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    task tierline.tasks;
-BEGIN
-    UPDATE tierline.tasks SET
-        queued_ms = queued_ms
-            + CASE WHEN state = 'queued' THEN tierline.elapsed_ms(due_at, now()) ELSE 0 END,
-        waited_ms = waited_ms + tierline.elapsed_ms(parked_at, now()), parked_at = NULL,
-        state = p_state, error = p_error, finished_at = clock_timestamp(),
-        due_at = NULL, runner_id = NULL, lease_expires_at = NULL
-    WHERE id = p_task_id RETURNING * INTO task;
-    INSERT INTO tierline.spans
-        (trace_id, span_id, parent_span_id, task_id, name, kind, status, started_at, ended_at, attributes)
-    VALUES (task.trace_id, task.span_id, task.parent_span_id, task.id,
-            'invoke_workflow ' || task.workflow, 'INTERNAL',
-            CASE WHEN p_state = 'completed' THEN 'OK' ELSE 'ERROR' END,
-            task.submitted_at, task.finished_at,
-            jsonb_build_object('gen_ai.operation.name', 'invoke_workflow',
-                               'gen_ai.workflow.name', task.workflow, 'tierline.task.id', task.id,
-                               'tierline.tenant', task.tenant, 'tierline.feature', task.feature,
-                               'tierline.policy.version', task.policy_version))
-    ON CONFLICT (trace_id, span_id) DO UPDATE
-        SET status = excluded.status, ended_at = excluded.ended_at;
-    PERFORM tierline.refresh_outcome(task.id);
-    IF tierline.has_latency_budget(task) THEN
-        PERFORM tierline.add_event(task.id, 'breach', value)
-        FROM jsonb_array_elements(tierline.breaches_of(task.id));
-    END IF;
-    PERFORM tierline.announce(
-        task.id, p_state, json_build_object('output', task.output, 'error', p_error),
-        jsonb_build_object('error', p_error,
-                           'outcome', (SELECT outcome FROM tierline.tasks WHERE id = task.id)));
-END $$;
+CREATE TABLE tierline.runners (
+    id uuid PRIMARY KEY,
+    name text NOT NULL,
+    workflow_versions jsonb NOT NULL,
+    threads integer NOT NULL DEFAULT 1,
+    started_at timestamptz NOT NULL DEFAULT now(),
+    expires_at timestamptz NOT NULL
+);
 
-CREATE FUNCTION tierline.finish_task(
-    p_task_id uuid, p_fence integer, p_output json DEFAULT NULL, p_resolved boolean DEFAULT NULL,
-    p_value_usd numeric DEFAULT NULL, p_error text DEFAULT NULL, p_traceback text DEFAULT NULL,
-    p_steps_at_fault uuid[] DEFAULT NULL, p_answer_step_id uuid DEFAULT NULL
-) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    IF tierline.lock_owned_task(p_task_id, p_fence) THEN
-        UPDATE tierline.tasks SET output = p_output, own_resolved = p_resolved,
-            own_value_usd = p_value_usd, traceback = p_traceback, steps_at_fault = p_steps_at_fault,
-            answer_step_id = p_answer_step_id
-        WHERE id = p_task_id;
-        PERFORM tierline.end_task(
-            p_task_id, CASE WHEN p_error IS NULL THEN 'completed' ELSE 'failed' END, p_error);
-    END IF;
-END $$;
+CREATE TABLE tierline.tasks (
+    id uuid PRIMARY KEY,
+    -- In byte order, so that its index also finds the keys with a prefix.
+    key text COLLATE "C",
+    tenant text NOT NULL,
+    feature text NOT NULL,
+    workflow text NOT NULL,
+    workflow_version integer NOT NULL,
+    is_version_pinned boolean NOT NULL DEFAULT false,
+    policy_version text NOT NULL REFERENCES tierline.policies,
+    data_class text,
+    purpose text NOT NULL DEFAULT 'serve' CHECK (purpose IN ('serve', 'eval')),
+    request_fingerprint text NOT NULL,
+    input json,
+    output json,
+    error text,
+    traceback text,
+    steps_at_fault uuid[],
+    state text NOT NULL DEFAULT 'queued'
+        CHECK (state IN ('queued', 'running', 'waiting', 'completed', 'failed', 'cancelled')),
+    outcome text NOT NULL DEFAULT 'pending'
+        CHECK (outcome IN ('pending', 'resolved', 'unresolved')),
+    reworked boolean NOT NULL DEFAULT false,
+    value_usd numeric,
+    own_resolved boolean,
+    own_value_usd numeric,
+    -- The model step that the output came from, which rework is put down to unless one is named.
+    answer_step_id uuid,
+    redo_of uuid REFERENCES tierline.tasks,
+    -- The first task of a chain of redos. It carries the outcome of them all.
+    original_id uuid REFERENCES tierline.tasks,
+    resolved_after interval,
+    -- Set while nothing but silence speaks for the task.
+    resolves_at timestamptz,
+    budget_usd numeric,
+    held_usd numeric NOT NULL DEFAULT 0 CHECK (held_usd >= 0),
+    spent_usd numeric NOT NULL DEFAULT 0,
+    total_budget_ms double precision,
+    network_budget_ms double precision,
+    hop_budget integer,
+    first_token_budget_ms double precision,
+    single_hop_budget_ms double precision,
+    latency_target double precision,
+    -- Sums over its critical attempts, kept only if it has a budget for either.
+    path_network_ms double precision NOT NULL DEFAULT 0,
+    path_hops integer NOT NULL DEFAULT 0,
+    priority integer NOT NULL,
+    queue_rank bigint NOT NULL,
+    -- Since when a queued task has waited, or when a parked one wakes.
+    due_at timestamptz DEFAULT now(),
+    parked_at timestamptz,
+    awaited_caps_version integer,
+    runner_id uuid,
+    lease_expires_at timestamptz,
+    fence integer NOT NULL DEFAULT 0,
+    crashes integer NOT NULL DEFAULT 0,
+    submitted_at timestamptz NOT NULL DEFAULT now(),
+    finished_at timestamptz,
+    queued_ms double precision NOT NULL DEFAULT 0,
+    waited_ms double precision NOT NULL DEFAULT 0,
+    trace_id text NOT NULL,
+    span_id text NOT NULL,
+    parent_span_id text,
+    trace_state text,
+    -- An outside task whose spans turned out to be another's, and so is no task at all.
+    is_void boolean NOT NULL DEFAULT false,
+    merged_into uuid,
+    CONSTRAINT tasks_key UNIQUE (key, tenant)
+);
+CREATE INDEX tasks_queue ON tierline.tasks (queue_rank, priority DESC) WHERE state = 'queued';
+CREATE INDEX tasks_tenant_queue ON tierline.tasks (tenant, queue_rank) WHERE state = 'queued';
+CREATE INDEX tasks_urgent ON tierline.tasks (tenant, priority DESC, queue_rank) WHERE state = 'queued';
+CREATE INDEX tasks_awaiting_money ON tierline.tasks (awaited_caps_version)
+    WHERE state = 'waiting' AND awaited_caps_version IS NOT NULL;
+CREATE INDEX tasks_completed ON tierline.tasks (workflow, finished_at) WHERE state = 'completed';
+CREATE INDEX tasks_timers ON tierline.tasks (due_at) WHERE state = 'waiting';
+CREATE INDEX tasks_leases ON tierline.tasks (runner_id) WHERE state = 'running';
+CREATE INDEX tasks_submitted ON tierline.tasks (submitted_at, id);
+CREATE INDEX tasks_of_tenant ON tierline.tasks (tenant, submitted_at, id);
+CREATE INDEX tasks_stopped ON tierline.tasks (state, submitted_at, id)
+    WHERE state IN ('waiting', 'failed', 'cancelled');
+CREATE INDEX tasks_redos ON tierline.tasks (original_id) WHERE original_id IS NOT NULL;
+CREATE INDEX tasks_silent ON tierline.tasks (resolves_at)
+    WHERE outcome = 'pending' AND resolves_at IS NOT NULL;
 
--- The caller holds the task's lock. Time since the task's last event counts as queue time.
-CREATE FUNCTION tierline.requeue_task(p_task_id uuid, p_why text)
-RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    UPDATE tierline.tasks SET state = 'queued', runner_id = NULL, lease_expires_at = NULL,
-        due_at = (SELECT max(at) FROM tierline.events WHERE task_id = p_task_id)
-    WHERE id = p_task_id;
-    PERFORM tierline.add_event(p_task_id, 'requeued', jsonb_build_object('reason', p_why));
-END $$;
+CREATE TABLE tierline.steps (
+    id uuid PRIMARY KEY,
+    task_id uuid NOT NULL REFERENCES tierline.tasks,
+    scope text NOT NULL,
+    position bigint NOT NULL,
+    name text NOT NULL,
+    path text NOT NULL,
+    kind text NOT NULL,
+    fingerprint text NOT NULL,
+    prompt_fingerprint text,
+    facts jsonb,
+    decision jsonb,
+    request json,
+    result json,
+    error jsonb,
+    escalated boolean NOT NULL DEFAULT false,
+    reworked boolean NOT NULL DEFAULT false,
+    -- For a question that a person edited: the model step that wrote the draft.
+    draft_step_id uuid,
+    wake_at timestamptz,
+    -- A retry sets steps aside and never deletes them: charges and evidence point here.
+    superseded boolean NOT NULL DEFAULT false,
+    started_at timestamptz NOT NULL DEFAULT now(),
+    finished_at timestamptz
+);
+CREATE INDEX steps_task ON tierline.steps (task_id);
+CREATE INDEX steps_questions ON tierline.steps (started_at, id)
+    WHERE kind = 'human' AND finished_at IS NULL AND NOT superseded;
+CREATE UNIQUE INDEX steps_place ON tierline.steps (task_id, scope, position) WHERE NOT superseded;
 
-CREATE FUNCTION tierline.release_task(p_task_id uuid, p_fence integer, p_why text)
-RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    IF tierline.lock_owned_task(p_task_id, p_fence) THEN
-        PERFORM tierline.requeue_task(p_task_id, p_why);
-    END IF;
-END $$;
+CREATE TABLE tierline.attempts (
+    id uuid PRIMARY KEY,
+    -- Its step's.
+    task_id uuid NOT NULL,
+    step_id uuid NOT NULL REFERENCES tierline.steps,
+    runner_id uuid NOT NULL,
+    state text NOT NULL DEFAULT 'open'
+        CHECK (state IN ('open', 'judging', 'accepted', 'rejected', 'failed', 'lost', 'withdrawn')),
+    -- Known only from its span. It is withdrawn if that turns out to be no call of this task.
+    is_outside boolean NOT NULL DEFAULT false,
+    role text NOT NULL CHECK (role IN ('answer', 'repair', 'judge')),
+    is_overflow boolean NOT NULL,
+    purpose text NOT NULL DEFAULT 'serve' CHECK (purpose IN ('serve', 'audit', 'eval')),
+    reason text NOT NULL,
+    tier text,
+    tier_fingerprint text,
+    provider text,
+    model text,
+    region text,
+    machine text,
+    hold_usd numeric NOT NULL CHECK (hold_usd >= 0),
+    held_account_ids bigint[] NOT NULL,
+    charge_if_lost jsonb,
+    answer json,
+    score double precision,
+    check_passed boolean,
+    is_schema_error boolean,
+    problem text,
+    error_code text,
+    estimated_tokens bigint,
+    admitted_tokens bigint,
+    input_tokens bigint,
+    cached_input_tokens bigint,
+    output_tokens bigint,
+    queue_ms double precision,
+    network_ms double precision,
+    network_estimated boolean,
+    inference_ms double precision,
+    tool_ms double precision,
+    first_token_ms double precision,
+    hops integer,
+    bytes_sent bigint,
+    -- The runner's region; `region` is the tier's or the tool's.
+    from_region text,
+    on_critical_path boolean NOT NULL,
+    span_id text NOT NULL,
+    span_name text NOT NULL,
+    started_at timestamptz NOT NULL DEFAULT now(),
+    deadline_at timestamptz NOT NULL,
+    finished_at timestamptz
+);
+CREATE INDEX attempts_task ON tierline.attempts (task_id);
+CREATE INDEX attempts_recent ON tierline.attempts (tier, started_at) WHERE tier IS NOT NULL;
+CREATE INDEX attempts_open_since ON tierline.attempts (started_at) WHERE state = 'open';
+CREATE INDEX attempts_open ON tierline.attempts (tier) WHERE state = 'open';
 
--- `crashes` counts lapses since the task last finished a step. Past half of the most, a lapse counts
--- only if that run had its runner to itself: a task that awaits its turn has done nothing.
-CREATE FUNCTION tierline.requeue_lapsed_tasks(p_most_crashes integer)
-RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    task record;
-BEGIN
-    FOR task IN SELECT id, crashes FROM tierline.tasks
-                WHERE state = 'running' AND lease_expires_at < now()
-                FOR NO KEY UPDATE SKIP LOCKED
-    LOOP
-        IF task.crashes < p_most_crashes / 2 OR (
-            SELECT type = 'alone' FROM tierline.events
-            WHERE task_id = task.id AND type IN ('started', 'alone') ORDER BY id DESC LIMIT 1)
-        THEN
-            UPDATE tierline.tasks SET crashes = crashes + 1 WHERE id = task.id
-            RETURNING crashes INTO task.crashes;
-        END IF;
-        IF task.crashes >= p_most_crashes THEN
-            PERFORM tierline.end_task(task.id, 'failed', format(
-                'RunnerCrashed: this task killed or hung its runner %s times at the same point, '
-                'also when run alone; see the runner''s log, mend the cause and run `tierline retry`',
-                task.crashes));
-        ELSE
-            PERFORM tierline.requeue_task(task.id, 'its runner was lost');
-        END IF;
-    END LOOP;
-END $$;
+CREATE TABLE tierline.charges (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    corrects_id bigint REFERENCES tierline.charges,
+    task_id uuid REFERENCES tierline.tasks,
+    -- Its attempt's, or a question.
+    step_id uuid,
+    attempt_id uuid REFERENCES tierline.attempts,
+    outcome_record_id text,
+    tenant text,
+    feature text,
+    workflow text,
+    -- Only on a charge that has no task.
+    policy_version text,
+    step text,
+    tier text,
+    tier_fingerprint text,
+    provider text,
+    model text,
+    region text,
+    machine text,
+    -- How long the machine worked on the call, and until when; a lost call has no known end.
+    busy_ms numeric,
+    busy_until timestamptz,
+    kind text NOT NULL CHECK (kind IN ('model', 'hardware', 'tool', 'human', 'idle', 'correction')),
+    basis text NOT NULL CHECK (basis IN ('reported', 'computed', 'estimated', 'unpriced')),
+    purpose text NOT NULL DEFAULT 'serve' CHECK (purpose IN ('serve', 'audit', 'eval')),
+    -- What counts against caps; null for a kind of charge that no cap governs.
+    capped_usd numeric,
+    is_overflow boolean NOT NULL DEFAULT false,
+    over_hold boolean NOT NULL DEFAULT false,
+    -- Takes back the whole of the charge that it corrects, which then counts as no call.
+    is_withdrawal boolean NOT NULL DEFAULT false,
+    input_tokens bigint,
+    cached_input_tokens bigint,
+    cache_write_tokens bigint,
+    output_tokens bigint,
+    reasoning_tokens bigint,
+    price jsonb,
+    cost_usd numeric,
+    incurred_at timestamptz NOT NULL,
+    posted_at timestamptz NOT NULL DEFAULT now(),
+    period date NOT NULL,
+    incurred_period date NOT NULL,
+    trace_id text,
+    span_id text,
+    CONSTRAINT unknown_is_never_zero CHECK ((cost_usd IS NULL) = (basis = 'unpriced'))
+);
+CREATE INDEX charges_task ON tierline.charges (task_id);
+CREATE INDEX charges_incurred ON tierline.charges (incurred_at);
+-- An unpriced charge is priced, once, by a later one of its own kind that points at it.
+CREATE UNIQUE INDEX charges_priced_late ON tierline.charges (corrects_id)
+    WHERE corrects_id IS NOT NULL AND kind <> 'correction';
+CREATE INDEX charges_unpriced ON tierline.charges (kind) WHERE basis = 'unpriced';
+CREATE INDEX charges_machine ON tierline.charges (machine, incurred_at) WHERE machine IS NOT NULL;
+CREATE INDEX charges_busy ON tierline.charges (machine, busy_until) WHERE busy_until IS NOT NULL;
 
--- Both return the state that the task was in, or null if there is no such task.
-CREATE FUNCTION tierline.cancel_task(p_task_id uuid) RETURNS text LANGUAGE plpgsql AS $$
-DECLARE
-    was text;
-BEGIN
-    SELECT state INTO was FROM tierline.tasks WHERE id = p_task_id FOR NO KEY UPDATE;
-    IF was IN ('queued', 'running', 'waiting') THEN
-        PERFORM tierline.end_task(p_task_id, 'cancelled', NULL);
-    END IF;
-    RETURN was;
-END $$;
+CREATE TABLE tierline.spans (
+    trace_id text NOT NULL,
+    span_id text NOT NULL,
+    parent_span_id text,
+    -- No foreign key: tasks are never deleted, and the check would be a third of a bulk insert.
+    task_id uuid,
+    name text NOT NULL,
+    kind text NOT NULL,
+    status text NOT NULL,
+    started_at timestamptz NOT NULL,
+    ended_at timestamptz NOT NULL,
+    attributes jsonb NOT NULL,
+    -- Attributes that may hold prompts or answers. Null unless the config asks for them.
+    content jsonb,
+    -- False for one that was sent to Tierline.
+    is_own boolean NOT NULL DEFAULT true,
+    PRIMARY KEY (trace_id, span_id)
+);
 
--- Whether two scopes, such as 3[17]/ and 3[4]/1[0]/, lie in different branches of one map.
-CREATE FUNCTION tierline.run_side_by_side(one text, other text) RETURNS boolean
-LANGUAGE sql IMMUTABLE AS $$
-    SELECT coalesce((
-        SELECT split_part(a, '[', 1) = split_part(b, '[', 1)
-        FROM unnest(string_to_array(one, '/'), string_to_array(other, '/')) WITH ORDINALITY part(a, b, depth)
-        WHERE a <> b ORDER BY depth LIMIT 1), false)
-$$;
+CREATE TABLE tierline.outcome_records (
+    task_id uuid NOT NULL REFERENCES tierline.tasks,
+    record_id text NOT NULL,
+    -- Of its content: with `at` as an instant and, if it had no offset, as it was written.
+    fingerprints text[] NOT NULL,
+    event text CHECK (event IN ('resolved', 'unresolved', 'corrected', 'reopened')),
+    at timestamptz NOT NULL,
+    human_minutes numeric,
+    value_usd numeric,
+    step text,
+    label json,
+    source text NOT NULL CHECK (source IN ('census', 'sample', 'complaint')),
+    received_at timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (task_id, record_id)
+);
 
--- With p_fresh_version, every step is set aside and the task starts again on that version.
--- Returns `gone` for a task that has no content left to run on.
-CREATE FUNCTION tierline.retry_task(p_task_id uuid, p_fresh_version integer, p_budget_usd numeric)
-RETURNS text LANGUAGE plpgsql AS $$
-DECLARE
-    task tierline.tasks;
-BEGIN
-    SELECT * INTO task FROM tierline.tasks WHERE id = p_task_id FOR NO KEY UPDATE;
-    IF NOT FOUND OR task.state NOT IN ('failed', 'cancelled') THEN
-        RETURN task.state;
-    ELSIF task.content_gone_at IS NOT NULL THEN
-        RETURN 'gone';
-    END IF;
-    -- A failure that a successful step followed was caught, and stands, unless the task ended on it.
-    -- The others are forgotten, with whatever began after them and so may follow from them.
-    WITH forgotten AS (
-        SELECT id, scope, finished_at FROM tierline.steps failed
-        WHERE task_id = task.id AND NOT superseded AND error IS NOT NULL
-          AND (id = ANY (task.steps_at_fault) OR NOT EXISTS (
-            SELECT FROM tierline.steps later
-            WHERE later.task_id = task.id AND NOT later.superseded AND later.error IS NULL
-              AND later.kind <> 'map' AND later.finished_at IS NOT NULL
-              AND later.started_at >= failed.finished_at
-              AND NOT tierline.run_side_by_side(later.scope, failed.scope))))
-    UPDATE tierline.steps s SET superseded = true
-    WHERE task_id = task.id AND NOT superseded AND (p_fresh_version IS NOT NULL OR EXISTS (
-        SELECT FROM forgotten WHERE id = s.id OR s.started_at >= forgotten.finished_at
-            AND NOT tierline.run_side_by_side(s.scope, forgotten.scope)));
-    -- A fresh start reads the task's signals again. A person's answer was to the old draft.
-    UPDATE tierline.signals SET taken_by = NULL WHERE task_id = task.id AND taken_by IN (
-        SELECT id FROM tierline.steps WHERE task_id = task.id AND superseded AND kind = 'wait');
-    UPDATE tierline.tasks SET
-        state = 'queued', due_at = now(), queue_rank = tierline.next_queue_rank(tenant),
-        waited_ms = waited_ms + tierline.elapsed_ms(finished_at, now()), finished_at = NULL,
-        error = NULL, traceback = NULL, steps_at_fault = NULL, crashes = 0,
-        output_gone_at = NULL, spans_gone_at = NULL,
-        budget_usd = coalesce(p_budget_usd, budget_usd),
-        workflow_version = coalesce(p_fresh_version, workflow_version),
-        is_version_pinned = is_version_pinned AND p_fresh_version IS NULL,
-        -- What a bad canary failed would only fail again under it.
-        policy_version = CASE
-            WHEN purpose = 'serve' AND (p_fresh_version IS NOT NULL OR tierline.has_withdrawn_version(task))
-            THEN tierline.version_for_another_try(task.id) ELSE policy_version END
-    WHERE id = task.id;
-    PERFORM tierline.refresh_outcome(task.id);
-    PERFORM tierline.add_event(task.id, 'retried');
-    RETURN task.state;
-END $$;
+-- Written under the task's row lock, so that one task's ids rise in commit order.
+CREATE TABLE tierline.events (
+    task_id uuid NOT NULL,
+    id bigint GENERATED ALWAYS AS IDENTITY,
+    type text NOT NULL,
+    details jsonb NOT NULL,
+    at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    PRIMARY KEY (task_id, id)
+);
+
+CREATE TABLE tierline.signals (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    task_id uuid NOT NULL REFERENCES tierline.tasks,
+    name text NOT NULL,
+    once_key text NOT NULL,
+    for_step_id uuid REFERENCES tierline.steps,
+    value json NOT NULL,
+    human_minutes numeric,
+    taken_by uuid REFERENCES tierline.steps,
+    rejection text,
+    received_at timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+CREATE INDEX signals_task ON tierline.signals (task_id, name);
+
+-- `events` is a list of types, or JSON null for all.
+CREATE TABLE tierline.webhooks (
+    name text PRIMARY KEY,
+    events jsonb NOT NULL
+);
+
+CREATE TABLE tierline.deliveries (
+    id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+    webhook text NOT NULL,
+    task_id uuid REFERENCES tierline.tasks,
+    type text NOT NULL,
+    details jsonb NOT NULL,
+    content json,
+    at timestamptz NOT NULL DEFAULT now(),
+    tries integer NOT NULL DEFAULT 0,
+    next_try_at timestamptz NOT NULL DEFAULT now(),
+    problem text
+);
+CREATE INDEX deliveries_due ON tierline.deliveries (webhook, next_try_at);
+
+-- A producer that has only the broker gets no reply, so what was refused is kept here.
+CREATE TABLE tierline.refused_messages (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    key text,
+    reason text NOT NULL,
+    message text NOT NULL,
+    refused_at timestamptz NOT NULL DEFAULT now()
+);
+
+-- News of quality that belongs to no task: drift, a canary rolled back, a failed eval.
+CREATE TABLE tierline.quality_alerts (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    cause text NOT NULL CHECK (cause IN ('drift', 'canary', 'eval')),
+    message text NOT NULL,
+    at timestamptz NOT NULL DEFAULT now()
+);
