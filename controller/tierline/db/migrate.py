@@ -13,9 +13,9 @@ from sqlalchemy.exc import OperationalError, ProgrammingError
 
 from tierline.base.errors import ConfigError
 from tierline.config import environment
+from tierline.db.connections import unreachable
 from tierline.db.database import Database
 from tierline.db.revisions import current_revision, is_current, own_version, require_current_schema
-from tierline.db.snapshot import unreachable
 from tierline_migrations import sql_files
 
 # Any fixed number; it keeps two processes that start together from doing the same work.

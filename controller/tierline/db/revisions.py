@@ -7,7 +7,7 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from tierline.base.errors import ConfigError
-from tierline.db.snapshot import Reader
+from tierline.db.queries import Queries
 from tierline_migrations import sql_files
 
 
@@ -27,7 +27,7 @@ def known_revisions() -> list[str]:
     return [name[:4] for name in sql_files.names_in("versions") if name.endswith(".py")]
 
 
-def current_revision(database: Reader) -> str | None:
+def current_revision(database: Queries) -> str | None:
     if database.value("SELECT to_regclass('tierline.alembic_version')") is None:
         return None
     revision: str | None = database.value("SELECT version_num FROM tierline.alembic_version")
@@ -36,7 +36,7 @@ def current_revision(database: Reader) -> str | None:
     return revision
 
 
-def is_current(database: Reader) -> bool:
+def is_current(database: Queries) -> bool:
     """Raises ConfigError if the schema is newer than this release's."""
     if (revision := current_revision(database)) != known_revisions()[-1]:
         return False
@@ -47,7 +47,7 @@ def is_current(database: Reader) -> bool:
     return stored == own
 
 
-def require_current_schema(database: Reader) -> None:
+def require_current_schema(database: Queries) -> None:
     if not is_current(database):
         raise ConfigError("the database's schema is missing or old; run `tierline migrate`")
 
