@@ -189,7 +189,7 @@ class _Booking:
             "merged",
         )
         owners.update(row["task_id"] for row in self._rows["moved_spans"])
-        self._call("book_outside", *(self._rows[part] for part in parts), list(owners))
+        self._call("book_ingested", *(self._rows[part] for part in parts), list(owners))
         return new_spans, refused
 
     def _crosses_tenants(self, earlier: Outline, more: Outline, own_spans: dict[str, str]) -> bool:
@@ -207,7 +207,7 @@ class _Booking:
             if tree.is_task:
                 groups[tenant_and_key(tree)].append(tree)
         wanted = [{"tenant": tenant, "key": key} for tenant, key in groups]
-        found = self._call("lock_outside_tasks", wanted, list(set(was_in.values())))
+        found = self._call("lock_ingested_tasks", wanted, list(set(was_in.values())))
         free_keys = {(row["tenant"], row["wanted_key"]): row["key"] for row in found}
         named: dict[str, Identity] = {r["id"]: (r["tenant"], r["key"]) for r in found if r["id"]}
         id_of = {identity: task_id for task_id, identity in named.items()}

@@ -1,4 +1,4 @@
-"""Outcomes that arrive from outside a workflow: late, twice and in any order."""
+"""Outcomes that are sent in by others than the workflow: late, twice and in any order."""
 
 import re
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ from tierline.tasks.submissions import DEFAULT_TENANT, find_redone
 _MOST_AHEAD = timedelta(days=2)
 # How alike two names are, from 0 to 1, when one is a slip for the other.
 _MISSPELLING = 0.8
-# A failed task can be retried, and more of an outside one's spans can arrive.
+# A failed task can be retried, and more of an ingested one's spans can arrive.
 _STEP_NAMES = """
     SELECT workflow, state = 'completed' AND policy_version <> 'outside' AS is_over,
            coalesce(names, '{}') AS names, coalesce(paths, '{}') AS paths

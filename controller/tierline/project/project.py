@@ -81,7 +81,7 @@ class Project:
 
     @property
     def has_policy(self) -> bool:
-        """A project that only takes in outside agents' traces routes nothing."""
+        """A project that only ingests other agents' traces routes nothing."""
         return bool(self.config.workflows) or "policy" in self.config.model_fields_set
 
     def check_budgets(self) -> None:

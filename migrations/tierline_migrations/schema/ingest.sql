@@ -29,7 +29,7 @@ BEGIN
     LATERAL tierline.own_spans(value) own;
 END $$;
 
--- One of Tierline's own tasks keeps its key, and an outside one gives way.
+-- One of Tierline's own tasks keeps its key, and an ingested one gives way.
 CREATE OR REPLACE FUNCTION tierline.free_key(p_tenant text, p_key text) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
     WHILE EXISTS (SELECT FROM tierline.tasks
@@ -40,7 +40,7 @@ BEGIN
 END $$;
 
 -- p_wanted is [{tenant, key}]. Returns those of them that are taken, and the tasks in p_task_ids.
-CREATE OR REPLACE FUNCTION tierline.lock_outside_tasks(p_wanted jsonb, p_task_ids jsonb)
+CREATE OR REPLACE FUNCTION tierline.lock_ingested_tasks(p_wanted jsonb, p_task_ids jsonb)
 RETURNS TABLE (id text, tenant text, key text, wanted_key text)
 LANGUAGE plpgsql SET jit = off SET enable_seqscan = off AS $$
 DECLARE
@@ -176,7 +176,7 @@ CREATE OR REPLACE FUNCTION tierline.moment(epoch_us bigint) RETURNS timestamptz 
 $$;
 
 -- p_tasks and p_calls are all that these tasks should have; the other lists are differences.
-CREATE OR REPLACE FUNCTION tierline.book_outside(
+CREATE OR REPLACE FUNCTION tierline.book_ingested(
     p_tasks jsonb, p_calls jsonb, p_stale_charge_ids jsonb, p_traces jsonb, p_spans jsonb,
     p_moved_spans jsonb, p_merged jsonb, p_spans_task_ids jsonb
 ) RETURNS void LANGUAGE plpgsql
@@ -305,7 +305,7 @@ BEGIN
         PERFORM tierline.void_task(id, heir) FROM jsonb_to_recordset(p_merged) merged (id uuid, heir uuid);
         PERFORM tierline.move_human_charges(task_id, task_id) FROM (
             SELECT DISTINCT task_id FROM tierline.outcome_records WHERE task_id = ANY (old_ids)) told;
-        -- No trigger notes an outside step that is new.
+        -- No trigger notes an ingested step that is new.
         INSERT INTO tierline.changes (task_id) SELECT unnest(old_ids) WHERE p_traces <> '[]';
     END IF;
 

@@ -23,7 +23,7 @@ BEGIN
                    SELECT min(redo.submitted_at) - interval '1 us' FROM tries redo
                    WHERE event IN ('reopened', 'unresolved') AND extract(microseconds FROM at) = 59999999
                      AND redo.redo_of = task_id AND redo.submitted_at BETWEEN at - interval '1 day' AND at
-               ), at) AS at, true AS is_from_outside
+               ), at) AS at, true AS is_a_record
         FROM tries JOIN tierline.outcome_records ON task_id = tries.id
         UNION ALL
         SELECT CASE WHEN state <> 'completed' OR NOT own_resolved THEN 'unresolved'
@@ -35,7 +35,7 @@ BEGIN
     latest AS (
         SELECT nullif((
             SELECT event FROM said WHERE event IS NOT NULL
-            ORDER BY at DESC, is_from_outside DESC,
+            ORDER BY at DESC, is_a_record DESC,
                      array_position(ARRAY['reopened', 'unresolved', 'corrected', 'resolved'], event)
             LIMIT 1), 'redone') AS event,
             (SELECT finished_at + resolved_after FROM tries ORDER BY submitted_at DESC LIMIT 1)
@@ -47,7 +47,7 @@ BEGIN
         resolves_at = CASE WHEN latest.event IS NULL THEN silent_at END,
         value_usd = (
             SELECT said.value_usd FROM said WHERE said.value_usd IS NOT NULL
-            ORDER BY at DESC, is_from_outside DESC, said.value_usd LIMIT 1),
+            ORDER BY at DESC, is_a_record DESC, said.value_usd LIMIT 1),
         reworked = EXISTS (SELECT FROM said WHERE event IN ('corrected', 'reopened', 'redone'))
             OR EXISTS (SELECT FROM tierline.steps s WHERE s.task_id = p_task_id AND s.reworked)
     FROM latest WHERE id = p_task_id RETURNING original_id INTO original;

@@ -16,6 +16,6 @@ BEGIN
     SELECT name, NEW.task_id, to_jsonb(NEW) - 'content', NEW.content FROM tierline.exporters;
     RETURN NULL;
 END $$;
--- A span that came from outside is never sent on: it may have come from that very endpoint.
+-- An ingested span is never sent on: it may have come from that very endpoint.
 CREATE OR REPLACE TRIGGER queue_span AFTER INSERT OR UPDATE OF ended_at ON tierline.spans
     FOR EACH ROW WHEN (NEW.is_own) EXECUTE FUNCTION tierline.queue_span();

@@ -116,7 +116,7 @@ CREATE TABLE tierline.tasks (
     span_id text NOT NULL,
     parent_span_id text,
     trace_state text,
-    -- An outside task whose spans turned out to be another's, and so is no task at all.
+    -- An ingested task whose spans turned out to be another's, and so is no task at all.
     is_void boolean NOT NULL DEFAULT false,
     merged_into uuid,
     CONSTRAINT tasks_key UNIQUE (key, tenant)
