@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -132,17 +132,9 @@ def read_canary(database: Database, canary_id: int | None = None) -> Canary | No
         return None
     row = rows[0]
     return Canary(
-        id=row["id"],
-        version=row["version"],
-        baseline_version=row["baseline_version"],
-        share=row["share"],
+        **{field.name: row[field.name] for field in fields(Canary) if field.name in row},
         deadline_s=row["deadline"].total_seconds(),
         wait_s=row["wait"].total_seconds(),
-        note=row["note"],
-        started_at=row["started_at"],
-        state=row["state"],
-        ended_at=row["ended_at"],
-        ended_because=row["ended_because"],
         tasks={"baseline": row["in_baseline"], "canary": row["in_canary"]},
         comparison=compare(_evidence(row), Tolerances(**row["tolerances"])),
     )

@@ -34,8 +34,7 @@ class YamlFile:
             if not isinstance(root, yaml.MappingNode):
                 raise ConfigError(f"{path}:1: expected lines of `key: value`; see `tierline init`")
             self._root = root
-            self._count_values(root, {})
-            self._refuse_repeated_keys(root, set())
+            self._check(root, {})
             self.content = loader.construct_document(root)
         except yaml.MarkedYAMLError as error:
             raise ConfigError(f"{path}:{_explain_syntax(error, text)}") from None
@@ -72,8 +71,8 @@ class YamlFile:
                 line = node.start_mark.line
         return f"{self.path}:{line + 1}"
 
-    def _count_values(self, node: yaml.Node, counts: dict[int, int | None]) -> int:
-        """With aliases written out, which a few lines can make billions of."""
+    def _check(self, node: yaml.Node, counts: dict[int, int | None]) -> int:
+        """Counts its values with aliases written out, which a few lines can make billions of."""
         where = f"{self.path}:{node.start_mark.line + 1}"
         if isinstance(node, yaml.ScalarNode):
             if id(node) not in counts and (problem := _scalar_problem(node)):
@@ -87,30 +86,20 @@ class YamlFile:
         counts[id(node)] = None
         is_mapping = isinstance(node, yaml.MappingNode)
         children = [part for pair in node.value for part in pair] if is_mapping else node.value
-        count = counts[id(node)] = 1 + sum(self._count_values(child, counts) for child in children)
+        count = counts[id(node)] = 1 + sum(self._check(child, counts) for child in children)
         if count > MAX_YAML_VALUES:
             raise ConfigError(
                 f"{where}: with its aliases written out this has over {MAX_YAML_VALUES:,} values; "
                 "use fewer"
             )
+        # YAML would keep the last of a repeated key silently.
+        seen = set()
+        for key, _ in node.value if is_mapping else ():
+            if (name := str(key.value)) in seen:
+                line = key.start_mark.line + 1
+                raise ConfigError(f"{self.path}:{line}: '{name}' is given twice; keep one")
+            seen.add(name)
         return count
-
-    def _refuse_repeated_keys(self, node: yaml.Node, visited: set[int]) -> None:
-        """YAML would keep the last one silently."""
-        if id(node) in visited or isinstance(node, yaml.ScalarNode):
-            return
-        visited.add(id(node))
-        children = node.value
-        if isinstance(node, yaml.MappingNode):
-            seen = set()
-            for key, _ in node.value:
-                if (name := str(key.value)) in seen:
-                    line = key.start_mark.line + 1
-                    raise ConfigError(f"{self.path}:{line}: '{name}' is given twice; keep one")
-                seen.add(name)
-            children = [value for _, value in node.value]
-        for child in children:
-            self._refuse_repeated_keys(child, visited)
 
 
 def _scalar_problem(node: yaml.ScalarNode) -> str | None:

@@ -64,18 +64,11 @@ def _token_prices(config: Config) -> list[dict[str, object]]:
         prices: list[Price] = tier.price or [tier.listing().price(datetime.now(UTC), 0, None)]
         edges: list[date | str | None] = ["", *(price.first_day for price in prices[1:]), ""]
         for price, first_day, until in zip(prices, edges, edges[1:], strict=False):
-            cached_usd = price.cached_input_usd_per_mtok
-            rows.append(
-                {
-                    "tier": name,
-                    "days": f"[{first_day},{until})",
-                    "input_usd_per_mtok": price.input_usd_per_mtok,
-                    "cached_input_usd_per_mtok": price.input_usd_per_mtok
-                    if cached_usd is None
-                    else cached_usd,
-                    "output_usd_per_mtok": price.output_usd_per_mtok,
-                }
-            )
+            rates = {kind: price.rate(kind) for kind in ("input", "cached_input", "output")}
+            if rates["cached_input"] is None:
+                rates["cached_input"] = rates["input"]
+            columns = {f"{kind}_usd_per_mtok": usd for kind, usd in rates.items()}
+            rows.append({"tier": name, "days": f"[{first_day},{until})", **columns})
     return rows
 
 

@@ -21,6 +21,11 @@ _CANARIES_AS_CHANGES = """
            || CASE WHEN state = 'stopped' THEN format(' (%s)', ended_because) ELSE '' END AS note
     FROM tierline.canaries
 """
+# As a report counts them: without evals and redos.
+_TASKS_BY_VERSION = """
+    SELECT policy_version AS version, sum(lines - evals)::bigint AS tasks
+    FROM tierline.task_sums_now GROUP BY 1
+"""
 _LAST_CHANGE_IF_ROLLED_BACK = """
     SELECT id FROM (SELECT * FROM tierline.canaries ORDER BY id DESC LIMIT 1) c
     WHERE state = 'rolled_back' AND NOT EXISTS (
@@ -158,12 +163,12 @@ def undoable_to(database: Queries) -> str | None:
 
 def history(database: Queries) -> list[dict[str, Any]]:
     """Each change of the policy in force, and each canary, newest first."""
-    tasks = tasks_by_version(database)
+    tasks = {row["version"]: row["tasks"] for row in database.rows(_TASKS_BY_VERSION)}
     rows: list[dict[str, Any]] = [
         asdict(change) | {"in_force": age == 0}
         for age, change in enumerate(reversed(changes(activations(database))))
     ]
-    rows += map(dict, database.rows(_CANARIES_AS_CHANGES))
+    rows += database.rows(_CANARIES_AS_CHANGES)
     rows.sort(key=lambda row: row["activated_at"], reverse=True)
     return [row | {"tasks": tasks.get(row["version"], 0)} for row in rows]
 
@@ -204,15 +209,6 @@ def find_version(database: Queries, name: str) -> str:
     if len(matches) > 1:
         raise InvalidRequest(f"'{name}' is ambiguous; use one of: {', '.join(matches)}")
     return matches[0]
-
-
-def tasks_by_version(database: Queries) -> dict[str, int]:
-    """As a report counts them: without evals and redos."""
-    rows = database.rows(
-        "SELECT policy_version, sum(lines - evals)::bigint AS count "
-        "FROM tierline.task_sums_now GROUP BY 1"
-    )
-    return {row["policy_version"]: row["count"] for row in rows}
 
 
 def load_policy(database: Queries, version: str) -> Policy:

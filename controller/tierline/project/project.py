@@ -77,7 +77,9 @@ class Project:
         """Load the rest now. Raises ConfigError."""
         _ = self.has_policy and self.policy, self.catalog
         self.check_budgets()
-        self.check_examples()
+        for key in self.config.learning.examples:
+            self._check_workflow(["learning", "examples", key], key.rpartition("/")[0])
+            self.examples(key)
 
     @property
     def has_policy(self) -> bool:
@@ -87,17 +89,11 @@ class Project:
     def check_budgets(self) -> None:
         """A cap on a misspelt workflow would cap nothing."""
         for index, budget in enumerate(self.config.budgets):
-            if budget.workflow and budget.workflow not in (known := self.catalog.versions()):
-                message = f"unknown workflow '{budget.workflow}'; {suggest(budget.workflow, known)}"
-                raise self.file.error(["budgets", index, "workflow"], message)
+            self._check_workflow(["budgets", index, "workflow"], budget.workflow)
 
-    def check_examples(self) -> None:
-        for key in self.config.learning.examples:
-            workflow = key.rpartition("/")[0]
-            if workflow and workflow not in (known := self.catalog.versions()):
-                message = f"unknown workflow '{workflow}'; {suggest(workflow, known)}"
-                raise self.file.error(["learning", "examples", key], message)
-            self.examples(key)
+    def _check_workflow(self, location: Location, name: str | None) -> None:
+        if name and name not in (known := self.catalog.versions()):
+            raise self.file.error(location, f"unknown workflow '{name}'; {suggest(name, known)}")
 
     def examples(self, key: str) -> tuple[tuple[str, str], ...]:
         """Texts and their labels. Raises ConfigError."""
