@@ -4,24 +4,22 @@ from threading import Event
 from unittest.mock import Mock, patch
 from uuid import uuid4
 
-import kombu
 import pytest
 from kombu.transport import redis as transport
 from redis import ConnectionError, Redis
 
 from tierline.db.broker import Broker
 from tierline.wire.model import EngineError, ModelRequest
-from tierline_workers.celery.acks import outlast_lost_acks
 from tierline_workers.celery.mailbox import Mailbox, Reply
+from tierline_workers.celery.transport import use_own_transport
 from tierline_workers.model_worker.forgetting import Forgetter
 from tierline_workers.runner.local_engine import LocalEngine
 
 
-def test_it_takes_the_next_message_after_a_lost_acknowledgement(shared_servers, monkeypatch):
-    monkeypatch.setattr(transport.Channel, "QoS", transport.QoS)
-    outlast_lost_acks()
+def test_it_takes_the_next_message_after_a_lost_acknowledgement(shared_servers):
+    use_own_transport(app := Broker(shared_servers.broker_url).app, print)
     with (
-        kombu.Connection(shared_servers.broker_url) as link,
+        app.connection_for_read() as link,
         link.SimpleQueue(uuid4().hex) as queue,
     ):
         queue.consumer.qos(prefetch_count=1)

@@ -5,14 +5,13 @@ import json
 from unittest.mock import Mock
 from uuid import uuid4
 
-import kombu
 import pytest
 from celery import Celery
 from kombu.transport import redis as transport
 from redis import Redis
 
 from tierline.base.errors import Unavailable
-from tierline_workers.celery.unreadable import set_aside_unreadable
+from tierline_workers.celery.transport import use_own_transport
 from tierline_workers.runner.process import Runner
 
 SUBMISSION = {"workflow": "echo", "key": "first"}
@@ -22,7 +21,7 @@ PROTOCOL_1 = TASK | {"args": [], "kwargs": SUBMISSION}
 
 
 @pytest.fixture
-def first_taken(shared_servers, monkeypatch):
+def first_taken(shared_servers):
     """Gives the first body that a consumer gets, of this message and the next, and the refused."""
     app, refused = Celery(set_as_current=False), []
 
@@ -30,14 +29,13 @@ def first_taken(shared_servers, monkeypatch):
     def submit():
         pass
 
-    monkeypatch.setattr(transport.Transport, "Channel", transport.Channel)
-    set_aside_unreadable(app, lambda content, why: refused.append(content))
+    use_own_transport(app, lambda content, why: refused.append(content))
 
     def take(prefix, headers, body):
         name, url = prefix + uuid4().hex, shared_servers.broker_url
         with Redis.from_url(url) as redis:
             redis.lpush(name, envelope(name, headers, body), envelope(name, TASK, [[], {}, {}]))
-        with kombu.Connection(url) as link, link.SimpleQueue(name, no_ack=True) as queue:
+        with app.connection(url) as link, link.SimpleQueue(name, no_ack=True) as queue:
             return queue.get(timeout=30).payload, refused
 
     return take
@@ -60,8 +58,6 @@ def envelope(queue, headers, body):
     ("prefix", "headers", "body"),
     [
         ("tierline.", TASK, PROTOCOL_2),
-        ("tierline.", {}, PROTOCOL_1),
-        ("tierline.", TASK, {"args": [], "kwargs": SUBMISSION}),
         ("a tool's own.", {}, "anything"),
     ],
 )
@@ -74,6 +70,18 @@ def test_what_celery_can_read_or_is_not_ours_passes(first_taken, prefix, headers
 )
 def test_headers_that_celery_would_fail_on_are_refused_and_the_content_kept(first_taken, headers):
     assert first_taken("tierline.", headers, PROTOCOL_2) == ([[], {}, {}], [SUBMISSION])
+
+
+@pytest.mark.parametrize("headers", [{}, TASK])
+def test_protocol_1_is_refused(first_taken, headers):
+    assert first_taken("tierline.", headers, PROTOCOL_1) == ([[], {}, {}], [None])
+
+
+def test_other_apps_keep_kombus_transport():
+    use_own_transport(ours := Celery(set_as_current=False), print)
+    for url in ("redis://", "redis+socket:///unused"):
+        assert type(ours.connection(url).transport) is not transport.Transport
+        assert Celery(set_as_current=False).connection(url).transport.Channel is transport.Channel
 
 
 def test_what_is_refused_while_postgres_is_away_is_kept_once_it_is_back():

@@ -12,7 +12,8 @@ import yaml
 from tierline.base.errors import ConfigError
 from tierline.project.policies import current_version
 from tierline.project.project import Project
-from tierline.server.startup import publish, publish_if_first, require_tiers_in_force
+from tierline.server.startup import publish, publish_if_first
+from tierline_workers.runner.process import Runner
 
 
 class Folders:
@@ -162,7 +163,7 @@ def test_an_old_runner_needs_every_tier_of_the_policy_in_force(folders):
     (folder / "policy.yaml").write_text("{name: p2, rules: [{route: eu}]}")
     folders.start("a")
     with pytest.raises(ConfigError, match="names tier 'eu'"):
-        require_tiers_in_force(folders.database, Project(folders.desk.folder / "b"))
+        Runner(Project(folders.desk.folder / "b"), folders.database, broker=None)
 
 
 def test_an_old_folder_cannot_be_the_first_to_start_after_an_upgrade(folders):

@@ -8,7 +8,7 @@ from fastapi.security import HTTPBearer
 from starlette.responses import Response, StreamingResponse
 
 from tierline.api.events import EventStreams
-from tierline.api.gate import METRICS_PATH, Gate
+from tierline.api.guard import METRICS_PATH, RequestGuard
 from tierline.api.otlp import receive_traces
 from tierline.api.readiness import public_obstacles
 from tierline.api.responses import handle_errors, reply
@@ -56,10 +56,10 @@ def create_api(project: Project, database: Database, broker: Broker, keyring: Ke
         # FastAPI's documentation pages load their scripts from another host.
         docs_url=None,
         redoc_url=None,
-        # Only describes the scheme in openapi.json; the Gate enforces it.
+        # Only describes the scheme in openapi.json; RequestGuard enforces it.
         dependencies=[Depends(HTTPBearer(auto_error=False))],
     )
-    app.add_middleware(Gate, keyring=keyring)
+    app.add_middleware(RequestGuard, keyring=keyring)
     handle_errors(app)
     describe_answers(app)
     backlog = Backlog(database, project.config.limits.queued_tasks)

@@ -1,4 +1,8 @@
-"""Refuses an OTLP export that would take far more memory than its bytes suggest."""
+"""Refuses an OTLP export that would take far more memory than its bytes suggest.
+
+protobuf has no limit on the number of fields, and builds them all before any can be counted: 60 KB
+of gzip can be 30 million empty spans, and gigabytes. So they are counted on the wire first.
+"""
 
 from dataclasses import dataclass
 from functools import cache

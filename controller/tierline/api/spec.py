@@ -4,7 +4,7 @@ from typing import Any, get_args
 
 from fastapi import FastAPI
 
-from tierline.api.gate import METRICS_PATH
+from tierline.api.guard import METRICS_PATH
 from tierline.api.otlp import TRACES_PATH
 from tierline.api.rights import OPEN_PATHS
 from tierline.tasks.reading import State

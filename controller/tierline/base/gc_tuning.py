@@ -1,4 +1,4 @@
-"""When Python looks for garbage in cycles."""
+"""When Python's cycle collector runs."""
 
 import gc
 import threading
@@ -27,4 +27,4 @@ def collect_by_the_clock() -> None:
 
     # What it has by now lasts, and is nine tenths of all that a collection would go through.
     gc.freeze()
-    threading.Thread(target=collect, name="garbage", daemon=True).start()
+    threading.Thread(target=collect, name="gc", daemon=True).start()

@@ -42,12 +42,12 @@ def open_private(path: str | Path, flags: int) -> int:
 
 def write_private(path: Path, text: str) -> None:
     """Replace a file, so that a crash leaves the old text or the new and never a part."""
-    draft = path.with_name(f"{path.name}.new")
-    with open(draft, "w", encoding="utf-8", opener=open_private) as file:
+    temporary = path.with_name(f"{path.name}.new")
+    with open(temporary, "w", encoding="utf-8", opener=open_private) as file:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())
-    draft.replace(path)
+    temporary.replace(path)
 
 
 @contextmanager

@@ -90,7 +90,8 @@ def _message_type(name: str) -> Any:
 def _lenient_pool() -> Any:
     """OTLP's messages, with text, spans' attributes and nested values left as bytes.
 
-    The stock ones refuse a whole request for one string cut in mid-character, or one deep value.
+    The stock ones refuse a whole request for one string cut in mid-character, or one deep value,
+    where we promise U+FFFD and null. Bytes also let a repeated attribute be read from a cache.
     """
     pool = descriptor_pool.DescriptorPool()
     for module in (common_pb2, resource_pb2, trace_pb2):

@@ -13,7 +13,7 @@ from tierline.tasks.reading import no_such_task, read_task
 from tierline.workflows.catalog import Catalog
 
 
-def _refuse_if_outside(database: Database, task_id: UUID, verb: str) -> None:
+def _refuse_if_ingested(database: Database, task_id: UUID, verb: str) -> None:
     version = database.value("SELECT policy_version FROM tierline.tasks WHERE id = :id", id=task_id)
     if version == "outside":
         raise Conflict(
@@ -22,7 +22,7 @@ def _refuse_if_outside(database: Database, task_id: UUID, verb: str) -> None:
 
 
 def cancel_task(database: Database, task_id: UUID) -> None:
-    _refuse_if_outside(database, task_id, "cancel")
+    _refuse_if_ingested(database, task_id, "cancel")
     was = database.call("cancel_task", task_id=task_id)
     if was is None:
         raise no_such_task(task_id)
@@ -45,7 +45,7 @@ def retry_task(
     by: Caller | None = None,
 ) -> None:
     """`by` is whom the log of changes names for a new budget."""
-    _refuse_if_outside(database, task_id, "retry")
+    _refuse_if_ingested(database, task_id, "retry")
     fresh_version = None
     if fresh:
         task = read_task(database, task_id, with_steps=False)

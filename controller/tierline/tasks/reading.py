@@ -60,7 +60,7 @@ def list_tasks(database: Database, wanted: TaskFilter) -> list[Row]:
 def summarise_tasks(database: Queries, task_ids: Sequence[UUID]) -> list[dict[str, Any]]:
     """As `list_tasks` gives them, in the order of the ids."""
     query = f"SELECT {_SUMMARY} FROM {_TASKS} WHERE t.id = ANY (CAST(:ids AS uuid[]))"
-    found = {row["id"]: dict(row) for row in database.rows(query, ids=list(task_ids))}
+    found = {row["id"]: row for row in database.rows(query, ids=list(task_ids))}
     return [found[task_id] for task_id in task_ids if task_id in found]
 
 
@@ -107,7 +107,7 @@ def read_task(database: Database, task_id: UUID, *, with_steps: bool = True) -> 
     )
     if not rows:
         raise no_such_task(task_id)
-    return dict(rows[0]) | ({"steps": _read_steps(database, task_id)} if with_steps else {})
+    return rows[0] | ({"steps": _read_steps(database, task_id)} if with_steps else {})
 
 
 def _read_steps(database: Database, task_id: UUID) -> list[dict[str, Any]]:
@@ -128,7 +128,7 @@ def _read_steps(database: Database, task_id: UUID) -> list[dict[str, Any]]:
         id=task_id,
     )
     attempts_of = defaultdict(list)
-    for row in database.rows(
+    for attempt in database.rows(
         """
         SELECT step_id, tier, model, region, role, a.purpose, state, reason, problem, answer,
                score AS confidence, is_overflow AS overflow,
@@ -150,9 +150,8 @@ def _read_steps(database: Database, task_id: UUID) -> list[dict[str, Any]]:
         """,
         id=task_id,
     ):
-        attempt = dict(row)
         attempts_of[attempt.pop("step_id")].append(attempt)
-    return [_with_attempts(dict(step), attempts_of[step["id"]]) for step in steps]
+    return [_with_attempts(step, attempts_of[step["id"]]) for step in steps]
 
 
 def _with_attempts(step: dict[str, Any], attempts: list[dict[str, Any]]) -> dict[str, Any]:

@@ -8,9 +8,8 @@ from uuid import uuid4
 from tierline.base.errors import ConfigError, suggest
 from tierline.db.broker import BROKER_ERRORS, GENERATE, Broker, tier_queue
 from tierline.project.project import Project
-from tierline_workers.celery.acks import outlast_lost_acks
 from tierline_workers.celery.drafts import DraftWriter
-from tierline_workers.celery.unreadable import set_aside_unreadable
+from tierline_workers.celery.transport import use_own_transport
 from tierline_workers.celery.watchdog import exit_unless_done
 from tierline_workers.celery.worker import (
     between_tasks,
@@ -126,8 +125,7 @@ def _serve(
         repeat(forgetter.forget_what_is_gone, _FORGET_EVERY_S, until=exited)
         log.info("tier '%s' is served by %s", tier_name, model.path.name)
 
-    outlast_lost_acks()
-    set_aside_unreadable(broker.app, lambda *_: log.warning("dropped a message that is no request"))
+    use_own_transport(broker.app, lambda *_: log.warning("dropped a message that is no request"))
     between_tasks(broker.app, queue, wants_requests, _TEND_EVERY_S)
     try:
         run_worker(

@@ -50,10 +50,8 @@ class EvalProcess:
                 self._stopping.wait(self._backoff.delay_s(time.monotonic() - self._started_s))
         if self._leases.count_claimable(1, "eval") and not self._stopping.is_set():
             env = os.environ | {PURPOSE: "eval", _RUNNERS_PID: str(os.getpid())}
-            self._child, self._started_s = (
-                subprocess.Popen(self._command, env=env),
-                time.monotonic(),
-            )
+            self._started_s = time.monotonic()
+            self._child = subprocess.Popen(self._command, env=env)
 
     def stop(self, *, wait: bool) -> None:
         if child := self._child:
@@ -74,7 +72,7 @@ def run_evals(project: Project, database: Database, broker: Broker) -> None:
     with holder.at_work():
         while not signals_heard and str(os.getppid()) == os.environ[_RUNNERS_PID]:
             with suppress(Unavailable):
-                if holder.wake_for_queued() or holder.crew.held:
+                if holder.wake_for_queued() or holder.threads.held:
                     busy_s = time.monotonic()
             if time.monotonic() - busy_s > _LONGEST_IDLE_S or holder.stopping.wait(_POLL_S):
                 break

@@ -1,4 +1,4 @@
-"""A crew with its leases: renews them, and ends the process when one of its tasks hangs."""
+"""A runner's threads with their leases: renews them, and ends the process when a task hangs."""
 
 import logging
 import os
@@ -36,7 +36,7 @@ class Leaseholder:
         )
         self.stopping = threading.Event()
         self.tasks = TaskRunner(project, database, broker, self.leases, self.stopping)
-        self.crew = Crew(self.leases, self.tasks.run, settings.threads, self.stopping)
+        self.threads = Crew(self.leases, self.tasks.run, settings.threads, self.stopping)
         self._recycle_at_s: float | None = None
 
     @contextmanager
@@ -50,22 +50,22 @@ class Leaseholder:
             yield
         finally:
             self.stopping.set()
-            self.crew.join()
+            self.threads.join()
             exited.set()
             with suppress(Unavailable):
                 self.leases.resign()
 
     def wake_for_queued(self) -> int:
         """Returns for how many tasks."""
-        for _ in range(count := self.leases.count_claimable(self.crew.free_threads)):
-            self.crew.wake()
+        for _ in range(count := self.leases.count_claimable(self.threads.free_threads)):
+            self.threads.wake()
         return count
 
     def _show_signs_of_life(self) -> None:
         exit_unless_called_again(self._settings.step_timeout + self._settings.lease)
 
     def _renew_leases(self) -> None:
-        held = list(self.crew.held)
+        held = list(self.threads.held)
         healthy = [lease for lease in held if not lease.is_overdue()]
         if len(healthy) < len(held):
             hung = ", ".join(str(lease.task.id) for lease in held if lease not in healthy)

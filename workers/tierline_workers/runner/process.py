@@ -1,4 +1,4 @@
-"""A runner: a Celery worker that takes in messages, and wakes its crew to claim tasks."""
+"""A runner: a Celery worker that takes in messages, and wakes its threads to claim tasks."""
 
 import logging
 import math
@@ -10,10 +10,10 @@ from tierline.base.gc_tuning import collect_by_the_clock
 from tierline.db.broker import BROKER_ERRORS, SUBMIT, WAKE, Broker
 from tierline.db.database import Database, outlast_outage
 from tierline.project.project import Project
+from tierline.server.startup import require_tiers_in_force
 from tierline.tasks.broker_messages import refuse_message, submit_message
 from tierline.tasks.leases import sweep, unpark_due_tasks
-from tierline_workers.celery.acks import outlast_lost_acks
-from tierline_workers.celery.unreadable import set_aside_unreadable
+from tierline_workers.celery.transport import use_own_transport
 from tierline_workers.celery.worker import repeat, run_worker, worker_name
 from tierline_workers.runner.eval_runner import EvalProcess
 from tierline_workers.runner.leaseholder import Leaseholder
@@ -32,6 +32,7 @@ _REFUSED = "refused a broker message; `tierline list --refused` says why"
 
 class Runner:
     def __init__(self, project: Project, database: Database, broker: Broker) -> None:
+        require_tiers_in_force(database, project)
         self._project = project
         self._database = database
         self._broker = broker
@@ -49,12 +50,11 @@ class Runner:
 
     def run(self) -> None:
         self._broker.note_start()
-        outlast_lost_acks()
         app = self._broker.app
-        set_aside_unreadable(app, self._refuse)
+        use_own_transport(app, self._refuse)
 
         @app.task(name=WAKE, shared=False)
-        def wake(passes: str = "0", **newer: str) -> None:
+        def wake(passes: str = "0") -> None:
             self._wake(int(passes))
 
         # Acknowledged only once it is a row.
@@ -112,7 +112,7 @@ class Runner:
 
     def _wake(self, passes: int = 0) -> None:
         """A busy runner passes the wake-up on. If all are busy, the first to finish claims."""
-        if not self._holder.crew.wake() and self._others_have_room and passes < _MOST_PASSES:
+        if not self._holder.threads.wake() and self._others_have_room and passes < _MOST_PASSES:
             with suppress(*BROKER_ERRORS):
                 self._broker.send(WAKE, WAKE, passes=str(passes + 1))
 

@@ -29,7 +29,7 @@ _NO_KEY = (
 _WRONG_KEY = "the key is wrong or revoked; check TIERLINE_KEY, or run `tierline key create`"
 
 
-class Gate:
+class RequestGuard:
     def __init__(self, app: ASGIApp, keyring: Keyring) -> None:
         self._app = app
         self._keyring = keyring
