@@ -29,6 +29,19 @@ def test_a_call_in_a_group_outlives_its_connection(books):
     assert books.database.call_in_group("timezone") == "UTC"
 
 
+def test_one_lost_connection_has_the_whole_pool_renewed(books):
+    database = books.database
+    with database.session(), database.session(), database.session():
+        books.sql(
+            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
+            "WHERE datname = current_database() AND pid <> pg_backend_pid()"
+        )
+    with pytest.raises(Unavailable):
+        database.value("SELECT 1")
+    with database.session() as one, database.session() as two, database.session() as three:
+        assert [session.value("SELECT 1") for session in (one, two, three)] == [1, 1, 1]
+
+
 @pytest.fixture
 def note(books):
     """Stores a number, slowly enough for groups to form, and gives it back. 0 fails."""

@@ -18,7 +18,7 @@ from psycopg.pq import ExecStatus
 from psycopg.types.json import Json, Jsonb
 from pydantic_core import PydanticSerializationError, to_json
 from sqlalchemy import create_engine, event, make_url
-from sqlalchemy.exc import ArgumentError
+from sqlalchemy.exc import ArgumentError, InvalidatePoolError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from tierline.base.backoff import backoff_s
@@ -82,6 +82,8 @@ class Database(Queries):
             connect_args=connection_settings(parsed.query),
         )
         event.listen(self.engine, "connect", partial(_set_up, actor or _local_user()))
+        event.listen(self.engine, "checkout", self._renew_all_after_a_loss)
+        self._has_lost_one = False
         self._groups = GroupCommit(self._send_group)
 
     def rows(self, statement: str, /, **parameters: Any) -> list[Row]:
@@ -155,9 +157,8 @@ class Database(Queries):
                 yield connection, pooled.info
             finally:
                 if connection.closed:
+                    self._has_lost_one = True
                     pooled.invalidate()
-                    # The others have most likely died with it.
-                    self.close()
                 else:
                     pooled.close()
         except (*OUTAGES, PoolTimeout) as error:
@@ -165,6 +166,12 @@ class Database(Queries):
                 why = cause_of(error)
                 raise InvalidRequest(f"Postgres cannot take a value ({why}); shorten it") from None
             raise unreachable(self.address, error) from None
+
+    def _renew_all_after_a_loss(self, *_: object) -> None:
+        """The others have most likely died with it, and would each fail a query."""
+        if self._has_lost_one:
+            self._has_lost_one = False
+            raise InvalidatePoolError
 
     def close(self) -> None:
         self.engine.dispose()
