@@ -108,11 +108,11 @@ def test_a_producer_with_only_the_broker_can_submit(cluster):
 
 
 def test_events_arrive_while_the_task_runs_and_can_be_resumed(cluster, server):
-    handle = cluster.client.submit("gated", {"text": "live"})
+    handle = cluster.client.submit("latched", {"text": "live"})
     events = []
     for event in handle.events():
         events.append(event)
-        if event["type"] == "attempt_started" and event["step"] == "gate":
+        if event["type"] == "attempt_started" and event["step"] == "latch":
             # The task cannot end before this, so the event did come live.
             cluster.write("live.open", "")
     assert [event["type"] for event in events[:3]] == ["submitted", "started", "attempt_started"]
@@ -126,7 +126,7 @@ def test_events_arrive_while_the_task_runs_and_can_be_resumed(cluster, server):
 
 
 def test_cancelling_stops_further_steps_and_charges_the_one_in_flight(cluster, server):
-    handle = cluster.client.submit("gated", {"text": "stop"})
+    handle = cluster.client.submit("latched", {"text": "stop"})
     eventually((cluster.folder / "stop.runs").exists)
     with pytest.raises(TimeoutError):
         handle.wait(0.05)
@@ -138,7 +138,7 @@ def test_cancelling_stops_further_steps_and_charges_the_one_in_flight(cluster, s
     task = handle.get()
     assert (task["state"], task["outcome"]) == ("cancelled", "unresolved")
     assert not server.asked("second stop")
-    assert cluster.charges(handle.id)[-1]["step"] == "gate"
+    assert cluster.charges(handle.id)[-1]["step"] == "latch"
 
     handle.retry()
     assert handle.wait(60)["outcome"] == "resolved"
@@ -151,7 +151,7 @@ def test_cancelling_stops_further_steps_and_charges_the_one_in_flight(cluster, s
 def test_a_retry_pays_only_for_the_step_that_failed(cluster, server):
     cluster.write("again.open", "")
     server.respond = lambda request: refusal(500) if "second" in str(request) else "One."
-    task = cluster.run("gated", {"text": "again"}, tenant="retries")
+    task = cluster.run("latched", {"text": "again"}, tenant="retries")
     assert task["error"].startswith("TierUnavailable: step 'second': strong could not serve")
 
     server.respond = lambda request: "Two."
@@ -159,7 +159,7 @@ def test_a_retry_pays_only_for_the_step_that_failed(cluster, server):
     output = cluster.client.task(task["id"]).result(60)
     assert output == ["One.", "find_order raised KeyError: 'missing'", "Two."]
     steps = [charge["step"] for charge in cluster.charges(task["id"])]
-    assert steps == ["first", "find_order", "gate", "second"]
+    assert steps == ["first", "find_order", "latch", "second"]
 
 
 def test_a_retry_goes_back_past_a_clean_up_to_the_failure(cluster):

@@ -32,7 +32,7 @@ class Provider(ModelServer):
     def __init__(self):
         self.calls = []
         self.kept_back = []
-        self._gates = {}
+        self._latches = {}
         self._billing = threading.Lock()
         self._caller = threading.local()
         caller = self._caller
@@ -57,9 +57,9 @@ class Provider(ModelServer):
     def keep_back(self, hosts):
         """Their second steps are billed, and not answered until the event is set."""
         self.kept_back.clear()
-        gate = threading.Event()
-        self._gates = {host.address: gate for host in hosts}
-        return gate
+        latch = threading.Event()
+        self._latches = {host.address: latch for host in hosts}
+        return latch
 
     def bill(self, request, answer):
         prompt, address = last_text(request), self._caller.address
@@ -69,10 +69,10 @@ class Provider(ModelServer):
             usd = self.tally_usd - before_usd
         call = Call(*prompt.split()[:2], prompt, address, answer.text, usd)
         self.calls.append(call)
-        gate = self._gates.get(address)
-        if call.step == "second" and gate and not gate.is_set():
+        latch = self._latches.get(address)
+        if call.step == "second" and latch and not latch.is_set():
             self.kept_back.append(call)
-            gate.wait(240)
+            latch.wait(240)
         return usage
 
 

@@ -69,9 +69,9 @@ def _play(run):
             eventually(lambda: fleet.answers_from(model) > answers, 90)  # noqa: B023
 
     def keep_back(*sites):
-        gate = provider.keep_back([runner for runner, _ in sites])
+        latch = provider.keep_back([runner for runner, _ in sites])
         eventually(lambda: len(provider.kept_back) == THREADS * len(sites))
-        return gate
+        return latch
 
     run.locker_host = fleet.hosts.add("locker")
     command = (sys.executable, "-Pc", HOLD_A_LOCK)
@@ -89,13 +89,13 @@ def _play(run):
         see_work(is_lost)
         run.runner_names = cluster.sql("SELECT name FROM tierline.runners")
 
-        gate = keep_back(drains)
+        latch = keep_back(drains)
         run.drained_calls = list(provider.kept_back)
         draining[0].terminate()
         eventually(lambda: fleet.is_answering(drains[1]))
         draining[1].terminate()
         eventually(lambda: "runner is stopping" in draining[0].log())
-        gate.set()
+        latch.set()
         run.drain_statuses = [process.wait(60) for process in draining]
         returned = join(drains)
         see_work(*sites)
@@ -106,12 +106,12 @@ def _play(run):
             requeues=cluster.sql(REQUEUES),
         )
 
-        gate = keep_back(stays, is_lost)
+        latch = keep_back(stays, is_lost)
         run.cut_calls = list(provider.kept_back)
         eventually(lambda: fleet.is_answering(is_lost[1]))
         for host in (is_lost[1], is_lost[0], *stays):
             host.cut()
-        gate.set()
+        latch.set()
         unfinished = "SELECT FROM tierline.tasks WHERE key = ANY (%s) AND finished_at IS NULL"
         eventually(lambda: not cluster.sql(unfinished, [call.key for call in run.cut_calls]))
 

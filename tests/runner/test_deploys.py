@@ -8,7 +8,7 @@ TEMPLATE = """
 @workflow(name="job", version={version})
 def job_{version}(run, job: dict):
     first = run.ask("first", "{prompt} " + job["name"], max_output_tokens=20)
-    run.call(gate, job["name"])
+    run.call(latch, job["name"])
     run.ask("last", "last " + job["name"], max_output_tokens=20)
     return {version}
 """
@@ -16,7 +16,7 @@ def job_{version}(run, job: dict):
 
 def module(*versions_and_prompts):
     parts = [TEMPLATE.format(version=v, prompt=prompt) for v, prompt in versions_and_prompts]
-    return "from flows import gate\nfrom tierline import workflow\n" + "".join(parts)
+    return "from flows import latch\nfrom tierline import workflow\n" + "".join(parts)
 
 
 @pytest.fixture(scope="module")

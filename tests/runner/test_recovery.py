@@ -18,13 +18,13 @@ def cluster(start_cluster):
     return start_cluster(runner=RUNNER, budgets=[{"per": "day", "usd": 100}])
 
 
-def reach_gate(cluster, name, workflow="gated"):
+def reach_latch(cluster, name, workflow="latched"):
     handle = cluster.client.submit(workflow, {"text": name})
-    eventually(lambda: gate_runs(cluster, name))
+    eventually(lambda: latch_runs(cluster, name))
     return handle
 
 
-def gate_runs(cluster, name):
+def latch_runs(cluster, name):
     path = cluster.folder / f"{name}.runs"
     return path.read_text().split() if path.exists() else []
 
@@ -44,19 +44,19 @@ def hold_back(server, model):
 
 
 def test_a_killed_runners_task_goes_on_elsewhere(cluster, server):
-    handle = reach_gate(cluster, "killed")
+    handle = reach_latch(cluster, "killed")
     cluster.restart_runner()
     cluster.write("killed.open", "")
     assert handle.result(60)[1] == "find_order raised KeyError: 'missing'"
     assert len(server.asked("first killed")) == 1
-    first_key, second_key = gate_runs(cluster, "killed")
+    first_key, second_key = latch_runs(cluster, "killed")
     assert first_key == second_key
     cluster.assert_books_balance()
     assert sorted((c["step"], c["basis"]) for c in cluster.charges(handle.id)) == [
         ("find_order", "computed"),
         ("first", "computed"),
-        ("gate", "computed"),
-        ("gate", "estimated"),
+        ("latch", "computed"),
+        ("latch", "estimated"),
         ("second", "computed"),
     ]
     assert handle.get()["latency"]["controller_ms"] >= 0
@@ -97,7 +97,7 @@ def test_a_frozen_runner_wakes_to_post_a_correction_and_nothing_else(cluster, se
 
 
 def test_a_stopping_runner_finishes_its_step_and_hands_the_task_back(cluster, server):
-    handle = reach_gate(cluster, "drained")
+    handle = reach_latch(cluster, "drained")
     runner = cluster.processes.pop("runner")
     runner.terminate()
     eventually(lambda: "runner is stopping" in cluster.log("runner"))
@@ -107,7 +107,7 @@ def test_a_stopping_runner_finishes_its_step_and_hands_the_task_back(cluster, se
     eventually(lambda: cluster.http.get("/healthz").status_code == 503)
     cluster.start("runner", "worker")
     handle.result(60)
-    assert len(gate_runs(cluster, "drained")) == 1
+    assert len(latch_runs(cluster, "drained")) == 1
     assert {charge["basis"] for charge in cluster.charges(handle.id)} == {"computed"}
 
 
@@ -122,7 +122,7 @@ def keep_restarting(cluster, handle):
 
 
 def test_a_task_that_kills_its_runner_is_set_aside_and_others_go_on(cluster, server):
-    innocent = reach_gate(cluster, "innocent")
+    innocent = reach_latch(cluster, "innocent")
     poison = cluster.client.submit("poison", {})
     cluster.processes["runner"].wait(60)
     cluster.write("innocent.open", "")
@@ -153,7 +153,7 @@ def test_an_emptied_redis_loses_no_task_and_tenants_take_turns(cluster, server):
 def test_a_hung_step_recycles_its_runner(cluster, server):
     configure_next_runner(cluster, step_timeout="1s")
     cluster.restart_runner()
-    handle = reach_gate(cluster, "hung")
+    handle = reach_latch(cluster, "hung")
     assert cluster.processes["runner"].wait(60) != 0
     cluster.write("hung.open", "")
     assert keep_restarting(cluster, handle)["state"] == "completed"
@@ -163,7 +163,7 @@ def test_a_hung_step_recycles_its_runner(cluster, server):
 def test_tasks_outlast_restarts_of_postgres_and_redis(start_cluster, server, tmp_path):
     with throwaway_servers(tmp_path / ".tierline") as servers:
         cluster = start_cluster(servers=servers, runner={"lease": "4s"})
-        handle = reach_gate(cluster, "outage")
+        handle = reach_latch(cluster, "outage")
         servers.postgres.stop()
         stopped_s = time.monotonic()
         servers.redis.stop()

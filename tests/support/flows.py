@@ -32,7 +32,7 @@ def find_order(order_id: str) -> Order:
 
 
 @tool(cost_usd="0.002")
-def gate(name: str) -> str:
+def latch(name: str) -> str:
     """Notes each run of itself, then blocks until the test opens it."""
     with (HERE / f"{name}.runs").open("a") as runs:
         runs.write(tool_context().idempotency_key + "\n")
@@ -86,13 +86,13 @@ def assist(run: Run, ticket: Ticket) -> str:
 
 
 @workflow
-def gated(run: Run, ticket: Ticket) -> list[str]:
+def latched(run: Run, ticket: Ticket) -> list[str]:
     first = run.ask("first", f"first {ticket.text}", max_output_tokens=50)
     try:
         run.call(find_order, "missing")
     except ToolError as error:
         caught = str(error)
-    run.call(gate, ticket.text)
+    run.call(latch, ticket.text)
     second = run.ask("second", f"second {ticket.text} {first}", max_output_tokens=50)
     run.resolve()
     return [first, caught, second]

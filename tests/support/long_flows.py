@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 
-from flows import HERE, find_order, gate, needs_file
+from flows import HERE, find_order, latch, needs_file
 from pydantic import BaseModel, field_validator
 
 from tierline import AnswerRejected, Run, ToolError, image, tool, tool_context, workflow
@@ -22,8 +22,8 @@ class Reply(BaseModel):
 
 @workflow
 def converse(run: Run, job: dict) -> list:
-    if job.get("gate"):
-        run.call(gate, job["gate"])
+    if job.get("latch"):
+        run.call(latch, job["latch"])
     replies = [run.wait("reply", output=Reply, timeout=job.get("timeout")) for _ in range(job["n"])]
     return [reply and reply.text for reply in replies]
 
@@ -61,8 +61,8 @@ def nap(run: Run, job: dict) -> float:
 def review(run: Run, job: dict) -> list:
     def one(run: Run, clause: str) -> str:
         risk = run.ask("risk", clause, max_output_tokens=20)
-        if clause.startswith("gate"):
-            run.call(gate, clause)
+        if clause.startswith("latch"):
+            run.call(latch, clause)
         if clause.startswith("file"):
             run.call(needs_file, clause)
         return run.human("approve", risk) if clause.startswith("ask") else risk

@@ -66,12 +66,12 @@ def test_an_error_belongs_to_its_item_and_a_retry_repeats_only_that(cluster, ser
 
 
 def test_a_crash_repeats_only_unfinished_steps(cluster, server):
-    clauses = ["a", "b", "gate-1", "gate-2", "e", "f"]
+    clauses = ["a", "b", "latch-1", "latch-2", "e", "f"]
     handle = cluster.client.submit("review", {"clauses": clauses, "at_once": 2})
-    eventually(lambda: len(list(cluster.folder.glob("gate-*.runs"))) == 2)
+    eventually(lambda: len(list(cluster.folder.glob("latch-*.runs"))) == 2)
     cluster.restart_runner()
-    cluster.write("gate-1.open", "")
-    cluster.write("gate-2.open", "")
+    cluster.write("latch-1.open", "")
+    cluster.write("latch-2.open", "")
     assert handle.result(60) == [f"on {clause}" for clause in clauses]
     assert Counter(map(last_text, server.requests)) == Counter(clauses)
     cluster.assert_books_balance()
@@ -107,13 +107,13 @@ def test_an_agents_parallel_calls_run_in_parallel_and_answer_in_order(cluster, s
 
 
 def test_a_signal_by_name_answers_one_question_and_leaves_the_others_open(cluster, server):
-    handle = cluster.client.submit("review", {"clauses": ["ask-1", "ask-2", "gate-3"]})
+    handle = cluster.client.submit("review", {"clauses": ["ask-1", "ask-2", "latch-3"]})
     eventually(lambda: len(cluster.client.questions(task_id=handle.id)) == 2)
     handle.signal("approve", "one")
     [other] = cluster.client.questions(task_id=handle.id)
     cluster.client.answer(other["id"], "two")
-    cluster.write("gate-3.open", "")
-    assert sorted(handle.result(60)) == ["on gate-3", "one", "two"]
+    cluster.write("latch-3.open", "")
+    assert sorted(handle.result(60)) == ["on latch-3", "one", "two"]
 
 
 def test_a_branch_that_no_longer_reaches_its_wait_fails_the_task(cluster):

@@ -41,7 +41,7 @@ def test_a_parked_task_holds_no_thread_and_outlasts_its_runner(cluster):
 
 
 def test_signals_that_come_early_twice_or_out_of_turn_count_once_by_their_id(cluster):
-    handle = cluster.client.submit("converse", {"n": 4, "gate": "early"})
+    handle = cluster.client.submit("converse", {"n": 4, "latch": "early"})
     path = f"/v1/tasks/{handle.id}/signals"
     sent = [
         ("other", {"value": 1}),
