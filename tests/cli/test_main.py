@@ -12,6 +12,12 @@ def test_each_entry_loads_the_command_of_its_name():
     assert [command.name for command in cli.commands.values()] == list(COMMANDS)
 
 
+def test_a_nested_command_takes_config_once_however_often_it_is_looked_up():
+    for _ in range(2):
+        start = cli.commands["policy"].commands["canary"].commands["start"]
+        assert [parameter.name for parameter in start.params].count("config") == 1
+
+
 @pytest.mark.parametrize(
     ("names", "unwanted"),
     [

@@ -13,7 +13,7 @@ from tests.support.books import CHEAP_PRICE
 from tests.support.browser import is_shown_as, new_key
 from tests.support.cluster import Cluster
 from tests.support.model_server import Answer, ModelServer, last_text
-from tierline.dashboard.pages.finance import PAGES
+from tierline.dashboard.pages import SECTIONS
 from tierline.db.database import Database
 from tierline.ledger.hardware import local_today, post_hardware
 
@@ -228,7 +228,7 @@ def test_downloads_are_the_commands_own_figures(cluster):
         assert sum(Decimal(line["cost_usd"]) for line in lines) == charged(cluster)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.path)
+@pytest.mark.parametrize("page", SECTIONS["Finance"], ids=lambda page: page.path)
 def test_a_tenants_key_sees_and_downloads_only_its_own(cluster, page):
     own = {"headers": {"Authorization": f"Bearer {new_key(cluster, 'finance', 'acme')}"}}
     shown = cluster.http.get(page.path, **own)
@@ -242,7 +242,7 @@ def test_a_tenants_key_sees_and_downloads_only_its_own(cluster, page):
     assert cluster.http.get(f"{page.path}?download=machines", **own).status_code == 404
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.path)
+@pytest.mark.parametrize("page", SECTIONS["Finance"], ids=lambda page: page.path)
 def test_a_page_with_nothing_to_show_says_what_to_do(cluster, page):
     shown = cluster.http.get(page.path, params={"tenant": "<script>nobody"})
     assert shown.status_code == 200

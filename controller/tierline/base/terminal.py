@@ -21,10 +21,6 @@ def harmless(text: object) -> str:
     return for_terminal(str(text))
 
 
-def percent(fraction: float | None) -> str:
-    return "-" if fraction is None else f"{fraction:.1%}"
-
-
 def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], unbroken: str | None = None
 ) -> None:

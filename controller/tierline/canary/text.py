@@ -1,10 +1,14 @@
 """A canary's comparison in words, for a terminal or a page."""
 
 from tierline.canary.canaries import Canary
-from tierline.reports.figures import duration, usd
+from tierline.db.database import Database
+from tierline.project.policies import current_version, load_policy
+from tierline.reports.columns import Column, Table
+from tierline.reports.figures import duration, moment, usd
 from tierline_policies.canary.verdict import RISK, Measure
+from tierline_policies.routing.policy import Policy
 
-COLUMNS = ("measure", "at", "baseline", "canary", "change", "tolerance", "verdict")
+_KEYS = ("measure", "at", "baseline", "canary", "change", "tolerance", "verdict")
 _VERDICTS = {
     "worse": "Worse: a measure is beyond its tolerance.",
     "no_worse": "No worse: every measure is within its tolerance.",
@@ -12,14 +16,46 @@ _VERDICTS = {
 }
 
 
-def comparison_rows(canary: Canary) -> list[list[str]]:
-    """With a cell for each of COLUMNS."""
+def heading(canary: Canary) -> list[str]:
+    lines = [
+        f"Canary {canary.id}: {canary.version} on {canary.share * 100:g}% of tasks, beside "
+        f"{canary.baseline_version}, from {moment(canary.started_at)}."
+    ]
+    if canary.note:
+        lines.append(f"Note: {canary.note}")
+    if canary.ended_at:
+        state = canary.state.replace("_", " ").capitalize()
+        lines.append(f"{state} at {moment(canary.ended_at)}: {canary.ended_because}")
+        if canary.state == "rolled_back":
+            lines.append("`tierline retry` takes the tasks that it failed to the policy in force.")
+    else:
+        first, again = _ages(canary).values()
+        lines.append(f"A task is read {first} after it first runs, and again after {again}.")
+    return lines
+
+
+def new_floor_warnings(database: Database, policy: Policy) -> list[str]:
+    if not (baseline := current_version(database)):
+        return []
+    known = [(rule.when, rule.route, rule.floor) for rule in load_policy(database, baseline).rules]
+    return [
+        f"Rule {number} has a new floor. Until it is certified, its steps pay for both tiers and "
+        f"{rule.route[-1]} answers them, and that is what the canary measures; "
+        "see `tierline policy status`."
+        for number, rule in enumerate(policy.rules, 1)
+        if rule.floor and (rule.when, rule.route, rule.floor) not in known
+    ]
+
+
+def comparison_table(canary: Canary) -> Table:
     comparison, ages = canary.comparison, _ages(canary)
-    rows = [["tasks", "", *_counts(canary.tasks)]]
+    lines = [["tasks", "", *_counts(canary.tasks)]]
     for age, read in comparison.tasks_read.items():
-        rows.append(["tasks read", ages[age], *_counts(read)])
-        rows += [_row(m, ages[age]) for m in comparison.measures if m.age == age]
-    return rows
+        lines.append(["tasks read", ages[age], *_counts(read)])
+        lines += [_row(m, ages[age]) for m in comparison.measures if m.age == age]
+    rows = [{key: cell or None for key, cell in zip(_KEYS, line, strict=True)} for line in lines]
+    columns = [Column(key, "Read after" * (key == "at"), blank="") for key in _KEYS]
+    return Table("canary", f"Canary {canary.id}", rows, columns)
 
 
 def conclusions(canary: Canary) -> list[str]:

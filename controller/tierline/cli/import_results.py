@@ -6,8 +6,7 @@ from pathlib import Path
 
 import click
 
-from tierline.base.json_output import to_json
-from tierline.base.terminal import harmless
+from tierline.cli.display import print_json, say
 from tierline.tables.rows import RowResult
 
 
@@ -23,7 +22,7 @@ def print_results(
     """`words` says each status. Exits with 1 if a row has a problem."""
     problems = [f"{path}:{row.line}: {row.problem}" for row in results if row.problem]
     for line in [*notes, *problems]:
-        click.echo(harmless(" ".join(line.splitlines())), err=True)
+        say(" ".join(line.splitlines()), err=True)
     counts = Counter(row.status for row in results)
     if as_json:
         rows = [
@@ -31,7 +30,7 @@ def print_results(
             for row in results
         ]
         totals = {status: counts[status] for status in words}
-        click.echo(to_json(totals | {"dry_run": dry_run, "notes": notes, "rows": rows}, indent=2))
+        print_json(totals | {"dry_run": dry_run, "notes": notes, "rows": rows})
     else:
         first = next(iter(words))
         said = (f"{counts[s]} {word}" for s, word in words.items() if counts[s] or s == first)

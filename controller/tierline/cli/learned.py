@@ -7,16 +7,16 @@ import click
 
 from tierline.base.errors import InvalidRequest
 from tierline.base.json_output import to_json
-from tierline.base.terminal import harmless, print_table
+from tierline.cli.display import print_json, print_rows, say
 from tierline.cli.import_results import print_results
-from tierline.cli.options import config_option, json_option
-from tierline.cli.policy.sources import Sources
+from tierline.cli.options import json_option
 from tierline.cli.table_options import table_options
 from tierline.db.migrate import open_database
 from tierline.learning import labelled, versions
 from tierline.learning.stored_steps import import_stored
-from tierline.learning.versions import learners, one_learner, roll_back
 from tierline.project.policies import current_version
+from tierline.project.policy_sources import PolicySources
+from tierline.reports.columns import Column, Row
 from tierline.tables.sheet import read_sheet
 from tierline.tables.table import TableOptions
 from tierline.tasks.submissions import DEFAULT_TENANT
@@ -32,26 +32,37 @@ _ORIGINS = {
 }
 
 
+def _state(version: Row) -> str:
+    if version["state"] == "ready" and version["is_certified"]:
+        return "certified, serving" if version["serves_a_floor"] else "certified"
+    return str(version["state"])
+
+
+def _sources(version: Row) -> str:
+    return ", ".join(f"{n} {_ORIGINS.get(key, key)}" for key, n in version["taught_by"].items())
+
+
+_COLUMNS = (
+    *(Column("number", "Version"), "trained_at"),
+    *(Column("state", text=_state), Column("from", text=_sources)),
+)
+
+
 @click.group()
-@config_option
 def learned() -> None:
     """What learned tiers and gates have learned. STEP is a step's name, or WORKFLOW/STEP."""
 
 
 @learned.command("list")
 @click.argument("step", required=False)
-@config_option
 @_tenant_option
 @json_option
 def list_versions(step: str | None, tenant: str | None, as_json: bool) -> None:
     """List each step's versions, newest first."""
-    entries = learners(open_database(), step, tenant)
+    entries = versions.learners(open_database(), step, tenant)
     if as_json:
         shown = [e.learner.model_dump() | asdict(e) for e in entries]
-        click.echo(
-            to_json([{k: v for k, v in e.items() if k != "learner"} for e in shown], indent=2)
-        )
-        return
+        return print_json([{k: v for k, v in e.items() if k != "learner"} for e in shown])
     if not entries:
         click.echo(
             "Nothing has been learned yet. Route a step to a learned tier, or give it a gate."
@@ -59,40 +70,27 @@ def list_versions(step: str | None, tenant: str | None, as_json: bool) -> None:
     for entry in entries:
         what = "the gate of " if entry.learner.kind == "gate" else ""
         paused = "; training is paused" if entry.is_paused else ""
-        click.echo(harmless(f"{entry.learner}: {what}{entry.learner.cheap_tier}{paused}"))
+        say(f"{entry.learner}: {what}{entry.learner.cheap_tier}{paused}")
         if entry.problem:
-            click.echo(harmless(f"Training is held up: {entry.problem}."))
+            say(f"Training is held up: {entry.problem}.")
         if not entry.versions:
             click.echo("It has no version yet: it needs more steps, or more examples.\n")
             continue
-        print_table(
-            [">version", "trained", "state", "from"],
-            [
-                (
-                    v.number,
-                    f"{v.trained_at.astimezone():%Y-%m-%d %H:%M:%S}",
-                    v.state
-                    if v.state != "ready" or not v.is_certified
-                    else "certified" + ", serving" * v.serves_a_floor,
-                    ", ".join(f"{n} {_ORIGINS.get(key, key)}" for key, n in v.taught_by.items()),
-                )
-                for v in entry.versions
-            ],
-        )
+        print_rows([vars(version) for version in entry.versions], _COLUMNS)
         click.echo()
+    return None
 
 
 @learned.command()
 @click.argument("step")
 @click.argument("version", type=int, required=False)
-@config_option
 @_tenant_option
 def rollback(step: str, version: int | None, tenant: str | None) -> None:
     """Go back to VERSION, or to the one before, and pause training."""
     database = open_database()
-    entry = one_learner(database, step, tenant)
-    number = roll_back(database, entry, version)
-    click.echo(harmless(f"{entry.learner} is back at version {number}."))
+    entry = versions.one_learner(database, step, tenant)
+    number = versions.roll_back(database, entry, version)
+    say(f"{entry.learner} is back at version {number}.")
     if any(v.is_certified for v in entry.versions):
         click.echo("Under a floor, the cheapest certified version up to that one serves, if any.")
     click.echo("Training is paused until `tierline learned resume`.")
@@ -100,20 +98,18 @@ def rollback(step: str, version: int | None, tenant: str | None) -> None:
 
 @learned.command()
 @click.argument("step")
-@config_option
 @_tenant_option
 def resume(step: str, tenant: str | None) -> None:
     """Train again after a rollback. The versions that were set aside stay so."""
     database = open_database()
     entry = versions.one_learner(database, step, tenant)
     versions.resume(database, entry.learner)
-    click.echo(harmless(f"{entry.learner} trains again."))
+    say(f"{entry.learner} trains again.")
 
 
 @learned.command("import")
 @click.argument("step")
 @click.argument("file", type=click.Path(path_type=Path), required=False)
-@config_option
 @click.option(
     "--source",
     type=click.Choice(["census", "sample", "complaint"]),
@@ -152,7 +148,7 @@ def import_history(
             if file
             else "stored labels have their own source; leave out --source, or name a file"
         )
-    sources = Sources()
+    sources = PolicySources()
     project, database = sources.project, sources.database
     policy = sources.stored(None).policy if current_version(database) else project.policy
     target = labelled.find_target(project, policy, step, rule)

@@ -1,6 +1,8 @@
 """The tierline command, and the table of its subcommands."""
 
+import os
 from collections import UserDict
+from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
@@ -9,8 +11,7 @@ import click
 from tierline.base.errors import TierlineError
 from tierline.base.gc_tuning import collect_seldom
 from tierline.base.logs import hide_secrets_in_crashes
-from tierline.cli.options import config_option
-from tierline.config.environment import note_own_secrets
+from tierline.config import environment
 
 # Where each is under `tierline.cli`, and its line in --help. Only the one that runs is imported.
 COMMANDS = {
@@ -55,11 +56,36 @@ COMMANDS = {
     "erase": ("retention:erase", "Erase inputs, prompts, answers and outputs for good."),
     "retention": ("retention:retention", "Expire content and spans, as the config says."),
 }
+# Every other command takes --config.
+_WITHOUT_A_PROJECT = ("demo", "init", "schema")
+
+
+def _remember_config(context: click.Context, parameter: click.Parameter, path: str | None) -> None:
+    # Through the environment, so that the client and child processes find it too.
+    if path is not None:
+        os.environ[environment.CONFIG] = path
+
+
+_config_option = click.option(
+    "--config",
+    metavar="FILE",
+    expose_value=False,
+    callback=_remember_config,
+    help="The config file.  [default: $TIERLINE_CONFIG, else tierline.yaml]",
+)
+
+
+@cache
+def _with_config(command: click.Command) -> click.Command:
+    for subcommand in command.commands.values() if isinstance(command, click.Group) else ():
+        _with_config(subcommand)
+    return _config_option(command)
 
 
 class _LazyCommands(UserDict[str, Any]):
     def __getitem__(self, name: str) -> Any:
-        return resolve_name(f"tierline.cli.{self.data[name][0]}")
+        command = resolve_name(f"tierline.cli.{self.data[name][0]}")
+        return command if name in _WITHOUT_A_PROJECT else _with_config(command)
 
 
 class _Tierline(click.Group):
@@ -84,7 +110,7 @@ class _Tierline(click.Group):
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="tierline")
-@config_option
+@_config_option
 def cli() -> None:
     """Run agent tasks, send each step to the cheapest tier that will do, and count the cost.
 
@@ -94,6 +120,6 @@ def cli() -> None:
 
 def main() -> None:
     collect_seldom()
-    note_own_secrets()
+    environment.note_own_secrets()
     hide_secrets_in_crashes()
     cli(prog_name="tierline")

@@ -6,16 +6,16 @@ import click
 from rich.filesize import decimal
 
 from tierline.base.errors import InvalidRequest
-from tierline.base.json_output import to_json
 from tierline.base.terminal import harmless
-from tierline.cli.options import config_option, json_option
+from tierline.cli.display import print_json, say
+from tierline.cli.options import json_option
 from tierline.config import environment
 from tierline.db.broker import Broker
 from tierline.db.migrate import open_database
 from tierline.project.configs import is_deployed
 from tierline.project.project import Project
-from tierline.retention import disk_space, expiry
-from tierline.retention import erasure as store
+from tierline.reports.figures import at_most, counted
+from tierline.retention import disk_space, erasure, expiry
 from tierline.retention.redis_erasure import compact_redis, erase_copies
 from tierline.tasks.reading import parse_task_id
 
@@ -24,7 +24,6 @@ _UNITS_S = {"d": 86400, "h": 3600, "m": 60}
 
 
 @click.command()
-@config_option
 @click.option("--task", "task_id", metavar="ID", help="The task with this id.")
 @click.option("--key", help="The task with this key.")
 @click.option("--tenant", help="All of this tenant's tasks or, with --key, whose key it is.")
@@ -42,45 +41,32 @@ def erase(
         raise InvalidRequest("say what to erase: --task ID, or --key KEY, or --tenant NAME")
     database = open_database()
     if task_id:
-        scope = store.task_scope(database, parse_task_id(task_id))
+        scope = erasure.task_scope(database, parse_task_id(task_id))
     elif key:
-        scope = store.key_scope(database, key, tenant)
+        scope = erasure.key_scope(database, key, tenant)
     else:
-        scope = store.tenant_scope(database, tenant or "")
-    found = store.measure(database, scope)
+        scope = erasure.tenant_scope(database, tenant or "")
+    found = erasure.measure(database, scope)
     if found["unfinished"] and scope.task_id and not cancel:
-        raise store.still_needs_journal(scope.task_id)
+        raise erasure.still_needs_journal(scope.task_id)
     cancelled = found["unfinished"] if cancel else 0
-    amount = (
-        found["tasks"] + cancelled,
-        cancelled,
-        found["refused_messages"],
-        found["imported_examples"],
-    )
+    others = found["refused_messages"], found["imported_examples"]
+    amount = (found["tasks"] + cancelled, cancelled, *others)
     if (any(amount) or found["unfinished"]) and not yes:
         what = harmless(f"{_amount(*amount)} of tenant {scope.tenant}")
         click.confirm(f"Erase the content of {what}? It cannot be undone.", abort=True, err=True)
-    erasure = store.erase(database, scope, cancel=cancel)
+    done = erasure.erase(database, scope, cancel=cancel)
     erase_copies(database, scope, lambda: Broker(environment.setting(environment.BROKER_URL)))
     if as_json:
-        click.echo(to_json(vars(erasure), indent=2))
+        print_json(vars(done))
     else:
-        amount = (
-            erasure.tasks,
-            erasure.cancelled,
-            erasure.refused_messages,
-            erasure.imported_examples,
-        )
-        click.echo(
-            f"Erased the content of {_amount(*amount)}." if any(amount) else "Nothing erased."
-        )
-    if erasure.unfinished:
-        left = _count(len(erasure.unfinished), "unfinished task")
+        amount = (done.tasks, done.cancelled, done.refused_messages, done.imported_examples)
+        say(f"Erased the content of {_amount(*amount)}." if any(amount) else "Nothing erased.")
+    if done.unfinished:
+        left = counted(len(done.unfinished), "unfinished task")
         click.echo(f"Left {left}; erase again later, or with --cancel:", err=True)
-        for unfinished in erasure.unfinished[:_MOST_LISTED]:
-            click.echo(f"  {unfinished}", err=True)
-        if len(erasure.unfinished) > _MOST_LISTED:
-            click.echo("  ... (--json lists them all)", err=True)
+        ids = [f"  {task}" for task in done.unfinished]
+        say("\n".join(at_most(_MOST_LISTED, ids, "  ... (--json lists them all)")), err=True)
         raise SystemExit(1)
 
 
@@ -90,7 +76,6 @@ def retention() -> None:
 
 
 @retention.command()
-@config_option
 @click.option(
     "--compact",
     is_flag=True,
@@ -114,12 +99,12 @@ def run(compact: bool, as_json: bool) -> None:
     if as_json:
         counts = {name: expired[name] for name in (*expiry.PARTS, "strays")}
         sizes = {"before_bytes": before_bytes, "after_bytes": after_bytes}
-        return click.echo(to_json({"expired": counts} | sizes, indent=2))
+        return print_json({"expired": counts} | sizes)
     for part, length in kept_for.items():
-        done = "" if length is None else f"; expired for {_count(expired[part], 'task')}"
-        click.echo(f"{part:<9}{_kept(length)}{done}")
+        gone = "" if length is None else f"; expired for {counted(expired[part], 'task')}"
+        click.echo(f"{part:<9}{_kept(length)}{gone}")
     if expired["strays"]:
-        click.echo(f"Also expired: {_count(expired['strays'], 'row')} of no task.")
+        click.echo(f"Also expired: {counted(expired['strays'], 'row')} of no task.")
     rest = "" if compact else " New tasks reuse the free space; --compact returns it to the disk."
     return click.echo(f"The tables took {decimal(before_bytes)}, now {decimal(after_bytes)}.{rest}")
 
@@ -133,10 +118,6 @@ def _kept(length: timedelta | None) -> str:
 
 
 def _amount(tasks: int, cancelled: int, refused_messages: int, imported_examples: int) -> str:
-    words = _count(tasks, "task") + (f" (cancelling {cancelled:,})" if cancelled else "")
+    words = counted(tasks, "task") + (f" (cancelling {cancelled:,})" if cancelled else "")
     others = {"refused message": refused_messages, "imported example": imported_examples}
-    return words + "".join(f" and {_count(n, noun)}" for noun, n in others.items() if n)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return words + "".join(f" and {counted(n, noun)}" for noun, n in others.items() if n)

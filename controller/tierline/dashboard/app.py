@@ -187,7 +187,7 @@ class Dashboard:
             error = error or mistake
         context: dict[str, Any] = {
             "blocks": blocks,
-            "has_charts": any(isinstance(b, Chart) and b.table.rows for b in blocks),
+            "has_charts": any(isinstance(b, Chart) and b.rows for b in blocks),
             "names": names_in_use(self._database, visit.caller.tenant)
             if visit.page.filters
             else {},

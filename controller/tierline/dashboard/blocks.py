@@ -1,55 +1,37 @@
 """What a page is made of. Text is always escaped, and `backticks` in prose are shown as code."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-Row = Mapping[Any, Any]
-Form = Literal["text", "code", "count", "number", "usd", "percent", "ms", "time"]
-Tone = Literal["info", "good", "warning", "bad"]
+from tierline.reports.columns import Column, Row, Table, Tone, filled, label_of
+
+_WORDS: dict[Tone, tuple[str, ...]] = {
+    "good": (
+        *("completed", "resolved", "ok", "certified", "no worse", "in force", "Ready"),
+        *("Within budget", "chosen", "measured", "bench"),
+    ),
+    "info": ("running", "judging", "edited", "testing", "canary", "given"),
+    "warning": (
+        *("waiting", "rejected", "timed out", "unresolved", "Will run out"),
+        *("quality unknown", "example", "assumption"),
+    ),
+    "bad": (
+        *("failed", "lost", "drifted", "worse", "Used up", "ruled out"),
+        *("No worker", "Redis is away", "Failing"),
+    ),
+}
+TONES = {word: tone for tone, words in _WORDS.items() for word in words}
 
 
-@dataclass(frozen=True)
-class Column:
-    key: str
-    header: str = ""
-    """Made from the key if it is left out, as is `form`."""
-    form: Form | None = None
-    _: KW_ONLY
-    link: Callable[[Row], str | None] | None = None
-    tone: Callable[[Row], Tone | None] | None = None
-    """Shows the cell as a badge."""
-    bar: bool = False
-    """Draws a bar beside it: out of 100% for a percentage, else out of the column's largest."""
-    blank: str = "\u2013"
-
-
-@dataclass(frozen=True)
-class Table:
-    """`?download=ID` on its page gives it as CSV, with every row and every field of them."""
-
-    id: str
-    title: str
-    rows: Sequence[Row]
-    columns: Sequence[Column | str]
-    _: KW_ONLY
-    total: Row | None = None
-    about: str = ""
-    when_empty: str = "Nothing matches."
-    most_rows: int = 50
-    half: bool = False
-    """Half as wide, where there is room."""
-
-
-@dataclass(frozen=True)
-class Chart:
+@dataclass(frozen=True, kw_only=True)
+class Chart(Table):
     """A table drawn, with its figures folded under it."""
 
-    table: Table
-    x: str
     y: Sequence[str]
     """Keys of columns that have one form."""
-    _: KW_ONLY
+    x: str | None = None
+    """With none, the first column."""
     style: Literal["line", "bars", "stack", "ranked"] = "line"
     split: str | None = None
     """A series for each value of this key, from the one key in `y`."""
@@ -60,15 +42,15 @@ class Chart:
 
 
 @dataclass(frozen=True)
-class Tile:
-    column: Column
-    value: Any
-    about: str = ""
-
-
-@dataclass(frozen=True)
 class Tiles:
-    tiles: Sequence[Tile]
+    figures: Row
+    abouts: Mapping[Column | str, str]
+    """The figures to show, each with the line that goes under it."""
+
+    @property
+    def tiles(self) -> list[tuple[Column, str]]:
+        columns = [Column(c, label_of(c)) if isinstance(c, str) else c for c in self.abouts]
+        return list(zip(filled(columns, [self.figures]), self.abouts.values(), strict=True))
 
 
 @dataclass(frozen=True)
@@ -93,11 +75,21 @@ class Part:
     """Those that it shows, so that they can be downloaded."""
 
 
-Block = Table | Chart | Tiles | Notes | Empty | Part
+Block = Table | Tiles | Notes | Empty | Part
+
+
+def badge(column: Column | str) -> Column:
+    """In the tone of the cell's word."""
+    column = Column(column) if isinstance(column, str) else column
+    return replace(column, tone=lambda row: TONES.get(row[column.key]))
+
+
+def paged(table: Table, links: Mapping[str, Any]) -> Part:
+    """Links with no URL are left out."""
+    return Part("product/paged.html", {"table": table, "links": links}, [table])
 
 
 def tables_in(blocks: Sequence[Block]) -> dict[str, Table]:
     tables = [block for block in blocks if isinstance(block, Table)]
-    tables += [block.table for block in blocks if isinstance(block, Chart)]
     tables += [table for block in blocks if isinstance(block, Part) for table in block.tables]
     return {table.id: table for table in tables}

@@ -5,8 +5,9 @@ from datetime import date
 from decimal import Decimal
 from typing import Any
 
-from tierline.dashboard.blocks import Chart, Row
-from tierline.dashboard.cells import NO_NAME, NUMERIC, columns_of
+from tierline.dashboard.blocks import Chart
+from tierline.dashboard.words import NO_NAME
+from tierline.reports.columns import Row
 
 # As many as the style sheet has colours.
 _MOST_SERIES = 8
@@ -14,22 +15,20 @@ _MOST_RANKED = 10
 
 
 def chart_spec(chart: Chart) -> dict[str, Any]:
-    columns = {column.key: column for column in columns_of(chart.table)}
-    rows = list(chart.table.rows)
+    columns = {column.key: column for column in chart.filled_columns}
+    rows = list(chart.rows)
+    x = columns[chart.x or next(iter(columns))]
     if chart.style == "ranked":
         rows = sorted(rows, key=lambda row: -sum(row[key] or 0 for key in chart.y))[:_MOST_RANKED]
     if chart.split:
-        series = _split(rows, chart)
+        series = _split(rows, x.key, chart.split, chart)
     else:
-        series = {
-            columns[key].header: [(row[chart.x], row[key]) for row in rows] for key in chart.y
-        }
-    x = columns[chart.x]
-    is_dated = bool(rows) and isinstance(rows[0][chart.x], date)
+        series = {columns[y].header: [(row[x.key], row[y]) for row in rows] for y in chart.y}
+    is_dated = bool(rows) and isinstance(rows[0][x.key], date)
     return {
         "style": chart.style,
         "x": {
-            "form": "date" if is_dated else x.form if x.form in NUMERIC else "text",
+            "form": "date" if is_dated else x.form if x.is_numeric else "text",
             "title": x.header,
         },
         "y": {"form": columns[chart.y[0]].form, "title": columns[chart.y[0]].header},
@@ -42,12 +41,14 @@ def chart_spec(chart: Chart) -> dict[str, Any]:
     }
 
 
-def _split(rows: list[Row], chart: Chart) -> dict[str, list[tuple[Any, Any]]]:
+def _split(
+    rows: list[Row], x_key: str, split: str, chart: Chart
+) -> dict[str, list[tuple[Any, Any]]]:
     """In a stack, the smallest series are added up as one. Otherwise they are left to the table."""
     [key] = chart.y
     by_name: dict[str, dict[Any, Any]] = defaultdict(dict)
     for row in rows:
-        by_name[str(row[chart.split] or NO_NAME)][row[chart.x]] = row[key]
+        by_name[str(row[split] or NO_NAME)][row[x_key]] = row[key]
     names = sorted(by_name, key=lambda name: -sum(y or 0 for y in by_name[name].values()))
     if len(names) > _MOST_SERIES and chart.style != "line":
         others: dict[Any, Any] = defaultdict(int)

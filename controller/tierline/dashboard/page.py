@@ -1,7 +1,6 @@
 """How a page is declared, and what it is told of a request."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import date
 from typing import Any
@@ -12,7 +11,6 @@ from tierline.base.errors import InvalidRequest
 from tierline.dashboard.blocks import Block
 from tierline.db.broker import Broker
 from tierline.db.database import Database
-from tierline.db.queries import Queries
 from tierline.project.project import Project
 from tierline.reports.selection import GROUP, Selection
 
@@ -55,9 +53,6 @@ class Visit:
     @property
     def is_filtered(self) -> bool:
         return any(own.name in self.query for own in self.page.filters if own is not PER)
-
-    def snapshot(self) -> AbstractContextManager[Queries]:
-        return self.database.snapshot()
 
     def chosen(self, wanted: Filter) -> str:
         value = self.query.get(wanted.name, next(iter(wanted.choices), ""))

@@ -11,12 +11,14 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from starlette.responses import Response
 
 from tierline.base.text import storable
-from tierline.dashboard import blocks, cells
+from tierline.dashboard import words
 from tierline.dashboard.assets import asset_url
+from tierline.dashboard.blocks import TONES
 from tierline.dashboard.charts import chart_spec
 from tierline.dashboard.page import Page
+from tierline.reports.columns import Table
 from tierline.reports.csv_text import write_csv
-from tierline.reports.figures import duration, usd
+from tierline.reports.figures import duration, moment, usd
 
 _HEADERS = {
     # Plotly and the bars set styles inline. No script is ever inline.
@@ -39,20 +41,21 @@ class Renderer:
             lstrip_blocks=True,
             auto_reload=False,
         )
-        shown = partial(cells.shown, zone=ZoneInfo(timezone))
+        zone = ZoneInfo(timezone)
         self._templates.filters |= {
-            "prose": cells.prose,
-            "sentence": cells.sentence,
-            "as_text": cells.as_text,
+            "prose": words.prose,
+            "sentence": words.sentence,
+            "as_text": words.as_text,
+            "clipped": words.clipped,
+            "tone": TONES.get,
             "usd": usd,
             "duration": duration,
-            "time": partial(shown, column=blocks.Column("", form="time")),
+            "time": partial(moment, zone=zone),
             "kind": lambda block: type(block).__name__,
         }
         self._templates.globals |= {
             "asset_url": asset_url,
-            "cells": cells,
-            "shown": shown,
+            "zone": zone,
             "chart_spec": chart_spec,
             "sections": sections,
             "timezone": timezone,
@@ -63,8 +66,8 @@ class Renderer:
         return Response(text, status, _HEADERS, "text/html")
 
 
-def csv_download(table: blocks.Table) -> Response:
-    names = list(table.rows[0]) if table.rows else [c.key for c in cells.columns_of(table)]
+def csv_download(table: Table) -> Response:
+    names = list(table.rows[0]) if table.rows else [c.key for c in table.filled_columns]
     write_csv(text := io.StringIO(), names, table.rows)
     headers = _HEADERS | {"Content-Disposition": f'attachment; filename="tierline-{table.id}.csv"'}
     # Without the mark, Excel takes the file for the system's old code page.

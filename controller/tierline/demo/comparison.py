@@ -5,9 +5,9 @@ from typing import Any
 import click
 
 from tierline.base.json_output import LATENCY_PARTS
-from tierline.base.terminal import harmless, percent, print_table
+from tierline.base.terminal import harmless, print_table
 from tierline.db.database import Database
-from tierline.reports.figures import duration, usd
+from tierline.reports.figures import duration, percent, usd
 from tierline.reports.kinds import COST
 from tierline.reports.report import build_report
 from tierline.reports.selection import Selection

@@ -13,6 +13,7 @@ from tierline.base.payloads import fingerprint
 from tierline.base.validation import describe
 from tierline.config.evals import EvalSet, ToolResults
 from tierline.project.project import Project
+from tierline.reports.figures import at_most
 from tierline.tables.batch import BatchFile, Entry
 from tierline.tables.json_rows import json_or_text
 from tierline.tables.rows import BadFile, Row, check_cell, plain_name
@@ -73,10 +74,7 @@ def read_set(project: Project, name: str, settings: EvalSet) -> FrozenSet:
         label = " ".join(str(cells["id"]).split())[:100] if "id" in cells else f"line {entry.line}"
         cases.append(LabelledCase(label, f"{content}.{seen[content]}", entry.input, case))
     if problems:
-        more = len(problems) - _BAD_ROWS_NAMED
-        raise InvalidRequest(
-            "\n".join(problems[:_BAD_ROWS_NAMED] + [f"and {more} more rows"] * (more > 0))
-        )
+        raise InvalidRequest("\n".join(at_most(_BAD_ROWS_NAMED, problems, "and {} more rows")))
     return FrozenSet(name, settings, cases, file.notes)
 
 

@@ -27,7 +27,7 @@ class Benched(BaseModel):
     runs: list[BenchRun] = Field(min_length=1)
 
     def run_at(self, threads: int | None) -> BenchRun:
-        """The nearest to that many threads, or to the knee."""
+        """The nearest to that many threads, or to the fewest that were found enough."""
         return min(self.runs, key=lambda run: abs(run.threads - (threads or self.knee_threads)))
 
 

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from tierline.base.durations import to_seconds
 from tierline.base.errors import InvalidRequest
+from tierline.reports.figures import read_share
 
 SOURCES = ("stored", "flags")
 DEFAULT_DAYS = 30
@@ -105,13 +107,9 @@ def _number(wanted: Input, text: str) -> float:
     plain = plain.replace(",", "") if _GROUPED.fullmatch(plain) else plain
     try:
         if wanted.form == "duration":
-            from tierline.base.durations import to_seconds
-
             number = to_seconds(plain)
-        elif wanted.form == "share" and plain.endswith("%"):
-            number = round(float(plain[:-1]) / 100, 12)
         else:
-            number = float(plain)
+            number = read_share(plain) if wanted.form == "share" else float(plain)
     except ValueError:
         number = math.nan
     is_too_fine = 0 < number < 1e-9 or (wanted.form == "whole" and not number.is_integer())

@@ -83,6 +83,6 @@ def _answers(step: StoredStep, tier: str) -> list[Call]:
 def _is_right(call: Call, compare: str | None) -> bool:
     label = json.loads(call["label"])
     # On free text, true and false are verdicts on the answer.
-    if isinstance(label, bool) and not (call["judged_request"] or {}).get("output_schema"):
+    if isinstance(label, bool) and not (call["verdict_request"] or {}).get("output_schema"):
         return label
     return comparable(call["answer"].get("text", ""), compare) == comparable(label, compare)

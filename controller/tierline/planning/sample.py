@@ -41,7 +41,7 @@ _CALLS = f"""
                SELECT FROM tierline.attempts WHERE task_id = a.task_id AND step_id = a.step_id
                  AND state = 'rejected' AND started_at < a.started_at) ELSE true END AS is_first,
            CASE WHEN known.label IN ('true', 'false') THEN (
-               SELECT request FROM tierline.steps WHERE id = a.step_id) END AS judged_request,
+               SELECT request FROM tierline.steps WHERE id = a.step_id) END AS verdict_request,
            known.label, CASE WHEN known.label IS NOT NULL THEN a.answer END AS answer
     FROM {_RANGES},
          LATERAL (SELECT * FROM tierline.attempts WHERE {_IN_RANGE}

@@ -5,11 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tierline.db.queries import Queries
-from tierline.reports.recent_tasks import conditions_of, recent_tasks
-from tierline.reports.selection import PERIODS, Selection
-
-Row = dict[str, Any]
+from tierline.db.queries import Queries, Row
+from tierline.reports.recent_tasks import recent_tasks
+from tierline.reports.selection import GROUP, PERIODS, Selection
 
 PERCENTILES = (50, 95, 99)
 CALL_DIMENSIONS = ("step", "tier", "hop")
@@ -41,7 +39,7 @@ def read_histograms(
     """Those of tasks and, if asked, of their calls. They differ only in CALL_DIMENSIONS."""
     selection = of_calls or of_tasks
     by = tuple(dict.fromkeys((*selection.by, *of_tasks.by)))
-    given: Row = {"since": selection.since, "until": selection.until, **selection.only}
+    given = selection.parameters
     source, weighed, warnings = "tierline.distribution_sums_now", "", []
     if {"tenant", "feature"} & {*by, *selection.only}:
         recent = recent_tasks(database, of_tasks)
@@ -64,7 +62,7 @@ def read_histograms(
     buckets = database.rows(
         f"""
         SELECT {named} measure, bucket, {sums} FROM {source} source
-        WHERE (measure = 'task' OR {wanted}) AND {" AND ".join(conditions_of(selection))}
+        WHERE (measure = 'task' OR {wanted}) AND {selection.within(GROUP).condition()}
         GROUP BY {keys} HAVING sum(lines) > 0 ORDER BY {keys}
         """,
         **given,

@@ -1,5 +1,8 @@
-"""Amounts and times as people read them."""
+"""Amounts, shares, times and counts as people read and write them."""
 
+import math
+from collections.abc import Sequence
+from datetime import datetime, tzinfo
 from decimal import ROUND_HALF_UP, Decimal, localcontext
 
 
@@ -29,3 +32,30 @@ def duration(milliseconds: float | None) -> str:
         if milliseconds >= 2 * size_ms:
             return f"{milliseconds / size_ms:.1f} {unit}"
     return f"{milliseconds / 1000:.{2 if milliseconds < 10_000 else 1}f} s"
+
+
+def moment(at: datetime | str, zone: tzinfo | None = None) -> str:
+    """With no zone, in this machine's."""
+    at = datetime.fromisoformat(at) if isinstance(at, str) else at
+    return f"{at.astimezone(zone):%Y-%m-%d %H:%M:%S}"
+
+
+def percent(fraction: float | None) -> str:
+    return "-" if fraction is None else f"{fraction:.1%}"
+
+
+def read_share(written: str) -> float:
+    """10% or 0.1; NaN for anything else."""
+    try:
+        return float(f"{written[:-1]}e-2" if written.endswith("%") else written)
+    except ValueError:
+        return math.nan
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def at_most(most: int, lines: Sequence[str], rest: str) -> list[str]:
+    """`rest` stands for the others, with `{}` for their number."""
+    return [*lines[:most], rest.format(len(lines) - most)] if len(lines) > most else [*lines]

@@ -1,6 +1,6 @@
 """The reports. Each sums the lines under a finance relation, so it cannot differ from it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from tierline.base.json_output import LATENCY_PARTS
@@ -9,8 +9,13 @@ from tierline.reports.selection import GROUP, PERIODS
 
 @dataclass(frozen=True)
 class Kind:
+    """Once in KINDS, it is a choice of `report --of` and `export --of`, and a workbook's sheet."""
+
     name: str
+    title: str
+    about: str
     source: str
+    """A relation or a subquery, with `day`, `lines`, the dimensions and what is summed."""
     dimensions: tuple[str, ...]
     usual_by: tuple[str, ...]
     counts: tuple[str, ...]
@@ -25,10 +30,15 @@ class Kind:
     """Columns that the whole report adds to the sums."""
     is_monthly: bool = False
     has_total: bool = True
+    when_empty: str = ""
+    """What to say if the cause is not that no task matches."""
 
     @property
     def periods(self) -> tuple[str, ...]:
         return ("month", "quarter") if self.is_monthly else tuple(PERIODS)
+
+    def can_go_by(self, names: Iterable[str]) -> bool:
+        return {*names} <= {*self.periods, *self.dimensions}
 
 
 def _rate(part: str, whole: str) -> str:
@@ -46,6 +56,8 @@ _UNIT_COSTS = {
 
 COST = Kind(
     "cost",
+    "Unit costs",
+    "Cost per resolved task, by the day on which each task was submitted.",
     "tierline.cost_lines",
     GROUP,
     ("workflow", "policy_version"),
@@ -77,6 +89,8 @@ COST = Kind(
 )
 SPEND = Kind(
     "spend",
+    "Spend",
+    "Where the money went, and how much of it bought nothing.",
     "tierline.all_spend_lines",
     (*GROUP, "step", "tier", "tier_fingerprint", "provider", "model", "machine", "kind", "purpose"),
     ("tier", "model", "kind"),
@@ -93,6 +107,8 @@ SPEND = Kind(
 )
 REWORK = Kind(
     "rework",
+    "Rework",
+    "Rework, charged to the step and tier that caused it.",
     "tierline.cause_lines",
     (*GROUP, "step", "tier"),
     ("workflow", "step", "tier"),
@@ -109,6 +125,8 @@ REWORK = Kind(
 )
 SAVINGS = Kind(
     "savings",
+    "Savings (estimate)",
+    "Cost against what the baseline tier would have cost.",
     "(SELECT * FROM tierline.savings_lines WHERE baseline_tier = :baseline)",
     (*GROUP, "step", "tier"),
     ("workflow", "step", "tier"),
@@ -124,6 +142,8 @@ SAVINGS = Kind(
 )
 MARGIN = Kind(
     "margin",
+    "Margin",
+    "What tasks earned, less their whole cost.",
     "tierline.margin_lines",
     GROUP,
     ("feature",),
@@ -138,6 +158,8 @@ MARGIN = Kind(
 )
 CHARGEBACK = Kind(
     "chargeback",
+    "Chargeback",
+    "Every charge, by the month in which it was posted.",
     "(SELECT period AS day, * FROM tierline.chargeback_lines)",
     ("tenant", "feature", "workflow", "kind", "purpose"),
     ("month", "tenant", "feature"),
@@ -149,6 +171,8 @@ CHARGEBACK = Kind(
 )
 UTILISATION = Kind(
     "utilisation",
+    "Utilisation",
+    "Own hardware's hours and bill, busy and idle.",
     "(SELECT 1 AS lines, * FROM finance.utilisation)",
     ("machine",),
     ("machine",),
@@ -159,6 +183,7 @@ UTILISATION = Kind(
         *("instance_hours", "busy_hours", "utilisation"),
         *("bill_usd", "busy_cost_usd", "idle_cost_usd"),
     ),
+    when_empty="No hardware is posted yet. `tierline hardware post` posts it up to now.",
 )
 # Spending stops short of a cap, so only its last alert tells. For a daily cap, today's.
 _CAP_IS_REACHED = """EXISTS (
@@ -171,6 +196,8 @@ _CAP_IS_REACHED = """EXISTS (
       AND cap_usd = ANY (alerted_usd))"""
 BUDGETS = Kind(
     "budgets",
+    "Budgets",
+    "Each cap against actual spend. An empty scope means all.",
     f"""(SELECT DISTINCT ON (period, tenant, feature, workflow, per, overflow)
                1 AS lines, period AS day, {_CAP_IS_REACHED}::integer AS reached_caps, *
         FROM finance.budgets b
@@ -194,9 +221,12 @@ BUDGETS = Kind(
     is_monthly=True,
     # Caps overlap, so their sum means nothing.
     has_total=False,
+    when_empty="No cap was in force. Add `budgets` to the config.",
 )
 CLOSED = Kind(
     "closed",
+    "Closed months",
+    "Unit costs as they stood when each month was closed.",
     "(SELECT 1 AS lines, period AS day, (value_usd IS NOT NULL)::integer AS valued, * "
     "FROM finance.closed_unit_costs)",
     GROUP,
@@ -210,9 +240,12 @@ CLOSED = Kind(
     shown=COST.shown[:-1],
     hidden=("valued",),
     is_monthly=True,
+    when_empty="No closed month matches. `tierline close MONTH` closes one.",
 )
 MEAN_TIMES = Kind(
     "times",
+    "Mean times",
+    "Where a finished task's time went.",
     "(SELECT lines AS finished, * FROM tierline.time_sums_now)",
     GROUP,
     COST.usual_by,

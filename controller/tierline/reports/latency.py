@@ -6,9 +6,11 @@ from typing import Any
 
 from tierline.base.errors import InvalidRequest, suggest
 from tierline.base.json_output import LATENCY_PARTS
-from tierline.db.queries import Queries
+from tierline.db.queries import Queries, Row
+from tierline.reports.columns import Column
 from tierline.reports.distributions import (
     CALL_DIMENSIONS,
+    PERCENTILES,
     call_rows,
     read_histograms,
     task_percentiles,
@@ -18,8 +20,9 @@ from tierline.reports.kinds import MEAN_TIMES
 from tierline.reports.selection import GROUP, PERIODS, Selection
 from tierline.reports.summary import summarise
 
-Row = dict[str, Any]
-
+PERCENTILE_KEYS = tuple(f"p{n}_ms" for n in PERCENTILES)
+FINISHED = Column("finished", "Tasks")
+WITHIN_BUDGET = Column("attainment", "Within budget", "percent")
 _WITH_BREACHES = replace(MEAN_TIMES, dimensions=(*GROUP, "target", "breaches"))
 _OTHER_CURES = {
     "queue": "Add runners or instances",
@@ -76,10 +79,9 @@ def _split(selection: Selection) -> tuple[Selection, Selection]:
     if selection.currency or selection.baseline:
         raise InvalidRequest("the latency report has no money; leave out --currency and --baseline")
     by = tuple(name for name in selection.by if name not in CALL_DIMENSIONS) or ("workflow",)
-    only = {name: value for name, value in selection.only.items() if name not in CALL_DIMENSIONS}
     names_calls = any(name in CALL_DIMENSIONS for name in selection.by)
     return (
-        replace(selection, by=by, only=only),
+        replace(selection.within(GROUP), by=by),
         selection if names_calls else replace(selection, by=(*by, *CALL_DIMENSIONS)),
     )
 

@@ -24,14 +24,10 @@ def names_in_use(database: Queries, tenant: str | None) -> dict[str, list[str]]:
 
 
 def days_in_use(database: Queries, selection: Selection) -> tuple[date, date] | None:
-    """The first and the last that have a task, up to the selection's end."""
-    conditions = "".join(f" AND {name} = :{name}" for name in GROUP if name in selection.only)
+    """The first and the last of the selection that have a task."""
     [row] = database.rows(
-        f"""
-        SELECT min(day) AS first, max(day) AS last FROM tierline.task_sums_now
-        WHERE day <= coalesce(:until, day) {conditions}
-        """,
-        until=selection.until,
-        **selection.only,
+        "SELECT min(day) AS first, max(day) AS last FROM tierline.task_sums_now "
+        f"WHERE {selection.within(GROUP).condition()}",
+        **selection.parameters,
     )
     return (row["first"], row["last"]) if row["first"] else None

@@ -10,7 +10,7 @@ from tierline.db.queries import Queries
 from tierline.ledger.doubts import commonest_doubts
 from tierline.reports.figures import usd
 from tierline.reports.kinds import SAVINGS
-from tierline.reports.selection import Selection
+from tierline.reports.selection import GROUP, Selection
 from tierline.reports.summary import baseline_of, summarise
 
 _MOST_REASONS = 4
@@ -18,8 +18,7 @@ _MOST_REASONS = 4
 
 def warnings_on(database: Queries, selection: Selection, total: Mapping[str, Any]) -> list[str]:
     def why(basis: str) -> str:
-        names = ("tenant", "feature", "workflow")
-        only = {name: value for name, value in selection.only.items() if name in names}
+        only = selection.within(("tenant", "feature", "workflow")).only
         days = {"since": selection.since, "until": selection.until}
         reasons = commonest_doubts(database, basis=basis, **days, **only)
         named = f"Why: {'; '.join(reasons[:_MOST_REASONS])}. " if reasons else ""
@@ -113,8 +112,7 @@ def losing_steps(database: Queries, selection: Selection) -> list[str]:
     """Steps on which a tier, with its rework, cost more than the baseline would have."""
     baseline = baseline_of(database, selection)
     # The baseline's own rows are needed, whichever tier was asked for.
-    only = {name: value for name, value in selection.only.items() if name != "tier"}
-    by_step = replace(selection, by=("workflow", "step", "tier"), only=only, currency=None)
+    by_step = replace(selection.within((*GROUP, "step")), by=SAVINGS.usual_by, currency=None)
     rows = summarise(database, SAVINGS, by_step)["rows"]
     return losses_in(rows, baseline, selection.only.get("tier"))
 

@@ -17,12 +17,6 @@ class Recent:
     """How many of its row's tasks each stands for."""
 
 
-def conditions_of(selection: Selection) -> list[str]:
-    conditions = ["true", *(f"{name} = :{name}" for name in selection.only if name in GROUP)]
-    conditions += ["day >= :since"] if selection.since else []
-    return conditions + (["day <= :until"] if selection.until else [])
-
-
 def recent_tasks(database: Queries, selection: Selection) -> Recent:
     """The newest finished tasks of each row, so that a small row is not crowded out.
 
@@ -34,7 +28,7 @@ def recent_tasks(database: Queries, selection: Selection) -> Recent:
         f"""
         WITH cells AS (
             SELECT day, {group}, sum(lines) AS tasks, dense_rank() OVER (ORDER BY {row}) AS place
-            FROM tierline.time_sums_now WHERE {" AND ".join(conditions_of(selection))}
+            FROM tierline.time_sums_now WHERE {selection.within(GROUP).condition()}
             GROUP BY day, {group} HAVING sum(lines) > 0),
         shares AS (
             SELECT *, sum(tasks) OVER (PARTITION BY place) AS in_row,
@@ -55,8 +49,6 @@ def recent_tasks(database: Queries, selection: Selection) -> Recent:
         """,
         most=MOST_TASKS,
         fewest=FEWEST_FOR_A_ROW,
-        since=selection.since,
-        until=selection.until,
-        **selection.only,
+        **selection.parameters,
     )
     return Recent([row["id"] for row in rows], [row["weight"] for row in rows])

@@ -95,10 +95,8 @@ def _completeness(
         return total
     if kind.is_monthly:
         selection = selection.in_whole_months()
-    only = {name: value for name, value in selection.only.items() if name in GROUP}
-    of_tasks = summarise(
-        database, COST, Selection(["workflow"], selection.since, selection.until, only)
-    )
+    by_workflow = replace(selection.within(GROUP), by=["workflow"], currency=None)
+    of_tasks = summarise(database, COST, by_workflow)
     borrowed = ["unpriced_charges", "estimated_charges", "estimated_cost_usd", "idle_pending"]
     borrowed += [] if kind is SPEND or kind.is_monthly else ["pending", "pending_cost_usd"]
     if "estimated_charges" in total:

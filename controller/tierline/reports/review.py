@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from tierline.base.errors import InvalidRequest
-from tierline.db.queries import Queries
+from tierline.db.queries import Queries, Row
 from tierline.reports.intervals import FEWEST_TASKS, share_interval
 from tierline.reports.kinds import UTILISATION
 from tierline.reports.notes import warnings_on
@@ -14,12 +14,10 @@ from tierline.reports.report import unit_costs
 from tierline.reports.selection import PERIODS, Selection
 from tierline.reports.summary import Summary, summarise
 
-Row = dict[str, Any]
-
 # Smaller moves are not worth a word, however sure they are.
 _LEAST_COST_MOVE = 0.02
 _LEAST_QUALITY_MOVE = 0.005
-# Good news and bad come at different speeds, so a period with more pending is not judged.
+# Good news and bad come at different speeds, so a period with more pending gets no verdict.
 _MOST_PENDING = 0.2
 
 BAD_VERDICTS = ("cost fell with quality", "cost rose for nothing", "quality fell")
@@ -45,7 +43,7 @@ def review(
     rows = [_curves(row, utilisation.get(row[period])) for row in costs["rows"]]
     findings = []
     for before, after in pairwise(row for row in rows if row["tasks"]):
-        after["verdict"], why = _judge(before, after)
+        after["verdict"], why = _verdict(before, after)
         if why:
             findings.append(f"{after[period]}: {why}")
     warnings = warnings_on(database, selection, total)
@@ -58,7 +56,7 @@ def _curves(row: Row, utilisation: float | None) -> Row:
     return row | {"quality": quality, "utilisation": utilisation, "verdict": None}
 
 
-def _judge(before: Row, after: Row) -> tuple[str, str | None]:
+def _verdict(before: Row, after: Row) -> tuple[str, str | None]:
     """A verdict, and a sentence where it calls for action."""
     for row in (before, after):
         if row["pending"] > _MOST_PENDING * row["tasks"]:

@@ -1,10 +1,10 @@
 """Which rows a report covers, and how it groups them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
-from typing import Self
+from typing import Any, Self
 
 from tierline.base.durations import last_day_of
 from tierline.base.errors import InvalidRequest
@@ -43,6 +43,20 @@ class Selection:
     def local_suffix(self) -> str | None:
         """Stands for `_usd` in the names of converted amounts. None if there are none."""
         return None if self.currency in (None, "USD") else f"_{self.currency}".lower()
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """Of a query that has `condition`."""
+        return {"since": self.since, "until": self.until, "currency": self.currency, **self.only}
+
+    def condition(self) -> str:
+        conditions = [f"{name} = :{name}" for name in self.only]
+        conditions += ["day >= :since"] if self.since else []
+        return " AND ".join([*conditions, "day <= :until" if self.until else "true"])
+
+    def within(self, dimensions: Container[str]) -> Self:
+        """Without the filters on any other."""
+        return replace(self, only={k: v for k, v in self.only.items() if k in dimensions})
 
     def in_whole_months(self) -> Self:
         since, until = self.since, self.until

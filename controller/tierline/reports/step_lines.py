@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from tierline.reports.figures import usd
+from tierline.reports.figures import counted, usd
 
 _STATE_WORDS = {"accepted": "ok", "open": "running"}
 
@@ -68,8 +68,18 @@ def cost_of(*tasks: Mapping[str, Any]) -> str:
 def describe_doubt(doubt: Mapping[str, Any]) -> str:
     """One of a task's `doubts`."""
     worth = f", for {usd(doubt['cost_usd'])}" if doubt["cost_usd"] else ""
-    charges = f"{doubt['charges']:,} {doubt['basis']} charge{'s' * (doubt['charges'] > 1)}"
+    charges = counted(doubt["charges"], f"{doubt['basis']} charge")
     return f"{charges}{worth}: {doubt['doubt']}"
+
+
+def describe_signals(task: Mapping[str, Any]) -> Iterator[str]:
+    """Those that no step has taken."""
+    why = " yet" if task["state"] in ("queued", "running") else ": no step has asked for it"
+    for signal in task["signals"]:
+        if signal["rejection"]:
+            yield f"{signal['name']} was rejected: {signal['rejection']}"
+        elif not signal["taken"]:
+            yield f"{signal['name']} is not taken{why}"
 
 
 def describe_budget(task: Mapping[str, Any]) -> str:

@@ -52,15 +52,12 @@ def summarise(database: Queries, kind: Kind, selection: Selection) -> Summary:
         f"""
         SELECT {_select(columns)} FROM (
             SELECT grouping({listed}) AS is_total, {_select(grouped)}
-            FROM {kind.source} source {rates} WHERE {_condition(selection)}
+            FROM {kind.source} source {rates} WHERE {selection.condition()}
             GROUP BY GROUPING SETS (({listed}), ())) sums
         WHERE lines > 0 OR is_total > 0 ORDER BY is_total, {", ".join(by)}
         """,
-        since=selection.since,
-        until=selection.until,
-        currency=selection.currency,
         baseline=baseline_of(database, selection) if kind is SAVINGS else None,
-        **selection.only,
+        **selection.parameters,
     )
     if months := total.get("no_rate"):
         raise no_rate(selection, months)
@@ -108,7 +105,7 @@ def dimensions_of(kind: Kind, selection: Selection) -> tuple[str, ...]:
     known = (*kind.periods, *kind.dimensions)
     for name in selection.by:
         if name not in known:
-            is_anothers = any(name in (*k.periods, *k.dimensions) for k in KINDS.values())
+            is_anothers = any(other.can_go_by([name]) for other in KINDS.values())
             report = f"the {kind.name} report" if is_anothers else "a report"
             raise InvalidRequest(f"{report} cannot go by '{name}'; {suggest(name, known)}")
     for name in selection.only:
@@ -130,12 +127,6 @@ def _columns(kind: Kind, selection: Selection) -> dict[str, str]:
         for name in list(filter(_is_money, columns)):
             columns[name.replace("_usd", suffix)] = columns[name].replace("_usd", suffix)
     return columns
-
-
-def _condition(selection: Selection) -> str:
-    conditions = [f"{name} = :{name}" for name in selection.only]
-    conditions += ["day >= :since"] if selection.since else []
-    return " AND ".join([*conditions, "day <= :until" if selection.until else "true"])
 
 
 def _is_money(column: str) -> bool:

@@ -32,7 +32,7 @@ class Waterfall:
 
 
 def waterfall_of(task: Mapping[str, Any]) -> Waterfall:
-    """`task` is as the store reads it, or as the API sends it."""
+    """`task` is as `read_task` gives it, or as the API sends it."""
     bars = sorted(_bars(task), key=lambda bar: bar.start_ms)
     cuts = _stretches_of_waiting(bars)
 

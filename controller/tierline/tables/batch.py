@@ -1,11 +1,13 @@
 """A file of tasks: one input for each row, shaped to the workflow's input type."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from tierline.base.payloads import fingerprint
 from tierline.tables.cells import FieldType, resolve
 from tierline.tables.rows import Row, check_cell, is_total, plain_name
 from tierline.tables.source import open_table
@@ -137,6 +139,19 @@ class BatchFile:
                     raise ValueError(f"'{column}' is empty; fill it in")
                 shaped[name] = None
         return shaped
+
+
+def with_content_keys(entries: list[Entry], workflow: str, options: dict[str, Any]) -> list[Entry]:
+    """From the content and not the line, so that mending one row leaves the others' keys."""
+    times_seen: Counter[str] = Counter()
+
+    def keyed(entry: Entry) -> Entry:
+        content = json.dumps([workflow, entry.input, {**options, **entry.options}], sort_keys=True)
+        times_seen[digest := fingerprint(content)[:24]] += 1
+        key = f"row-{digest}-{times_seen[digest]}"
+        return replace(entry, options={**entry.options, "key": key})
+
+    return [entry if entry.problem else keyed(entry) for entry in entries]
 
 
 def _is_sums(row: Row) -> bool:

@@ -1,24 +1,22 @@
 """Splits CSV lines into records of cells, and finds its place again after a stray quote."""
 
 import csv
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from functools import partial
 
 from tierline.tables.rows import Row
-
-if TYPE_CHECKING:
-    from _csv import Reader
 
 _STRAY_QUOTE = 'a quote is not closed, or not doubled; write a " inside quoted text as ""'
 
 csv.field_size_limit(2**31 - 1)
+_reader = partial(csv.reader, strict=True, skipinitialspace=True)
 
 
 def read_records(lines: list[str], delimiter: str, width: int | None = None) -> Iterator[Row]:
     """Each value is a list of cells. Empty records are skipped. `width` is the header's."""
     start = 0
     while start < len(lines):
-        reader = _reader((lines[index] for index in range(start, len(lines))), delimiter)
+        reader = _reader((lines[index] for index in range(start, len(lines))), delimiter=delimiter)
         try:
             cells = next(reader)
         except csv.Error:
@@ -38,13 +36,9 @@ def read_records(lines: list[str], delimiter: str, width: int | None = None) -> 
         start += line_count
 
 
-def _reader(lines: Iterable[str], delimiter: str) -> "Reader":
-    return csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-
-
 def _cells_alone(line: str, delimiter: str) -> list[str]:
     try:
-        return next(_reader([line], delimiter))
+        return next(_reader([line], delimiter=delimiter))
     except csv.Error:
         return []
 

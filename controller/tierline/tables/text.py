@@ -35,7 +35,7 @@ class Text:
     lines: list[str]
     """With their endings. Only CR and LF end a line, unlike in `str.splitlines`."""
     notes: list[str]
-    """Names any encoding but UTF-8, with a sample by which the user can judge it."""
+    """Names any encoding but UTF-8, with a sample by which the user can check it."""
 
 
 def read_content(path: Path) -> bytes:

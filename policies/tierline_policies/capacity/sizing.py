@@ -40,7 +40,7 @@ class Placement:
 
     @property
     def is_trusted(self) -> bool:
-        """No step is moved to an option of unknown quality, except to the API it is judged by."""
+        """No step is moved to an option of unknown quality, except to the API to compare with."""
         is_usual = self.offer.name in (self.step.today, self.step.api.name)
         return is_usual or self.offer.quality is not None
 

@@ -8,7 +8,7 @@ import click
 from tierline.base.errors import TierlineError
 from tierline.cli.evals import run as evals_run
 from tierline.cli.evals import view as evals_view
-from tierline.cli.options import config_option, json_option
+from tierline.cli.options import json_option
 from tierline.cli.table_options import reading_options
 
 GATE_FAILED = 1
@@ -17,7 +17,6 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command("eval")
-@config_option
 @click.argument("names", metavar="[SET]...", nargs=-1)
 @click.option("--tier", "tiers", multiple=True, metavar="NAME", help="Run on this tier alone.")
 @click.option(

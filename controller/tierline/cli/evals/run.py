@@ -6,34 +6,31 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
-from pydantic import ValidationError
 
-from tierline.base.errors import InvalidRequest, Unavailable, suggest
-from tierline.base.terminal import harmless, progress_bars
-from tierline.base.validation import describe
+from tierline.base.errors import Unavailable
+from tierline.base.terminal import progress_bars
+from tierline.cli.display import say
 from tierline.cli.evals.view import print_reports
 from tierline.config import environment
-from tierline.config.evals import EvalGate, EvalSet
 from tierline.db.broker import Broker
 from tierline.db.database import Database, outlast_outage
 from tierline.db.migrate import open_database
 from tierline.evals import baselines
+from tierline.evals.choosing import chosen_sets, chosen_targets
 from tierline.evals.report import Report, report_of
-from tierline.evals.runs import abort_run, has_runner, start_run, tend_run
-from tierline.evals.sets import FrozenSet, read_set
-from tierline.evals.targets import Target, find_targets
+from tierline.evals.runs import abort_run, start_run, tend_run
+from tierline.evals.sets import FrozenSet
+from tierline.evals.targets import Target
 from tierline.local.signals import stop_on_signals, uninterrupted
 from tierline.local.stack import running_stack
 from tierline.project.project import Project
 
 _LOOK_EVERY_S = 0.2
 _OUTAGE_PATIENCE_S = 30
-_KEYS_WITH_FLAGS = ("budget_usd", "timeout", "concurrency", "sheet", "encoding", "decimal", "dates")
-_say = partial(click.echo, err=True)
+_say = partial(say, err=True)
 
 
 @dataclass(frozen=True)
@@ -45,12 +42,10 @@ class _Services:
 
 def run(names: Sequence[str], flags: dict[str, Any]) -> list[Report]:
     project = Project()
-    sets = [
-        read_set(project, name, _settings(project, name, flags)) for name in _names(project, names)
-    ]
+    sets = chosen_sets(project, names, flags)
     for frozen in sets:
         for note in frozen.notes:
-            _say(harmless(note))
+            _say(note)
     if flags["dry_run"]:
         for frozen in sets:
             for case in frozen.cases:
@@ -64,7 +59,7 @@ def run(names: Sequence[str], flags: dict[str, Any]) -> list[Report]:
         plan = [
             (frozen, target, saved is not None and baselines.saved_baseline(saved, frozen, target))
             for frozen in sets
-            for target in _targets(services.database, project, frozen, flags)
+            for target in chosen_targets(services.database, project, frozen, flags)
         ]
         for frozen, target, given in plan:
             baseline = given or baselines.stored_baseline(services.database, frozen, target)
@@ -83,49 +78,6 @@ def run(names: Sequence[str], flags: dict[str, Any]) -> list[Report]:
 
 def _may_be_saved(report: Report) -> bool:
     return bool(report["state"] == "passed" or report["baseline"])
-
-
-def _names(project: Project, names: Sequence[str]) -> list[str]:
-    known = project.config.evals
-    if not known:
-        raise InvalidRequest(
-            f"{project.path.name} has no `evals`; add one, as in "
-            "`evals: {tickets: {workflow: triage, file: labelled.csv}}`"
-        )
-    for name in names:
-        if name not in known:
-            raise InvalidRequest(f"there is no set '{name}' under `evals`; {suggest(name, known)}")
-    return list(dict.fromkeys(names or known))
-
-
-def _settings(project: Project, name: str, flags: dict[str, Any]) -> EvalSet:
-    """Flags go over the config's keys of the same name."""
-    settings = project.config.evals[name]
-    given = {key: value for key, value in flags.items() if value is not None}
-    limits = {key: given[key] for key in _KEYS_WITH_FLAGS if key in given}
-    gate = {key: given.get(key, value) for key, value in settings.gate}
-    try:
-        checked = EvalSet(workflow=settings.workflow, file=settings.file, **limits)
-        changes = {key: getattr(checked, key) for key in limits} | {"gate": EvalGate(**gate)}
-    except ValidationError as error:
-        flag, _, problem = describe(error).partition(":")
-        raise InvalidRequest(f"--{flag.replace('_', '-')}:{problem}") from None
-    return settings.model_copy(update=changes)
-
-
-def _targets(
-    database: Database, project: Project, frozen: FrozenSet, flags: dict[str, Any]
-) -> list[Target]:
-    settings = frozen.settings
-    if not has_runner(database, project, settings.workflow):
-        version = project.catalog.newest(settings.workflow).version
-        raise Unavailable(
-            f"no runner has version {version} of {settings.workflow}; "
-            "start `tierline up`, or add --up"
-        )
-    if flags["tiers"] or flags["policies"]:
-        return find_targets(database, project, flags["tiers"], flags["policies"], Path())
-    return find_targets(database, project, settings.tiers, settings.policies, project.folder)
 
 
 @contextmanager

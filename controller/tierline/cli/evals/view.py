@@ -1,17 +1,17 @@
 """How evals' runs look in a terminal."""
 
-import json
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from datetime import datetime
 from typing import Any
 
 import click
 
-from tierline.base.terminal import harmless, percent, print_table
+from tierline.base.terminal import print_table
+from tierline.cli.display import print_json, print_listing, say
 from tierline.db.migrate import open_database
 from tierline.evals.report import Report, history, report_of
-from tierline.reports.figures import duration, usd
+from tierline.reports.columns import Column, Row
+from tierline.reports.figures import at_most, duration, moment, percent, usd
 
 _MOST_NAMED = 10
 _MOST_RUNS = 50
@@ -20,33 +20,22 @@ _MOST_RUNS = 50
 def print_past(set_names: list[str], run_id: int | None, as_json: bool) -> None:
     with closing(open_database()) as database:
         if run_id:
-            print_reports([report_of(database, run_id)], as_json)
-            return
+            return print_reports([report_of(database, run_id)], as_json)
         runs = history(database, set_names, _MOST_RUNS)
     if as_json:
-        click.echo(json.dumps({"runs": runs}, indent=2))
-    elif not runs:
-        click.echo("No eval has run yet.")
-    else:
-        print_table(
-            [">run", "started", "set", "digest", "target", "policy", ">right", ">cost", "state"],
-            [
-                (
-                    run["run"],
-                    _to_minute(run["started_at"]),
-                    *(run[name] for name in ("set", "digest", "target", "policy_version")),
-                    f"{run['right']}/{run['cases']}",
-                    _doubt_mark(run) + usd(run["cost_usd"]),
-                    run["state"] + (", baseline" if run["baseline"] else ""),
-                )
-                for run in runs
-            ],
-        )
+        return print_json({"runs": runs})
+    columns = (
+        *(Column("run", form="text"), "started_at", "set", "digest", "target", "policy_version"),
+        Column("right", text=lambda run: f"{run['right']}/{run['cases']}"),
+        Column("cost_usd", text=lambda run: _doubt_mark(run) + usd(run["cost_usd"])),
+        Column("state", text=lambda run: run["state"] + ", baseline" * bool(run["baseline"])),
+    )
+    return print_listing(runs, columns, "No eval has run yet.", as_json=False)
 
 
 def print_reports(reports: Sequence[Report], as_json: bool) -> None:
     if as_json:
-        click.echo(json.dumps({"runs": reports}, indent=2))
+        print_json({"runs": reports})
         return
     if scored := [report for report in reports if report["figures"]]:
         print_table(
@@ -55,7 +44,7 @@ def print_reports(reports: Sequence[Report], as_json: bool) -> None:
         )
         click.echo("In brackets are 95% intervals.")
     for report in reports:
-        click.echo(harmless("\n" + "\n  ".join(_account(report))))
+        say("\n" + "\n  ".join(_account(report)))
 
 
 def _row(report: Report) -> list[str]:
@@ -71,7 +60,7 @@ def _row(report: Report) -> list[str]:
     ]
 
 
-def _doubt_mark(report: Report) -> str:
+def _doubt_mark(report: Row) -> str:
     return "~" if report["inexact_charges"] else ""
 
 
@@ -91,9 +80,8 @@ def _account(report: Report) -> list[str]:
         broke = set(change["broke"])
         wrong.sort(key=lambda result: result["name"] not in broke)
     lines += report["notes"]
-    lines += [f"Wrong: {result['name']}: {result['why']}" for result in wrong[:_MOST_NAMED]]
-    if len(wrong) > _MOST_NAMED:
-        lines.append(f"And {len(wrong) - _MOST_NAMED:,} more; --json lists all, with their tasks.")
+    named = [f"Wrong: {result['name']}: {result['why']}" for result in wrong]
+    lines += at_most(_MOST_NAMED, named, "And {:,} more; --json lists all, with their tasks.")
     if report["failures"]:
         accepted = " Accepted as the baseline." if report["accepted"] else ""
         lines.append(f"The gate failed: {'; '.join(report['failures'])}.{accepted}")
@@ -106,7 +94,7 @@ def _changes(change: Report, version: str) -> list[str]:
     since = change["since"]
     under = "" if since["policy_version"] == version else f", under {since['policy_version']}"
     lines = [
-        f"Since run {since['run']} of {_to_minute(since['started_at'])}{under}:",
+        f"Since run {since['run']} of {moment(since['started_at'])}{under}:",
         "  accuracy "
         + _with_interval(change["accuracy"], lambda share: f"{share * 100:+.1f}", " points"),
     ]
@@ -119,8 +107,7 @@ def _changes(change: Report, version: str) -> list[str]:
         lines.append(f"  {what} {_with_interval(change[key], show, ' a case')}{relative}")
     for what in ("broke", "mended"):
         if names := change[what]:
-            more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-            lines.append(f"  {what}: {', '.join(names[:_MOST_NAMED])}{more}")
+            lines.append(f"  {what}: {', '.join(at_most(_MOST_NAMED, names, 'and {:,} more'))}")
     return lines
 
 
@@ -136,7 +123,3 @@ def _more_usd(amount: str) -> str:
 
 def _more_ms(milliseconds: float) -> str:
     return f"{'-' if milliseconds < 0 else '+'}{duration(abs(milliseconds))}"
-
-
-def _to_minute(moment: str) -> str:
-    return f"{datetime.fromisoformat(moment).astimezone():%Y-%m-%d %H:%M}"

@@ -1,24 +1,38 @@
 """`tierline budget`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
 import click
 
 from tierline.base.errors import InvalidRequest
-from tierline.base.json_output import to_json
-from tierline.base.terminal import print_table
-from tierline.cli.options import config_option, json_option
+from tierline.cli.display import print_listing, print_rows, say
+from tierline.cli.options import json_option
 from tierline.db.migrate import open_database
 from tierline.ledger import release as doubts
 from tierline.ledger.budgets import list_caps, note_configs_caps, publish_caps
 from tierline.project.configs import is_deployed, note_applied
 from tierline.project.project import Project
+from tierline.reports.columns import Column, Columns, Row
 from tierline.reports.figures import usd
 from tierline.tasks.reading import TaskFilter, list_tasks
 
 _MOST_SHOWN = 50
+_CAP_COLUMNS: Columns = (
+    *(Column(name, blank="all") for name in ("tenant", "feature", "workflow")),
+    Column("per", text=lambda cap: cap["per"] + " (overflow)" * cap["overflow"]),
+    Column("usd", "Cap", "usd"),
+    Column("spent_usd", text=lambda cap: "~" * (cap["estimated_usd"] > 0) + usd(cap["spent_usd"])),
+    *("doubtful_usd", Column("remaining_usd", "Left"), "held_usd"),
+)
+_CALL_COLUMNS = (
+    *(Column("incurred_at", "When"), Column("task_id", "Task", "code"), "tenant", "step", "tier"),
+    Column("cost_usd", "Estimate"),
+    Column("doubtful_usd", text=lambda c: usd(max(c["capped_usd"] - c["cost_usd"], Decimal(0)))),
+    Column("answered", text=lambda call: "no" if call["is_unheard"] else "yes"),
+    Column("doubt", "Why"),
+)
 
 
 @click.group()
@@ -27,43 +41,20 @@ def budget() -> None:
 
 
 @budget.command("list")
-@config_option
 @json_option
 def list_budgets(as_json: bool) -> None:
     """Each cap, with what is spent, in doubt, left and held in this period."""
     caps = list_caps(open_database())
-    if as_json:
-        click.echo(to_json(caps, indent=2))
-    elif not caps:
-        click.echo("No cap is in force. Add `budgets` to the config; `tierline budget apply` it.")
-    else:
-        amounts = ("usd", "spent_usd", "doubtful_usd", "remaining_usd", "held_usd")
-        print_table(
-            [
-                *("tenant", "feature", "workflow", "per"),
-                *(">cap", ">spent", ">doubtful", ">left", ">held"),
-            ],
-            [
-                (
-                    *(cap[name] or "all" for name in ("tenant", "feature", "workflow")),
-                    cap["per"] + (" (overflow)" if cap["overflow"] else ""),
-                    *(
-                        "~" * (name == "spent_usd" and cap["estimated_usd"] > 0) + usd(cap[name])
-                        for name in amounts
-                    ),
-                )
-                for cap in caps
-            ],
+    when_empty = "No cap is in force. Add `budgets` to the config; `tierline budget apply` it."
+    print_listing(caps, _CAP_COLUMNS, when_empty, as_json)
+    if not as_json and any(cap["estimated_usd"] or cap["doubtful_usd"] for cap in caps):
+        click.echo(
+            "\n~ includes estimates, and doubtful is what those calls may have cost beyond "
+            "them. `tierline budget release --dry-run` lists the calls."
         )
-        if any(cap["estimated_usd"] or cap["doubtful_usd"] for cap in caps):
-            click.echo(
-                "\n~ includes estimates, and doubtful is what those calls may have cost beyond "
-                "them. `tierline budget release --dry-run` lists the calls."
-            )
 
 
 @budget.command()
-@config_option
 @click.option("--tenant")
 @click.option("--feature")
 @click.option("--workflow")
@@ -109,28 +100,13 @@ def release(
     return click.echo("`tierline retry --all-failed` goes on with tasks that a cap failed.")
 
 
-def _print_calls(calls: Sequence[Mapping[Any, Any]]) -> None:
-    print_table(
-        ["when", "task", "tenant", "step", "tier", ">estimate", ">doubtful", "answered", "why"],
-        [
-            (
-                f"{call['incurred_at'].astimezone():%Y-%m-%d %H:%M}",
-                *(call[name] for name in ("task_id", "tenant", "step", "tier")),
-                usd(call["cost_usd"]),
-                usd(max(call["capped_usd"] - call["cost_usd"], Decimal(0))),
-                "no" if call["is_unheard"] else "yes",
-                call["doubt"],
-            )
-            for call in calls[-_MOST_SHOWN:]
-        ],
-        unbroken="task",
-    )
+def _print_calls(calls: Sequence[Row]) -> None:
+    print_rows(calls[-_MOST_SHOWN:], _CALL_COLUMNS)
     if len(calls) > _MOST_SHOWN:
         click.echo(f"These are the last {_MOST_SHOWN} of {len(calls):,}.")
 
 
 @budget.command()
-@config_option
 def apply() -> None:
     """Put the config's `budgets` into force, and wake the tasks that wait for money."""
     project = Project()
@@ -145,6 +121,4 @@ def apply() -> None:
     for field in ("tenant", "feature"):
         for name in dict.fromkeys(filter(None, (getattr(cap, field) for cap in budgets))):
             if not list_tasks(database, TaskFilter.model_validate({field: name, "limit": 1})):
-                click.echo(
-                    f"No task has had the {field} '{name}' yet; check its spelling.", err=True
-                )
+                say(f"No task has had the {field} '{name}' yet; check its spelling.", err=True)

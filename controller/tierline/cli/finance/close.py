@@ -4,20 +4,19 @@ from datetime import datetime
 
 import click
 
-from tierline.base.json_output import to_json
+from tierline.cli.display import print_json
 from tierline.cli.finance.report_view import print_report
-from tierline.cli.options import config_option, json_option
+from tierline.cli.options import json_option
 from tierline.cli.selection_options import MONTH
 from tierline.db.migrate import open_database
 from tierline.ledger.periods import close_month
-from tierline.reports.figures import usd
+from tierline.reports.figures import counted, usd
 from tierline.reports.kinds import CLOSED
 from tierline.reports.report import build_report
 from tierline.reports.selection import Selection
 
 
 @click.command()
-@config_option
 @click.argument("month", type=MONTH, metavar="YYYY-MM")
 @click.option("--early", is_flag=True, help="Close a month that has not ended.")
 @json_option
@@ -26,11 +25,10 @@ def close(month: datetime, early: bool, as_json: bool) -> None:
     database = open_database()
     period, is_new = close_month(database, month.date(), early=early)
     if as_json:
-        return click.echo(to_json(dict(period) | {"already_closed": not is_new}, indent=2))
+        return print_json(dict(period) | {"already_closed": not is_new})
     click.echo(
         f"{month:%Y-%m} {'is now' if is_new else 'was already'} closed, at "
-        f"{usd(period['cost_usd'])} in "
-        f"{period['charges']:,} charge{'s' * (period['charges'] != 1)}. "
+        f"{usd(period['cost_usd'])} in {counted(period['charges'], 'charge')}. "
         "What comes later is posted in the open month."
     )
     selection = Selection(["feature"], month.date(), month.date())

@@ -7,8 +7,7 @@ from typing import Any
 import click
 
 from tierline.base.errors import InvalidRequest
-from tierline.base.terminal import harmless
-from tierline.cli.options import config_option
+from tierline.cli.display import say
 from tierline.cli.selection_options import read_selection, selection_options
 from tierline.db.migrate import open_database
 from tierline.files.exports.formats import EXPORTERS
@@ -18,7 +17,6 @@ _SUFFIXES = {".focus.csv": "focus", ".csv": "csv", ".xlsx": "xlsx"}
 
 
 @click.command()
-@config_option
 @click.option(
     "--format",
     "form",
@@ -45,7 +43,7 @@ def export(form: str | None, output: Path, names: tuple[str, ...], **flags: Any)
     """Write reports or the ledger as CSV, an Excel workbook or FinOps FOCUS."""
     selection, form = read_selection(flags), _format(form, output)
     for note in EXPORTERS[form](open_database(), output, list(dict.fromkeys(names)), selection):
-        click.echo(harmless(note), err=True)
+        say(note, err=True)
 
 
 def _format(given: str | None, output: Path) -> str:

@@ -7,7 +7,6 @@ import click
 
 from tierline.base.errors import InvalidRequest
 from tierline.cli.finance.report_view import print_report
-from tierline.cli.options import config_option
 from tierline.cli.selection_options import DAY
 from tierline.db.migrate import open_database
 from tierline.ledger.hardware import (
@@ -29,7 +28,6 @@ def hardware() -> None:
 
 
 @hardware.command()
-@config_option
 @click.option(
     "--reprice-since",
     type=DAY,
@@ -55,7 +53,6 @@ def post(reprice_since: datetime | None) -> None:
 
 
 @hardware.command()
-@config_option
 @click.argument("machine")
 @click.argument("instances", type=click.IntRange(0, 10**6))
 @click.option("--since", metavar="TIME", help="As 2026-03-31T17:05, if it was not just now.")

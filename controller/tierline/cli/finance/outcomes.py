@@ -8,7 +8,7 @@ import click
 from tierline.base.errors import Conflict, InvalidRequest
 from tierline.base.json_output import to_json
 from tierline.cli.import_results import print_results
-from tierline.cli.options import config_option, json_option
+from tierline.cli.options import json_option
 from tierline.cli.table_options import pairs, table_options
 from tierline.db.migrate import open_database
 from tierline.files.outcomes import OutcomeFile, outcome_from
@@ -37,7 +37,6 @@ def outcomes() -> None:
 
 
 @outcomes.command("import")
-@config_option
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--tenant", help="The tenant of the rows that name none.")
 @click.option(
@@ -77,7 +76,6 @@ def import_file(
 
 
 @outcomes.command()
-@config_option
 @click.argument("task_id", metavar="[TASK]", required=False)
 @click.option("--key", help="Name the task by its key, in place of its id.")
 @click.option("--tenant", help="The key's tenant.")

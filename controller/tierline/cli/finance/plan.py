@@ -8,15 +8,18 @@ from typing import Any
 import click
 
 from tierline.base.errors import ConfigError, Unavailable
-from tierline.base.json_output import to_json
-from tierline.cli.finance.plan_view import print_plan
-from tierline.cli.options import config_option, json_option
+from tierline.base.terminal import harmless
+from tierline.cli.display import print_json, print_section, say
+from tierline.cli.options import json_option
 from tierline.cli.reading import read_only_database
 from tierline.config import environment
 from tierline.planning.bench_file import read_bench
 from tierline.planning.build import build_plan
 from tierline.planning.inputs import GROUPS, SOURCES, read_inputs
+from tierline.planning.tables import plan_tables
 from tierline.project.project import Project
+from tierline.reports.columns import Row
+from tierline.reports.figures import usd
 
 _METAVARS = {"usd": "USD", "share": "SHARE", "duration": "TIME", "text": "NAME"}
 _OR_FLAGS = "To plan from flags alone, give the traffic, as in --calls-per-month 100000"
@@ -32,7 +35,6 @@ def _input_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @click.command()
-@config_option
 @click.option(
     "--from",
     type=click.Choice(SOURCES),
@@ -71,8 +73,20 @@ def plan(bench_path: Path | None, as_json: bool, **flags: Any) -> None:
     else:
         figures = build_plan(given, config, None, bench)
     if as_json:
-        click.echo(to_json(figures, indent=2))
+        print_json(figures)
     elif figures["steps"]:
-        print_plan(figures)
+        _print_plan(figures)
     else:
         click.echo(f"{figures['verdict']}\n{_OR_FLAGS}.")
+
+
+def _print_plan(plan: Row) -> None:
+    click.secho(harmless(plan["verdict"]), bold=True)
+    if traffic := plan["traffic"]:
+        charged = usd(traffic["charged_monthly_usd"])
+        say(f"As routed so far, these calls come to {charged} a month, before idle time.")
+    for warning in plan["warnings"]:
+        say(f"Warning: {warning}")
+    for table in plan_tables(plan):
+        click.echo()
+        print_section(table)

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import click
 
-from tierline.base.json_output import to_json
-from tierline.base.terminal import print_table
+from tierline.cli.display import print_listing
 from tierline.cli.import_results import print_results
-from tierline.cli.options import config_option, json_option
+from tierline.cli.options import json_option
 from tierline.cli.table_options import table_options
 from tierline.db.migrate import open_database
 from tierline.files.rates import COLUMNS, import_rates
 from tierline.ledger.exchange_rates import list_rates
+from tierline.reports.columns import Column
 from tierline.tables.sheet import read_sheet
 from tierline.tables.table import TableOptions
 
@@ -24,7 +24,6 @@ def rates() -> None:
 
 
 @rates.command("import")
-@config_option
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--dry-run", is_flag=True, help="Print what would change; change nothing.")
 @table_options
@@ -45,17 +44,10 @@ def import_file(file: Path, table: TableOptions, dry_run: bool, as_json: bool) -
 
 
 @rates.command("list")
-@config_option
 @json_option
 def list_all(as_json: bool) -> None:
     """Each currency's rate in each month."""
-    found = list_rates(open_database())
-    if as_json:
-        click.echo(to_json([{**rate.shown(), "closed": shut} for rate, shut in found], indent=2))
-    elif not found:
-        click.echo("There are no rates. Add them with `tierline rates import`.")
-    else:
-        print_table(
-            ["month", "currency", ">per USD", "closed"],
-            [(*rate.shown().values(), "yes" if shut else "") for rate, shut in found],
-        )
+    rows = [{**rate.shown(), "closed": closed} for rate, closed in list_rates(open_database())]
+    columns = ("month", "currency", Column("per_usd", "Per USD", "text"), "closed")
+    when_empty = "There are no rates. Add them with `tierline rates import`."
+    print_listing(rows, columns, when_empty, as_json)

@@ -8,9 +8,8 @@ import click
 
 from tierline.base.errors import InvalidRequest
 from tierline.base.json_output import to_json
-from tierline.cli.finance.latency_view import print_latency
-from tierline.cli.finance.report_view import print_report, print_review
-from tierline.cli.options import config_option, json_option
+from tierline.cli.finance.report_view import print_latency, print_report, print_review
+from tierline.cli.options import json_option
 from tierline.cli.reading import read_only_database
 from tierline.cli.selection_options import read_selection, selection_options
 from tierline.reports import review as reviews
@@ -23,7 +22,6 @@ from tierline.reports.summary import columns_of, dimensions_of, kind_for
 
 
 @click.command()
-@config_option
 @click.option(
     "--of",
     "kind_name",

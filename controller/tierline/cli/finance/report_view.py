@@ -1,205 +1,130 @@
-"""A report, as a terminal shows it."""
+"""Reports, as a terminal shows them."""
 
 from collections.abc import Sequence
-from typing import Any
-
-import click
+from dataclasses import replace
 
 from tierline.base.json_output import LATENCY_PARTS
-from tierline.base.terminal import harmless, percent, print_table
-from tierline.reports.figures import duration, money, usd
-from tierline.reports.kinds import BUDGETS, COST, UTILISATION, Kind
+from tierline.cli.display import print_paragraph, print_rows, say
+from tierline.reports.columns import Column, Row
+from tierline.reports.figures import at_most, money, usd
+from tierline.reports.kinds import BUDGETS, COST, Kind
+from tierline.reports.latency import FINISHED, PERCENTILE_KEYS, WITHIN_BUDGET
 from tierline.reports.selection import Selection
-
-Row = dict[str, Any]
 
 _SMALL_SAMPLE = 100
 _FINDINGS_SHOWN = 5
-_BAR_CELLS = 10
+_BREACHES_SHOWN = 10
 _LOADED = ("idle_cost_usd", "loaded_cost_per_resolved_usd")
-_HEADERS = {
-    "cost_per_resolved_usd": "per resolved",
-    "loaded_cost_per_resolved_usd": "loaded",
-    "rework_rate": "rework",
-    "escalation_rate": "escalated",
-    "rejected_cost_usd": "on rejected",
-    "failed_cost_usd": "on failed tasks",
-    "late_cost_usd": "from earlier months",
-    "cost_per_accepted_usd": "per accepted",
-}
-_WHEN_EMPTY = {
-    "budgets": "No cap was in force. Add `budgets` to the config.",
-    "utilisation": "No hardware is posted yet. `tierline hardware post` posts it up to now.",
-    "closed": "No closed month matches. `tierline close MONTH` closes one.",
-}
-NO_TASK = "No task matches. Submit one with `tierline submit`."
+_LOSSES = {"rework": "rework", "rejected": "rejected answers", "failed": "failed tasks"}
+_NO_TASK = "No task matches. Submit one with `tierline submit`."
 _NO_MATCH = "No task matches. Check the dates, and the names' spelling and case."
+_TIER_COLUMNS = (
+    "tier",
+    Column("fingerprint", text=lambda row: (row["tier_fingerprint"] or "-")[:12]),
+    *("model", Column("first_seen_at", "Since"), "calls", "cost_usd"),
+)
+_MODEL_COLUMNS = (
+    "first_token_p95_ms",
+    "prefill_tokens_per_s",
+    "decode_tokens_per_s",
+    "cache_hit_rate",
+)
 
 
 def print_report(figures: Row, kind: Kind, selection: Selection) -> None:
-    if not figures["rows"]:
-        return click.echo(_WHEN_EMPTY.get(kind.name, _no_task(selection)))
-    by, total = list(selection.by), figures["total"]
+    rows, total = figures["rows"], figures["total"]
+    if not rows:
+        return say(kind.when_empty or _no_task(selection))
+    by = [Column(name, blank="all" if kind is BUDGETS else "-") for name in selection.by]
+    has_loaded = _LOADED[1] not in kind.shown or total["idle_cost_usd"]
+    names = [name for name in kind.shown if has_loaded or name not in _LOADED]
+    interval = []
     if kind is COST:
         # A group that has only evals or a provider's differences would be a row of zeros.
-        shown = [r for r in figures["rows"] if r["tasks"] or r["cost_usd"] or r["idle_cost_usd"]]
-        figures = figures | {"rows": shown or figures["rows"]}
-    columns = [
-        name
-        for name in kind.shown
-        if name not in _LOADED or total["idle_cost_usd"] or kind is UTILISATION
-    ]
-    has_interval = kind is COST and any(
-        0 < row["resolved"] < _SMALL_SAMPLE and row["cost_usd"] for row in figures["rows"]
-    )
-    _print_figures(figures, by, columns, "all" if kind is BUDGETS else "-", has_interval)
+        rows = [r for r in rows if r["tasks"] or r["cost_usd"] or r["idle_cost_usd"]] or rows
+        if any(0 < row["resolved"] < _SMALL_SAMPLE and row["cost_usd"] for row in rows):
+            interval = [Column("resolved", "Per resolved, 95% interval", "text", text=_interval)]
+    print_rows(rows, [*by, *names, *interval], total)
     if suffix := selection.local_suffix:
-        click.echo(f"\nIn {selection.currency}, at each month's rate:")
-        local = [name.replace("_usd", suffix) for name in columns if name.endswith("_usd")]
-        _print_figures(figures, by, local, "all" if kind is BUDGETS else "-", suffix=suffix)
+        local = [_in_currency(Column(name), suffix) for name in names if name.endswith("_usd")]
+        print_rows(rows, [*by, *local], total, f"In {selection.currency}, at each month's rate")
     if kind is COST:
-        _print_losses(total)
-        _print_times(figures["latency"], by)
-        _print_tiers(figures["tiers"])
-    return print_notes(figures)
+        losses = {words: total[f"{name}_cost_usd"] for name, words in _LOSSES.items()}
+        if spent := [f"{usd(amount)} on {words}" for words, amount in losses.items() if amount]:
+            say(f"\nOf that cost: {', '.join(spent)}.")
+        times = figures["latency"]
+        estimated = " (network time is partly estimated)" * times["total"]["network_estimated"]
+        _print_times(times, selection.by, f"Mean time of a finished task{estimated}")
+        title = "Tiers (a change of model or parameters is a new fingerprint)"
+        print_rows(figures["tiers"], _TIER_COLUMNS, title=title)
+    return _print_notes(figures)
 
 
 def print_review(figures: Row, selection: Selection) -> None:
-    rows, [period] = figures["rows"], selection.by
-    if not rows:
-        return click.echo(_no_task(selection))
-    currency = (selection.currency or "USD").lower()
-    cost = f"loaded_cost_per_resolved_{currency}"
-    dearest = max(row[cost] or 0 for row in rows) or 1
-    print_table(
-        [period, ">tasks", ">per resolved, loaded", "", ">quality", "", ">utilisation", "", ""],
-        [
-            (
-                row[period],
-                row["tasks"],
-                money(row[cost], "$" if currency == "usd" else f"{currency.upper()} "),
-                _bar((row[cost] or 0) / dearest),
-                percent(row["quality"]),
-                _bar(row["quality"]),
-                percent(row["utilisation"]),
-                _bar(row["utilisation"]),
-                row["verdict"],
-            )
-            for row in rows
-        ],
-    )
-    click.echo("\nQuality is the share of tasks with an outcome that were resolved with no rework.")
-    return print_notes(figures)
+    if not figures["rows"]:
+        return say(_no_task(selection))
+    cost = Column(_LOADED[1], "Per resolved, loaded", bar=True)
+    if suffix := selection.local_suffix:
+        cost = _in_currency(cost, suffix, f"{selection.currency} ")
+    curves = (cost, Column("quality", bar=True), Column("utilisation", bar=True))
+    print_rows(figures["rows"], [*selection.by, "tasks", *curves, Column("verdict", blank="")])
+    say("\nQuality is the share of tasks with an outcome that were resolved with no rework.")
+    return _print_notes(figures)
+
+
+def print_latency(figures: Row) -> None:
+    if not (rows := figures["rows"]):
+        return say(_NO_TASK.replace("No task", "No finished task"))
+    by = _dimensions(rows, "finished")
+    say("How long a task took, without its waits:")
+    target = Column("target", form="text", text=_target)
+    print_rows(rows, [*by, FINISHED, *PERCENTILE_KEYS, WITHIN_BUDGET, target], figures["total"])
+    _print_times(figures, by, "The mean task")
+    if calls := figures["calls"]:
+        by = _dimensions(calls, "calls")
+        # A dimension with one value says nothing, and room is short.
+        by = [n for n in by if n == "step" or len({row[n] for row in calls}) > 1] or by[-1:]
+        print_rows(calls, [*by, "calls", "p50_ms", "p95_ms", "hop_p95_ms"], title="Calls")
+        models = [c for c in calls if c["cache_hit_rate"] is not None or c["first_token_p95_ms"]]
+        print_rows(models, [*by, *_MODEL_COLUMNS], title="Models")
+    if any(str(call.get("hop")).startswith("? ") for call in calls):
+        say("? stands for the runners' region; set `runner.region` in the config.")
+    if breaches := figures["breaches"][:_BREACHES_SHOWN]:
+        print_rows(breaches, list(breaches[0]), title="Breaches, by what was at fault")
+    return _print_notes(figures)
 
 
 def _no_task(selection: Selection) -> str:
-    return _NO_MATCH if selection.only or selection.since or selection.until else NO_TASK
+    return _NO_MATCH if selection.only or selection.since or selection.until else _NO_TASK
 
 
-def _bar(fraction: float | None) -> str:
-    return "\u2588" * round((fraction or 0) * _BAR_CELLS)
+def _in_currency(column: Column, suffix: str, symbol: str = "") -> Column:
+    key = column.key.replace("_usd", suffix)
+    return replace(column.filled(None), key=key, text=lambda row: money(row[key], symbol))
 
 
-def labelled(section: Row, by: Sequence[str], blank: str = "-") -> list[tuple[list[Any], Row]]:
-    def shown(value: Any) -> Any:
-        if isinstance(value, bool):
-            return "yes" if value else "no"
-        return blank if value is None else value
-
-    rows = [([shown(row[name]) for name in by], row) for row in section["rows"]]
-    total = (["total", *[""] * (len(by) - 1)], section["total"])
-    return [*rows, total] if len(rows) > 1 and section["total"] else rows
+def _interval(row: Row) -> str:
+    low, high = (row[f"cost_per_resolved_{end}_usd"] for end in ("low", "high"))
+    if not 0 < row["resolved"] < _SMALL_SAMPLE:
+        return ""
+    return f"{usd(low)} to {usd(high)}" if low else "too few tasks"
 
 
-def _print_figures(
-    figures: Row,
-    by: list[str],
-    columns: list[str],
-    blank: str,
-    has_interval: bool = False,
-    suffix: str = "_usd",
-) -> None:
-    def header(name: str) -> str:
-        plain = name.removesuffix(suffix).replace("_", " ")
-        return ">" + _HEADERS.get(name.replace(suffix, "_usd"), plain)
-
-    def cell(name: str, value: Any) -> str:
-        if name.endswith(suffix):
-            return money(value, "$" if suffix == "_usd" else "")
-        if name.endswith("_hours"):
-            return money(value)
-        return f"{value:,}" if isinstance(value, int) else percent(value)
-
-    def interval(row: Row) -> list[str]:
-        low, high = (row[f"cost_per_resolved_{end}_usd"] for end in ("low", "high"))
-        if not 0 < row["resolved"] < _SMALL_SAMPLE:
-            return [""]
-        return [f"{usd(low)} to {usd(high)}" if low else "too few tasks"]
-
-    print_table(
-        [*by, *map(header, columns), *(["per resolved, 95% interval"] if has_interval else [])],
-        [
-            (*label, *(cell(n, row[n]) for n in columns), *(interval(row) if has_interval else []))
-            for label, row in labelled(figures, by, blank)
-        ],
-    )
+def _target(row: Row) -> str:
+    verdict = "met" if row["target_met"] else "MISSED"
+    return f"{row['target'] * 100:g}%, {verdict}" if row["target"] else ""
 
 
-def _print_losses(total: Row) -> None:
-    parts = {"rework": "rework", "rejected": "rejected answers", "failed": "failed tasks"}
-    spent = [
-        f"{usd(amount)} on {words}"
-        for name, words in parts.items()
-        if (amount := total[f"{name}_cost_usd"])
-    ]
-    if spent:
-        click.echo(f"\nOf that cost: {', '.join(spent)}.")
+def _dimensions(rows: list[Row], first_figure: str) -> list[str]:
+    names = list(rows[0])
+    return names[: names.index(first_figure)]
 
 
-def _print_times(times: Row, by: list[str]) -> None:
-    if not times["rows"]:
-        return
-    total = times["total"]
-    parts = ["total", *(part for part in LATENCY_PARTS if total[f"{part}_ms"])]
-    estimated = " (network time is partly estimated)" if total["network_estimated"] else ""
-    click.echo(f"\nMean time of a finished task{estimated}:")
-    print_table(
-        [*by, *(f">{part}" for part in parts), ">hops", ">breached"],
-        [
-            (
-                *label,
-                *(duration(row[f"{part}_ms"]) for part in parts),
-                f"{row['hops']:.1f}",
-                row["breached"],
-            )
-            for label, row in labelled(times, by)
-        ],
-    )
+def _print_times(times: Row, by: Sequence[str], title: str) -> None:
+    parts = [f"{part}_ms" for part in LATENCY_PARTS if times["total"][f"{part}_ms"]]
+    print_rows(times["rows"], [*by, "total_ms", *parts, "hops", "breached"], times["total"], title)
 
 
-def _print_tiers(rows: list[Row]) -> None:
-    if not rows:
-        return
-    click.echo("\nTiers (a change of model or parameters is a new fingerprint):")
-    print_table(
-        ["tier", "fingerprint", "model", "since", ">calls", ">cost"],
-        [
-            (
-                row["tier"],
-                (row["tier_fingerprint"] or "-")[:12],
-                row["model"],
-                row["first_seen_at"] and f"{row['first_seen_at'].astimezone():%Y-%m-%d %H:%M %Z}",
-                row["calls"],
-                usd(row["cost_usd"]),
-            )
-            for row in rows
-        ],
-    )
-
-
-def print_notes(figures: Row) -> None:
-    findings = figures["findings"]
-    more = len(findings) - _FINDINGS_SHOWN
-    shown = [*findings[:_FINDINGS_SHOWN], *([f"And {more} more; see --json."] if more > 0 else [])]
-    for lines in filter(None, (shown, figures["warnings"])):
-        click.echo("\n" + harmless("\n".join(lines)))
+def _print_notes(figures: Row) -> None:
+    print_paragraph(at_most(_FINDINGS_SHOWN, figures["findings"], "And {} more; see --json."))
+    print_paragraph(figures["warnings"])

@@ -5,13 +5,11 @@ import re
 import click
 
 from tierline.base.errors import InvalidRequest
-from tierline.cli.options import config_option
 from tierline.db.migrate import open_database
 from tierline.ledger.finance_role import create_finance_role
 
 
 @click.command("finance-role")
-@config_option
 @click.argument("name", default="tierline_finance")
 @click.option("--new-password", is_flag=True, help="Replace the password of a role made before.")
 def finance_role(name: str, new_password: bool) -> None:

@@ -4,14 +4,12 @@ from pathlib import Path
 
 import click
 
-from tierline.cli.options import config_option
 from tierline.config import environment
 from tierline.local import backups
 from tierline.local.backups import back_up
 
 
 @click.command()
-@config_option
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 def backup(file: Path) -> None:
     """Copy the private database of `tierline up` to a file."""
@@ -21,7 +19,6 @@ def backup(file: Path) -> None:
 
 
 @click.command()
-@config_option
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--replace", is_flag=True, help="Discard the tasks that the project has now.")
 def restore(file: Path, replace: bool) -> None:

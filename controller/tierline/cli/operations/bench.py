@@ -7,14 +7,16 @@ from typing import Any
 import click
 import yaml
 
-from tierline.base.terminal import print_table
 from tierline.base.worker_commands import python_module, worker_command
-from tierline.cli.options import config_option, json_option
+from tierline.cli.display import print_json, print_rows
+from tierline.cli.options import json_option
 from tierline.config import environment
+from tierline.engines.registry import ENGINES
+from tierline.reports.columns import Column
+from tierline.reports.figures import counted
 
 
 @click.command()
-@config_option
 @click.option("--tier", metavar="NAME", help="Only this llama.cpp or learned tier.")
 @click.option("--model", metavar="MODEL", help="A hub name or a path, in place of the config.")
 @json_option
@@ -38,7 +40,7 @@ def bench(tier: str | None, model: str | None, as_json: bool) -> None:
         raise SystemExit(done.returncode)
     result = json.loads(done.stdout)
     if as_json:
-        click.echo(json.dumps(result, indent=2))
+        print_json(result)
     else:
         _print_runs(result["models"])
         _print_advice(result)
@@ -47,36 +49,28 @@ def bench(tier: str | None, model: str | None, as_json: bool) -> None:
 
 
 def _print_runs(models: list[dict[str, Any]]) -> None:
-    figures = {
-        ">Prompt tokens": "input_tokens",
-        ">Prefill tokens/s": "prefill_tokens_per_s",
-        ">Decode tokens/s": "decode_tokens_per_s",
-        ">First token ms": "first_token_ms",
-        ">Step ms": "step_ms",
-    }
     rows = [
-        [
-            each["tier"] or each["model"],
-            run["threads"],
-            *("-" if run[key] is None else f"{run[key]:,}" for key in figures.values()),
-            "knee" if run["threads"] == each["knee_threads"] else "",
-        ]
+        run | {"name": each["tier"] or each["model"], "enough": each["knee_threads"]}
         for each in models
         for run in each["runs"]
     ]
-    print_table(["Tier" if models[0]["tier"] else "Model", ">Threads", *figures, ""], rows)
+    columns = (
+        *(Column("name", "Tier" if models[0]["tier"] else "Model"), "threads"),
+        *(Column("input_tokens", "Prompt tokens"), "prefill_tokens_per_s"),
+        *("decode_tokens_per_s", "first_token_ms", "step_ms"),
+        Column("enough", " ", "text", text=lambda r: "knee" * (r["threads"] == r["enough"])),
+    )
+    print_rows(rows, columns)
 
 
 def _print_advice(result: dict[str, Any]) -> None:
-    from tierline.engines.registry import ENGINES
-
     tiers = {}
     for each in result["models"]:
         named = {} if each["tier"] else {key: each[key] for key in ("engine", "model")}
         name = each["tier"] or ("learned" if ENGINES[each["engine"]].is_learned else "local")
         tiers[name] = named | {key: each[key] for key in ("threads", "instances")}
     cores, spare_cores = result["cores"], result["spare_cores"]
-    click.echo(f"\nFor this machine's {cores} usable core{'s' * (cores > 1)}, set:\n")
+    click.echo(f"\nFor this machine's {counted(cores, 'usable core')}, set:\n")
     click.echo(yaml.safe_dump({"tiers": tiers}, sort_keys=False, allow_unicode=True), nl=False)
     if spare_cores < 0:
         click.echo(

@@ -3,14 +3,13 @@
 import click
 
 from tierline.auth.change_log import list_changes
-from tierline.base.json_output import to_json
-from tierline.base.terminal import print_table
-from tierline.cli.options import config_option, json_option
+from tierline.cli.display import print_listing
+from tierline.cli.options import json_option
 from tierline.db.migrate import open_database
+from tierline.reports.columns import Column
 
 
 @click.command()
-@config_option
 @click.option(
     "--of",
     "subject",
@@ -21,22 +20,10 @@ from tierline.db.migrate import open_database
 @json_option
 def changes(subject: str | None, limit: int, as_json: bool) -> None:
     """Who changed policies, budgets and keys, newest first."""
+    columns = (
+        *(Column("at", "When", "time"), Column("actor", "Who", blank="(by SQL)"), "database_role"),
+        Column("change", text=lambda row: f"{row['subject']} {row['action'].replace('_', ' ')}"),
+        Column("summary", "What"),
+    )
     rows = list_changes(open_database(), subject, limit)
-    if as_json:
-        click.echo(to_json(rows, indent=2))
-    elif not rows:
-        click.echo("No change is logged yet.")
-    else:
-        print_table(
-            ["when", "who", "database role", "change", "what"],
-            [
-                (
-                    f"{row['at'].astimezone():%Y-%m-%d %H:%M:%S}",
-                    row["actor"] or "(by SQL)",
-                    row["database_role"],
-                    f"{row['subject']} {row['action'].replace('_', ' ')}",
-                    row["summary"],
-                )
-                for row in rows
-            ],
-        )
+    print_listing(rows, columns, "No change is logged yet.", as_json)

@@ -2,7 +2,6 @@
 
 import click
 
-from tierline.cli.options import config_option
 from tierline.db.migrate import one_start_at_a_time, open_database
 from tierline.project.project import Project
 from tierline.server.startup import force_config
@@ -14,7 +13,6 @@ def config() -> None:
 
 
 @config.command()
-@config_option
 def apply() -> None:
     """Put this folder's prices, caps, policy and other settings into force, even if older.
 

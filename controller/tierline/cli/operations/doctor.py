@@ -2,12 +2,10 @@
 
 import click
 
-from tierline.cli.options import config_option
 from tierline.local.diagnosis import diagnose
 
 
 @click.command()
-@config_option
 @click.option(
     "--all", "is_thorough", is_flag=True, help="Check every task, however long that takes."
 )

@@ -2,7 +2,6 @@
 
 import click
 
-from tierline.cli.options import config_option
 from tierline.config import environment
 from tierline.db import migrate as migrations
 from tierline.db.database import Database
@@ -10,7 +9,6 @@ from tierline.db.revisions import current_revision
 
 
 @click.command()
-@config_option
 def migrate() -> None:
     """Bring the database's schema up to this release."""
     database = Database(environment.setting(environment.DATABASE_URL))

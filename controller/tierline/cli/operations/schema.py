@@ -1,9 +1,8 @@
 """`tierline schema`."""
 
-import json
-
 import click
 
+from tierline.cli.display import print_json
 from tierline.project.schemas import json_schema
 
 
@@ -11,4 +10,4 @@ from tierline.project.schemas import json_schema
 @click.argument("file", type=click.Choice(["config", "policy"]))
 def schema(file: str) -> None:
     """Print the JSON Schema of tierline.yaml or of a policy."""
-    click.echo(json.dumps(json_schema(file), indent=2))
+    print_json(json_schema(file))

@@ -3,7 +3,7 @@
 import click
 
 from tierline.base.logs import log_to_stderr
-from tierline.cli.options import config_option, port_option
+from tierline.cli.options import port_option
 from tierline.config import environment
 from tierline.db.broker import Broker
 from tierline.project.project import Project
@@ -14,7 +14,6 @@ from tierline.server.upkeep import keeping_books
 
 
 @click.command()
-@config_option
 @port_option
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 def serve(host: str, port: int) -> None:

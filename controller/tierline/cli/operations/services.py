@@ -7,13 +7,12 @@ import shlex
 import click
 
 from tierline.base.worker_commands import WORKER_ENV, worker_command
-from tierline.cli.options import config_option, port_option
+from tierline.cli.options import port_option
 from tierline.config import environment
 from tierline.local.signals import stop_on_signals
 
 
 @click.command()
-@config_option
 @port_option
 def up(port: int) -> None:
     """Run everything on this machine, until Ctrl-C."""
@@ -45,7 +44,6 @@ def up(port: int) -> None:
 
 
 @click.command()
-@config_option
 def env() -> None:
     """Print the services' URLs and the key, as NAME=value lines."""
     names = (environment.DATABASE_URL, environment.BROKER_URL, environment.URL)
@@ -58,7 +56,6 @@ def env() -> None:
 
 
 @click.command()
-@config_option
 @click.option(
     "--tier", metavar="NAME", help="Serve this llama.cpp or learned tier instead of running tasks."
 )

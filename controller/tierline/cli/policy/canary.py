@@ -7,7 +7,6 @@ import click
 
 from tierline.base.durations import to_seconds
 from tierline.base.errors import InvalidRequest, NotFound, suggest
-from tierline.base.json_output import to_json
 from tierline.canary.canaries import (
     promote_canary,
     read_canary,
@@ -16,13 +15,15 @@ from tierline.canary.canaries import (
     start_canary,
     stop_canary,
 )
-from tierline.cli.options import config_option, json_option, read_share
-from tierline.cli.policy.canary_view import print_comparison, print_heading
-from tierline.cli.policy.sources import Sources
+from tierline.canary.text import comparison_table, conclusions, heading, new_floor_warnings
+from tierline.cli.display import print_json, print_paragraph, print_rows, say
+from tierline.cli.options import json_option
+from tierline.cli.policy.check import checked
 from tierline.db.database import Database
-from tierline.project.policies import current_version, load_policy
+from tierline.db.migrate import open_database
+from tierline.project.policy_sources import PolicySources
+from tierline.reports.figures import read_share
 from tierline_policies.canary.verdict import Tolerances
-from tierline_policies.routing.policy import Policy
 
 _SHORTEST_WAIT_S = 3600
 
@@ -30,14 +31,12 @@ _note_option = click.option("--note", metavar="TEXT", help="Why; kept with the c
 
 
 @click.group()
-@config_option
 def canary() -> None:
     """Try a policy on a share of tasks. It rolls back by itself if it does worse."""
 
 
 @canary.command()
 @click.argument("file")
-@config_option
 @click.option("--share", default="10%", show_default=True, metavar="PART", help="Of new tasks.")
 @click.option(
     "--deadline",
@@ -76,8 +75,8 @@ def start(
     """Check a policy and give it a share of new tasks."""
     part, allowed = _share(share), _tolerances(tolerances)
     deadline_s = _seconds("--deadline", deadline)
-    sources = Sources()
-    candidate = sources.checked(file, "the canary was not started", force=force)
+    sources = PolicySources()
+    candidate = checked(sources, file, "the canary was not started", force=force)
     if wait is None:
         silence_s = max((flow.resolved_after_s or 0 for flow in sources.project.catalog), default=0)
         wait_s = max(_SHORTEST_WAIT_S, silence_s + deadline_s)
@@ -93,38 +92,36 @@ def start(
         file=sources.configs_policy(),
         note=note,
     )
-    _warn_of_new_floors(sources.database, candidate)
+    for warning in new_floor_warnings(sources.database, candidate):
+        say(warning, err=True)
     _show(sources.database, None, as_json)
 
 
 @canary.command()
 @click.argument("number", type=click.IntRange(min=1), required=False)
-@config_option
 @json_option
 def status(number: int | None, as_json: bool) -> None:
     """Compare the latest canary, or an earlier one, with its baseline."""
-    _show(Sources().database, number, as_json, in_full=True)
+    _show(open_database(), number, as_json, in_full=True)
 
 
 @canary.command("share")
 @click.argument("part")
-@config_option
 @json_option
 def change_share(part: str, as_json: bool) -> None:
     """Give the canary another share of new tasks. The evidence so far is kept."""
     share = _share(part)
-    database = Sources().database
+    database = open_database()
     _show(database, set_share(database, share), as_json)
 
 
 @canary.command()
-@config_option
 @click.option("--force", is_flag=True, help="Promote it though it is too early to say.")
 @_note_option
 @json_option
 def promote(force: bool, note: str | None, as_json: bool) -> None:
     """Put the canary's policy into force for every new task."""
-    sources = Sources()
+    sources = PolicySources()
     running = read_canary(sources.database, running_id(sources.database))
     assert running is not None
     if running.comparison.verdict != "no_worse" and not force:
@@ -132,36 +129,20 @@ def promote(force: bool, note: str | None, as_json: bool) -> None:
             f"canary {running.id} has not yet been shown to be no worse; "
             "watch `tierline policy canary status`, or add --force"
         )
-    if sources.has_config():
-        sources.project.require_tiers(sources.stored(running.version).policy, running.version)
+    sources.runnable(running.version)
     promote_canary(sources.database, running.id, sources.configs_policy(), note)
     _show(sources.database, running.id, as_json)
 
 
 @canary.command()
-@config_option
 @_note_option
 @json_option
 def stop(note: str | None, as_json: bool) -> None:
     """End the canary. Its tasks that have not begun go to the policy in force."""
-    database = Sources().database
+    database = open_database()
     canary_id = running_id(database)
     stop_canary(database, canary_id, note)
     _show(database, canary_id, as_json)
-
-
-def _warn_of_new_floors(database: Database, policy: Policy) -> None:
-    if not (baseline := current_version(database)):
-        return
-    known = [(rule.when, rule.route, rule.floor) for rule in load_policy(database, baseline).rules]
-    for number, rule in enumerate(policy.rules, 1):
-        if rule.floor and (rule.when, rule.route, rule.floor) not in known:
-            click.echo(
-                f"Rule {number} has a new floor. Until it is certified, its steps pay for both "
-                f"tiers and {rule.route[-1]} answers them, and that is what the canary measures; "
-                "see `tierline policy status`.",
-                err=True,
-            )
 
 
 def _show(database: Database, number: int | None, as_json: bool, in_full: bool = False) -> None:
@@ -169,13 +150,15 @@ def _show(database: Database, number: int | None, as_json: bool, in_full: bool =
     if found is None and number:
         raise NotFound(f"there is no canary {number}; `tierline policy history` lists them")
     if as_json:
-        click.echo(to_json(found and asdict(found), indent=2))
+        print_json(found and asdict(found))
     elif found is None:
         click.echo("No canary has run yet. Start one with `tierline policy canary start FILE`.")
     else:
-        print_heading(found)
+        say("\n".join(heading(found)))
         if in_full:
-            print_comparison(found)
+            table = comparison_table(found)
+            print_rows(table.rows, table.columns, title="Beside its baseline")
+            print_paragraph(conclusions(found))
 
 
 def _share(written: str) -> float:

@@ -6,17 +6,15 @@ from uuid import UUID
 import click
 
 from tierline.base.errors import InvalidRequest
-from tierline.base.json_output import to_json
-from tierline.base.terminal import harmless
-from tierline.cli.options import config_option, json_option
-from tierline.cli.policy.cases import given_case, past_cases
-from tierline.cli.policy.sources import Sources
+from tierline.cli.display import print_json, say
+from tierline.cli.options import json_option
+from tierline.project.policy_sources import PolicySources
+from tierline.reports.decisions import given_case, past_cases
 from tierline.retention.expiry import content_gone
 
 
 @click.command()
 @click.argument("pairs", metavar="[KEY=VALUE]...", nargs=-1)
-@config_option
 @click.option("--task", metavar="ID", help="Explain this task's model steps, as they were decided.")
 @click.option("--step", metavar="PATH", help="Only this step of the task.")
 @click.option("--policy", "name", metavar="POLICY", help="Ask this version or file instead.")
@@ -32,7 +30,7 @@ def explain(
         raise InvalidRequest("a past step has its own facts; give --task or KEY=VALUE, not both")
     if step and not task:
         raise InvalidRequest(f"--step picks a step of a --task; as a fact, write step={step}")
-    sources = Sources()
+    sources = PolicySources()
     cases = past_cases(sources, task, step, name) if task else [given_case(sources, pairs, name)]
     if task and (gone := content_gone(sources.database, UUID(task))):
         note = (
@@ -41,9 +39,9 @@ def explain(
         )
         cases = [case | {"notes": [*case["notes"], note]} for case in cases]
     if as_json:
-        click.echo(to_json(cases if task else cases[0], indent=2))
+        print_json(cases if task else cases[0])
         return
-    click.echo(harmless("\n\n".join("\n".join(_lines(case)) for case in cases)))
+    say("\n\n".join("\n".join(_lines(case)) for case in cases))
 
 
 def _lines(case: dict[str, Any]) -> list[str]:

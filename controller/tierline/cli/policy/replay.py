@@ -7,15 +7,16 @@ from typing import Any
 import click
 
 from tierline.base.errors import InvalidRequest
-from tierline.cli.options import config_option, json_option, together
-from tierline.cli.policy.replay_view import print_json, print_replay
-from tierline.cli.policy.sources import Sources
+from tierline.cli.display import print_json
+from tierline.cli.options import json_option, together
+from tierline.cli.policy.replay_view import print_replay
 from tierline.cli.reading import read_only_database
 from tierline.cli.selection_options import period_options, read_selection
 from tierline.config.model import Config
+from tierline.project.policy_sources import PolicySources
 from tierline.reports.selection import GROUP
 from tierline.tuning.history import load_history
-from tierline_policies.replay import candidate
+from tierline.tuning.results import replay_policy
 from tierline_policies.replay.history import History
 
 history_options = together(
@@ -57,13 +58,12 @@ def read_history(config: Config, flags: dict[str, Any]) -> History:
 
 @click.command()
 @click.argument("file")
-@config_option
 @history_options
 @json_option
 def replay(file: str, as_json: bool, **flags: Any) -> None:
     """What FILE would have cost on stored tasks, beside what they did. No model is called."""
-    sources = Sources()
+    sources = PolicySources()
     policy = sources.file(file).policy
     history = read_history(sources.project.config, flags)
-    result = candidate.replay(history, policy, seed=flags["seed"], rework_usd=flags["rework_usd"])
+    result = replay_policy(history, policy, flags["seed"], flags["rework_usd"])
     (print_json if as_json else print_replay)(result)

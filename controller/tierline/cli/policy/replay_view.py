@@ -1,35 +1,29 @@
-"""A replay, in a terminal and in JSON."""
+"""A replay and a tuning, as a terminal shows them."""
 
 from collections.abc import Callable
-from decimal import Decimal
+from dataclasses import replace
 from typing import Any
 
 import click
 
-from tierline.base.json_output import to_json
-from tierline.base.terminal import harmless, percent, print_table
-from tierline.reports.figures import duration, usd
+from tierline.base.terminal import print_diff, print_table
+from tierline.cli.display import print_paragraph, print_section, say
+from tierline.reports.figures import at_most, counted, duration, percent, usd
+from tierline.tuning.curves import curve_table, describe_choice
 
-Format = Callable[[float], str]
+Format = Callable[[Any], str]
 
 _MOST_LINES = 12
-
-
-def dollars(amount: float | None) -> str:
-    return usd(None if amount is None else f"{amount:.12f}")
+_POINTS_SHOWN = 10
 
 
 _ROWS: dict[str, tuple[str, Format]] = {
-    "cost_per_resolved_usd": ("cost per resolved task", dollars),
-    "cost_per_task_usd": ("cost per task", dollars),
+    "cost_per_resolved_usd": ("cost per resolved task", usd),
+    "cost_per_task_usd": ("cost per task", usd),
     "rework_rate": ("rework rate", percent),
     "latency_p50_ms": ("latency p50", duration),
     "latency_p95_ms": ("latency p95", duration),
 }
-
-
-def print_json(result: dict[str, Any]) -> None:
-    click.echo(to_json(_with_money(result, is_money=False), indent=2))
 
 
 def print_replay(result: dict[str, Any], tasks_are: str = "tasks") -> None:
@@ -57,18 +51,40 @@ def print_replay(result: dict[str, Any], tasks_are: str = "tasks") -> None:
         'No evidence, so "A to B" is a pair of bounds',
         [f"{_steps(row)}: {row['message']}. To know, {row['remedy']}." for row in result["gaps"]],
     )
-    print_notes(result["notes"])
+    print_paragraph(result["notes"])
 
 
-def print_notes(notes: list[str]) -> None:
-    if notes:
-        click.echo("\n" + harmless("\n".join(notes)))
+def print_tuning(result: dict[str, Any]) -> None:
+    for step in result["steps"]:
+        _print_curve(step)
+    if result["held_out"]:
+        print_replay(result["held_out"], tasks_are="held-out tasks")
+    print_paragraph(result["notes"])
+    if result["diff"]:
+        print_diff(["", *result["diff"]])
+    say("\n" * bool(result["steps"] or result["notes"]) + result["message"])
+    if written := result["written"]:
+        click.echo(f"Wrote {written}. Nothing is applied until `tierline policy apply {written}`.")
+    else:
+        click.echo("Add -o FILE to write it." if result["policy"] else "Nothing was written.")
+
+
+def _print_curve(step: dict[str, Any]) -> None:
+    table = curve_table("curve", step)
+    every = -(-len(table.rows) // _POINTS_SHOWN)
+    shown = [
+        point
+        for index, point in enumerate(table.rows)
+        if index % every == 0 or point["remark"] or not point["threshold"]
+    ]
+    print_section(replace(table, rows=shown))
+    say(f"{describe_choice(step)}\n".lstrip())
 
 
 def _print_list(title: str, lines: list[str]) -> None:
     if lines:
-        more = [f"and {len(lines) - _MOST_LINES:,} more in --json"] * (len(lines) > _MOST_LINES)
-        click.echo(harmless("\n  ".join([f"\n{title}:", *lines[:_MOST_LINES], *more])))
+        shown = at_most(_MOST_LINES, lines, "and {:,} more in --json")
+        say("\n  ".join([f"\n{title}:", *shown]))
 
 
 def _step(row: dict[str, Any]) -> str:
@@ -76,7 +92,7 @@ def _step(row: dict[str, Any]) -> str:
 
 
 def _steps(row: dict[str, Any]) -> str:
-    return f"{_step(row)}, {row['steps']:,} step{'s' * (row['steps'] != 1)}"
+    return f"{_step(row)}, {counted(row['steps'], 'step')}"
 
 
 def _cell(figure: dict[str, Any], show: Format) -> str:
@@ -91,17 +107,3 @@ def _cell(figure: dict[str, Any], show: Format) -> str:
 
 def _signed(show: Format) -> Format:
     return lambda number: ("+" if number > 0 else "-" if number < 0 else "") + show(abs(number))
-
-
-def _with_money(value: Any, *, is_money: bool) -> Any:
-    """As decimal strings, like every amount in Tierline's JSON."""
-    if isinstance(value, dict):
-        return {
-            key: _with_money(part, is_money=key != "tier_mix" and (is_money or "_usd" in key))
-            for key, part in value.items()
-        }
-    if isinstance(value, list):
-        return [_with_money(part, is_money=is_money) for part in value]
-    if is_money and isinstance(value, int | float):
-        return Decimal(f"{value:.12f}").normalize()
-    return value

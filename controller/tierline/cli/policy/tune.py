@@ -1,33 +1,28 @@
 """`tierline policy tune`."""
 
 import math
-from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from tierline.base.durations import to_seconds
-from tierline.base.errors import InvalidRequest, NotFound, suggest
-from tierline.cli.options import config_option, json_option, read_share
+from tierline.base.errors import InvalidRequest
+from tierline.cli.display import print_json
+from tierline.cli.options import json_option
 from tierline.cli.policy.replay import history_options, read_history
-from tierline.cli.policy.replay_view import print_json
-from tierline.cli.policy.sources import Sources
-from tierline.cli.policy.tune_view import print_tuning
-from tierline.config.model import Config
+from tierline.cli.policy.replay_view import print_tuning
 from tierline.files.exports.output import STDOUT, opened
-from tierline.project.policy_check import surroundings
-from tierline.project.policy_text import as_yaml, diff_lines
-from tierline_policies.lint.analysis import analyse
-from tierline_policies.replay import tuning
-from tierline_policies.replay.history import History, Tokens
-from tierline_policies.replay.search import Goal
+from tierline.project.policy_sources import PolicySources
+from tierline.project.policy_text import as_yaml
+from tierline.reports.figures import read_share
+from tierline.tuning.results import tune_policy
 from tierline_policies.routing.quality import MEASURES, Floor
 
 
 @click.command()
 @click.argument("file", required=False)
-@config_option
 @click.option("--min-accuracy", metavar="SHARE", help="Against unbiased labels.")
 @click.option("--max-loss", metavar="SHARE", help="Below the strong tier's accuracy.")
 @click.option("--min-agreement", metavar="SHARE", help="With the strong tier.")
@@ -49,39 +44,17 @@ def tune(file: str | None, output: Path | None, force: bool, as_json: bool, **fl
         raise InvalidRequest("the report goes to standard output; give -o a file's name")
     if output and output.exists() and not force:
         raise InvalidRequest(f"{output} exists; give another -o, or add --force to replace it")
-    sources = Sources()
+    sources = PolicySources()
     project = sources.project
     start = sources.file(file).policy if file else sources.stored(None).policy
-    project.require_tiers(start, start.version)
-    around = surroundings(project)
-    if findings := analyse(start, around):
-        raise InvalidRequest(
-            f"{start.version} fails `tierline policy check`: {findings[0].message}"
-        )
-    history = read_history(project.config, flags)
-    names = {step.key.step for step in history.steps()}
-    if flags["step"] and flags["step"] not in names:
-        raise NotFound(
-            f"no task has a model step '{flags['step']}'; {suggest(flags['step'], names)}"
-        )
-    strong = _strong_tier(flags["strong"], project.config, history)
-    goal = Goal(floor, strong, p95_ms, flags["rework_usd"], flags["step"])
-
-    found = tuning.tune(history, start, goal, around, seed=flags["seed"])
-    tuned = found.policy
+    history = partial(read_history, project.config, flags)
+    tuned, result = tune_policy(project, start, history, floor, p95_ms, flags)
+    result["written"] = str(output) if tuned and output else None
     if tuned and output:
         with opened(output) as written:
             written.write(as_yaml(tuned).encode())
-    result = asdict(replace(found, policy=None)) | {
-        "from": start.version,
-        "to": tuned and tuned.version,
-        "strong": strong,
-        "policy": tuned and tuned.body(),
-        "diff": diff_lines(start, tuned, start.version, tuned.version) if tuned else [],
-        "written": str(output) if tuned and output else None,
-    }
     (print_json if as_json else print_tuning)(result)
-    if found.verdict not in ("changed", "already_best"):
+    if result["verdict"] not in ("changed", "already_best"):
         raise SystemExit(1)
 
 
@@ -102,12 +75,3 @@ def _milliseconds(text: str | None) -> float | None:
         return None if text is None else to_seconds(text) * 1000
     except ValueError as error:
         raise InvalidRequest(f"--p95: {error}") from None
-
-
-def _strong_tier(named: str | None, config: Config, history: History) -> str:
-    if named and named not in config.tiers:
-        raise InvalidRequest(f"tier '{named}' is not in the config; {suggest(named, config.tiers)}")
-    if named and config.tiers[named].is_learned:
-        raise InvalidRequest(f"'{named}' is a learned tier, and may abstain; give another --strong")
-    usd = {name: card.price_usd(Tokens(1000, 100), 1000) for name, card in history.tiers.items()}
-    return named or config.baseline or max(usd, key=lambda name: usd[name])

@@ -1,19 +1,18 @@
 """Commands on tasks that were submitted."""
 
-import json
 from collections.abc import Callable
-from datetime import datetime
 from typing import Any
 
 import click
 
 from tierline.base.errors import Conflict, InvalidRequest, NotFound
-from tierline.base.terminal import print_table
-from tierline.cli.options import config_option, json_option
+from tierline.cli.display import print_json, print_listing
+from tierline.cli.options import json_option
 from tierline.cli.tasks.feed_view import print_feed
 from tierline.cli.tasks.names import task_named
 from tierline.cli.tasks.view import print_task
 from tierline.client import Client
+from tierline.reports.columns import Column, Columns
 from tierline.reports.step_lines import cost_of
 
 _STATES = ["queued", "running", "waiting", "completed", "failed", "cancelled"]
@@ -21,7 +20,6 @@ _PAGE = 1000
 
 
 @click.command("list")
-@config_option
 @click.option("--state", type=click.Choice(_STATES))
 @click.option("--outcome", type=click.Choice(["pending", "resolved", "unresolved"]))
 @click.option("--workflow")
@@ -35,40 +33,24 @@ _PAGE = 1000
 def list_tasks(limit: int, refused: bool, as_json: bool, **filters: str | None) -> None:
     """List tasks, newest first."""
     with Client() as client:
-        rows = (
-            client.refused_messages(min(limit, _PAGE))
-            if refused
-            else _newest(client, limit, filters)
-        )
-    if as_json:
-        click.echo(json.dumps(rows, indent=2))
-    elif not rows:
-        click.echo("No message was refused." if refused else "No task matches.")
-    elif refused:
-        print_table(
-            ["refused", "key", "reason"],
-            [(_to_second(row["refused_at"]), row["key"], row["reason"]) for row in rows],
-        )
-    else:
-        # The keys that `submit --file` makes up are long, and say nothing.
-        has_keys = any(row["key"] and not row["key"].startswith("row-") for row in rows)
-        names = ["id", *(["key"] if has_keys else []), "workflow", "tenant", "state", "outcome"]
-        print_table(
-            [*names, ">cost", "submitted"],
-            [
-                (
-                    *(row[name] for name in names),
-                    cost_of(row),
-                    _to_second(row["submitted_at"]),
-                )
-                for row in rows
-            ],
-            unbroken="id",
-        )
+        if refused:
+            rows = client.refused_messages(min(limit, _PAGE))
+            columns = ("refused_at", "key", "reason")
+            return print_listing(rows, columns, "No message was refused.", as_json)
+        rows = _newest(client, limit, filters)
+    # The keys that `submit --file` makes up are long, and say nothing.
+    has_keys = any(row["key"] and not row["key"].startswith("row-") for row in rows)
+    names = [*["key"] * has_keys, "workflow", "tenant", "state", "outcome"]
+    shown: Columns = [
+        Column("id", form="code"),
+        *names,
+        Column("cost_usd", text=cost_of),
+        "submitted_at",
+    ]
+    return print_listing(rows, shown, "No task matches.", as_json)
 
 
 @click.command()
-@config_option
 @click.argument("task_id")
 @click.option("--follow", "-f", is_flag=True, help="Print its events and text until it ends.")
 @click.option("--drafts", is_flag=True, help="Follow it, with text as it is written, unchecked.")
@@ -83,13 +65,12 @@ def show(task_id: str, follow: bool, drafts: bool, as_json: bool) -> None:
         has_questions = task["state"] == "waiting" and not as_json
         questions = client.questions(task_id=task["id"]) if has_questions else []
     if as_json:
-        click.echo(json.dumps(task, indent=2))
+        print_json(task)
     else:
         print_task(task, questions)
 
 
 @click.command()
-@config_option
 @click.argument("task_ids", metavar="TASK_ID...", nargs=-1, required=True)
 def cancel(task_ids: tuple[str, ...]) -> None:
     """Cancel tasks. A call in flight finishes, and is charged."""
@@ -98,7 +79,6 @@ def cancel(task_ids: tuple[str, ...]) -> None:
 
 
 @click.command()
-@config_option
 @click.argument("task_ids", metavar="[TASK_ID]...", nargs=-1)
 @click.option("--all-failed", is_flag=True, help="Retry every failed task.")
 @click.option("--workflow", help="With --all-failed, only this workflow's.")
@@ -154,7 +134,3 @@ def _newest(client: Client, limit: int, filters: dict[str, Any]) -> list[dict[st
         if len(page) < _PAGE:
             break
     return rows
-
-
-def _to_second(moment: str) -> str:
-    return f"{datetime.fromisoformat(moment).astimezone():%Y-%m-%d %H:%M:%S}"

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from tierline.base.terminal import harmless
-from tierline.cli.tasks.view import print_event
+from tierline.cli.display import say
 
 # Deeper than an event's line, so that a model's text cannot pass for one.
 _NEW_LINE = "\n" + " " * 27
@@ -25,7 +25,7 @@ def print_feed(events: Iterable[dict[str, Any]], *, to_stderr: bool) -> None:
                 click.echo(err=to_stderr)
                 running_on = None
             if not is_text:
-                print_event(event, to_stderr=to_stderr)
+                say(_line(event, _details(event)), err=to_stderr)
                 continue
             heading = "" if running_on else _heading(event, has_begun=attempt_id in begun)
             text = event["text"].replace("\r", "").replace("\n", _NEW_LINE)
@@ -39,5 +39,16 @@ def print_feed(events: Iterable[dict[str, Any]], *, to_stderr: bool) -> None:
 
 def _heading(event: dict[str, Any], *, has_begun: bool) -> str:
     note = (", from the start" if event["replace"] else ", continued") if has_begun else ""
-    at = datetime.fromisoformat(event["at"]).astimezone()
-    return f"{at:%H:%M:%S} {'text':<17} {event['step']}{note}: "
+    return _line(event, f"{event['step']}{note}: ")
+
+
+def _details(event: dict[str, Any]) -> str:
+    return "  ".join(
+        f"{key}={', '.join(map(str, value)) if isinstance(value, list) else value}"
+        for key, value in event.items()
+        if key not in ("id", "type", "at")
+    )
+
+
+def _line(event: dict[str, Any], text: str) -> str:
+    return f"{datetime.fromisoformat(event['at']).astimezone():%H:%M:%S} {event['type']:<17} {text}"

@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from tierline.base.errors import InvalidRequest
-from tierline.base.terminal import harmless
-from tierline.cli.options import config_option, json_option
+from tierline.cli.display import print_fields, print_json, say
+from tierline.cli.options import json_option
 from tierline.cli.tasks.names import task_named
 from tierline.client import Client
 
@@ -18,7 +18,6 @@ _minutes_option = click.option(
 
 
 @click.command()
-@config_option
 @click.argument("task_id")
 @click.argument("name")
 @click.argument("value", required=False)
@@ -39,12 +38,10 @@ def signal(
         is_new = handle.signal(name, _read(value, text), id=signal_id, human_minutes=minutes)
         task = handle.get(steps=False)
     state = f"waiting for {task['waiting_for']}" if task["state"] == "waiting" else task["state"]
-    repeat = "Already sent under that --id."
-    click.echo(harmless(f"Sent. The task is {state}.") if is_new else repeat)
+    say(f"Sent. The task is {state}." if is_new else "Already sent under that --id.")
 
 
 @click.command()
-@config_option
 @click.option("--workflow")
 @click.option("--tenant")
 @click.option("--limit", type=click.IntRange(1, 1000), default=20, show_default=True, metavar="N")
@@ -54,7 +51,7 @@ def questions(as_json: bool, **filters: Any) -> None:
     with Client() as client:
         rows = client.questions(**filters)
     if as_json:
-        return click.echo(json.dumps(rows, indent=2))
+        return print_json(rows)
     for row in rows:
         draft = row["draft"]
         lines = {
@@ -65,13 +62,13 @@ def questions(as_json: bool, **filters: Any) -> None:
             "answer": json.dumps(row["schema"]) if draft is None and row["schema"] else None,
             "expires": row["expires_at"],
         }
-        click.echo("".join(f"{k:<10}{harmless(v)}\n" for k, v in lines.items() if v))
+        print_fields(lines.items())
+        click.echo()
     advice = "Answer with `tierline answer QUESTION_ID --approve`, or with --text or a JSON value."
     return click.echo(advice if rows else "No question is waiting.")
 
 
 @click.command()
-@config_option
 @click.argument("question_id")
 @click.argument("value", required=False)
 @_text_option

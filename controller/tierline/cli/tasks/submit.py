@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from tierline.base.errors import InvalidRequest
-from tierline.base.terminal import harmless
-from tierline.cli.options import config_option, json_option
+from tierline.cli.display import print_json, say
+from tierline.cli.options import json_option
 from tierline.cli.table_options import reading_options
 from tierline.cli.tasks.submit_file import submit_file
 from tierline.cli.tasks.submit_wait import as_they_end, noting_ctrl_c
@@ -32,7 +32,6 @@ _FILE_ONLY = (
 
 
 @click.command()
-@config_option
 @click.argument("workflow")
 @click.argument("task_input", metavar="[INPUT]", required=False)
 @click.option(
@@ -82,12 +81,12 @@ def submit(workflow: str, task_input: str | None, file: Path | None, **flags: An
             return click.echo(json.dumps(task) if task else handle.id)
         click.echo(f"Task {handle.id}", err=True)
         with noting_ctrl_c():
-            [_] = as_they_end([handle], lambda _, why: click.echo(harmless(f"It {why}"), err=True))
+            [_] = as_they_end([handle], lambda _, why: say(f"It {why}", err=True))
         if flags["as_json"]:
             click.echo(json.dumps(handle.wait()))
             handle.result()
         else:
-            click.echo(json.dumps(handle.result(), indent=2))
+            print_json(handle.result())
 
 
 def _names_a_file(argument: str) -> bool:

@@ -9,12 +9,12 @@ import click
 from rich.progress import Progress
 
 from tierline.base.errors import Conflict, Forbidden, InvalidRequest, Unavailable
-from tierline.base.payloads import fingerprint
 from tierline.base.terminal import harmless, progress_bars
+from tierline.cli.display import say
 from tierline.cli.tasks.submit_wait import as_they_end, noting_ctrl_c
 from tierline.client import Client, TaskHandle
 from tierline.reports.step_lines import cost_of
-from tierline.tables.batch import BatchFile, Entry
+from tierline.tables.batch import BatchFile, Entry, with_content_keys
 from tierline.tables.file_limits import MAX_BATCH_ROWS
 from tierline.tables.table import TableOptions
 
@@ -33,13 +33,13 @@ def submit_file(
     if len(entries) > MAX_BATCH_ROWS:
         raise InvalidRequest(f"{path} has over {MAX_BATCH_ROWS:,} rows; split it")
     for note in batch.notes:
-        click.echo(harmless(note), err=True)
+        say(note, err=True)
     if flags["dry_run"]:
         return _print_inputs(path, entries)
 
-    with progress_bars() as progress:
-        submitter = _Submitter(client, workflow, path, options, progress, flags["again"])
-        handles = submitter.submit_all(entries)
+    if not (flags["again"] or columns["key"]):
+        entries = with_content_keys(entries, workflow, options)
+    handles = _submit_all(client, workflow, path, entries, options)
     refused = len(entries) - len(handles)
     click.echo(_describe_submission(handles, refused, flags), err=flags["as_json"])
     tasks = _wait_for_all(path, handles) if flags["wait"] and handles else {}
@@ -75,59 +75,36 @@ def _describe_ends(tasks: list[dict[str, Any]]) -> str:
     return f"{ended}; {resolved} resolved, for {cost_of(*tasks)}. See `tierline report`."
 
 
-class _Submitter:
-    def __init__(
-        self,
-        client: Client,
-        workflow: str,
-        path: Path,
-        options: dict[str, Any],
-        progress: Progress,
-        again: bool,
-    ) -> None:
-        self._client = client
-        self._workflow = workflow
-        self._path = path
-        self._options = options
-        self._progress = progress
-        self._again = again
-        self._times_seen: Counter[str] = Counter()
-
-    def submit_all(self, entries: list[Entry]) -> list[tuple[int, TaskHandle]]:
-        handles = []
-        bar = self._progress.add_task("Submitting", total=len(entries))
+def _submit_all(
+    client: Client, workflow: str, path: Path, entries: list[Entry], options: dict[str, Any]
+) -> list[tuple[int, TaskHandle]]:
+    handles = []
+    with progress_bars() as progress:
+        bar = progress.add_task("Submitting", total=len(entries))
         for entry in entries:
             try:
-                handles.append((entry.line, self._submit(entry)))
+                if entry.problem:
+                    raise InvalidRequest(entry.problem)
+                handle = client.submit(workflow, entry.input, **{**options, **entry.options})
+                handles.append((entry.line, handle))
             except (InvalidRequest, Conflict, Forbidden) as error:
-                if self._is_about_a_flag(error, entry):
-                    self._progress.remove_task(bar)
+                if _is_about_a_flag(error, entry, options):
+                    progress.remove_task(bar)
                     raise
-                _complain(self._progress, f"{self._path}:{entry.line}: {error}")
+                _complain(progress, f"{path}:{entry.line}: {error}")
             except Unavailable as error:
-                raise Unavailable(f"stopped at {self._path}:{entry.line}: {error}") from None
-            self._progress.advance(bar)
-        return handles
+                raise Unavailable(f"stopped at {path}:{entry.line}: {error}") from None
+            progress.advance(bar)
+    return handles
 
-    def _is_about_a_flag(self, error: Exception, entry: Entry) -> bool:
-        """Such a refusal would be repeated for every row. The API's starts with the option."""
-        if isinstance(error, Forbidden):
-            return "tenant" not in entry.options
-        flags = [n for n, value in self._options.items() if value is not None]
-        starts = [f"{name}: " for name in flags if name not in entry.options]
-        return not entry.problem and str(error).startswith((*starts, "data class "))
 
-    def _submit(self, entry: Entry) -> TaskHandle:
-        if entry.problem:
-            raise InvalidRequest(entry.problem)
-        options: dict[str, Any] = self._options | dict(entry.options)
-        if "key" not in options and not self._again:
-            # From the content and not the line, so that mending one row leaves the others' keys.
-            content = json.dumps([self._workflow, entry.input, options], sort_keys=True)
-            digest = fingerprint(content)[:24]
-            self._times_seen[digest] += 1
-            options["key"] = f"row-{digest}-{self._times_seen[digest]}"
-        return self._client.submit(self._workflow, entry.input, **options)
+def _is_about_a_flag(error: Exception, entry: Entry, options: dict[str, Any]) -> bool:
+    """Such a refusal would be repeated for every row. The API's starts with the option."""
+    if isinstance(error, Forbidden):
+        return "tenant" not in entry.options
+    flags = [name for name, value in options.items() if value is not None]
+    starts = [f"{name}: " for name in flags if name not in entry.options]
+    return not entry.problem and str(error).startswith((*starts, "data class "))
 
 
 def _wait_for_all(path: Path, handles: list[tuple[int, TaskHandle]]) -> dict[str, dict[str, Any]]:
@@ -135,21 +112,21 @@ def _wait_for_all(path: Path, handles: list[tuple[int, TaskHandle]]) -> dict[str
     tasks = {}
     with noting_ctrl_c(), progress_bars() as progress:
 
-        def say(task_id: str, news: str) -> None:
+        def tell(task_id: str, news: str) -> None:
             _complain(progress, f"{path}:{line_of[task_id]}: task {task_id} {news}")
 
-        ends = as_they_end([handle for _, handle in handles], say)
+        ends = as_they_end([handle for _, handle in handles], tell)
         for task in progress.track(ends, total=len(handles), description="Running"):
             tasks[task["id"]] = task
             if task["state"] == "failed":
-                say(task["id"], f"failed: {task['error']}")
+                tell(task["id"], f"failed: {task['error']}")
     return tasks
 
 
 def _print_inputs(path: Path, entries: list[Entry]) -> None:
     for entry in entries:
         if entry.problem:
-            click.echo(harmless(f"{path}:{entry.line}: {entry.problem}"), err=True)
+            say(f"{path}:{entry.line}: {entry.problem}", err=True)
         else:
             click.echo(json.dumps({"input": entry.input, **entry.options}, sort_keys=True))
     if any(entry.problem for entry in entries):

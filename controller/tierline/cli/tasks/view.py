@@ -2,25 +2,32 @@
 
 import json
 from collections.abc import Sequence
-from datetime import datetime
+from operator import itemgetter
 from typing import Any
 
 import click
 
 from tierline.base.json_output import LATENCY_PARTS
-from tierline.base.terminal import harmless, print_table
-from tierline.cli.tasks.waterfall import waterfall
+from tierline.cli.display import print_fields, print_paragraph, print_rows
+from tierline.cli.tasks.waterfall import print_waterfall
+from tierline.reports.columns import Column
 from tierline.reports.figures import duration
 from tierline.reports.step_lines import (
-    StepLine,
     cost_of,
     describe_budget,
     describe_doubt,
+    describe_signals,
     step_lines,
 )
 from tierline.reports.waterfall import describe_breach
 
 _PREVIEW_CHARACTERS = 300
+_STEP_COLUMNS = (
+    *(Column("step", text=lambda line: line["step"] * line["is_first"]), "tier", "result"),
+    *(Column("input_tokens", "Tokens in", blank=""), Column("output_tokens", "Out", blank="")),
+    *(Column("duration_ms", "Time"), Column("cost", form="usd", text=itemgetter("cost"))),
+    Column("reason", blank=""),
+)
 
 
 def print_task(task: dict[str, Any], questions: Sequence[dict[str, Any]] = ()) -> None:
@@ -45,64 +52,26 @@ def print_task(task: dict[str, Any], questions: Sequence[dict[str, Any]] = ()) -
         "error": task["error"],
         "next": f"tierline retry {task['id']}" if _may_be_retried(task) else None,
     }
-    for label, text in lines.items():
-        if text:
-            click.echo(f"{label:<10}{harmless(text)}")
-    for doubt in task["doubts"]:
-        click.echo(harmless(f"{'doubt':<10}{describe_doubt(doubt)}"))
+    print_fields(lines.items())
+    print_fields(("doubt", describe_doubt(doubt)) for doubt in task["doubts"])
     for question in questions:
-        asked = question["question"] or _preview(question["draft"])
-        click.echo(harmless(f"{'question':<10}{question['step']}: {asked}"))
-        click.echo(f"{'':<10}tierline answer {question['id']} --approve | --text TEXT | JSON")
-    for breach in task["breaches"]:
-        click.echo(harmless(f"{'breach':<10}{describe_breach(breach)}"))
-    for signal in task["signals"]:
-        if not signal["taken"]:
-            why = signal["rejection"]
-            is_on_its_way = task["state"] in ("queued", "running")
-            fate = "is not taken" + (" yet" if is_on_its_way else ": no step has asked for it")
-            fate = f"was rejected: {why}" if why else fate
-            click.echo(harmless(f"{'signal':<10}{signal['name']} {fate}"))
+        asked = f"{question['step']}: {question['question'] or _preview(question['draft'])}"
+        reply = f"tierline answer {question['id']} --approve | --text TEXT | JSON"
+        print_fields([("question", asked), ("", reply)])
+    print_fields(("breach", describe_breach(breach)) for breach in task["breaches"])
+    print_fields(("signal", words) for words in describe_signals(task))
     if task["steps"]:
         click.echo()
-        print_table(
-            ["step", "tier", "result", ">tokens in", ">out", ">time", ">cost", "reason"],
-            [_cells(line) for line in step_lines(task)],
-        )
-        rows, key = waterfall(task)
+        print_rows([vars(line) for line in step_lines(task)], _STEP_COLUMNS)
         click.echo()
-        print_table(["call", "when", ">time", ""], rows, unbroken="when")
-        click.echo(f"{key}  (without the runner's own work)")
+        print_waterfall(task)
     if task["traceback"]:
-        click.echo(f"\n{harmless(task['traceback'])}")
+        print_paragraph([task["traceback"]])
 
 
 def _may_be_retried(task: dict[str, Any]) -> bool:
     ran_here = task["policy_version"] != "outside"
     return bool(task["state"] == "failed" and ran_here and not task["content_gone"])
-
-
-def _cells(line: StepLine) -> tuple[object, ...]:
-    return (
-        line.step if line.is_first else "",
-        line.tier,
-        line.result,
-        line.input_tokens,
-        line.output_tokens,
-        duration(line.duration_ms),
-        line.cost,
-        line.reason,
-    )
-
-
-def print_event(event: dict[str, Any], *, to_stderr: bool) -> None:
-    details = [
-        f"{key}={', '.join(map(str, value)) if isinstance(value, list) else value}"
-        for key, value in event.items()
-        if key not in ("id", "type", "at")
-    ]
-    at = datetime.fromisoformat(event["at"]).astimezone()
-    click.echo(harmless(f"{at:%H:%M:%S} {event['type']:<17} {'  '.join(details)}"), err=to_stderr)
 
 
 def _gone(gone: dict[str, str] | None) -> str | None:

@@ -1,9 +1,9 @@
 """A task's waterfall, drawn in characters."""
 
-import sys
 from typing import Any
 
-from tierline.base.terminal import table_width
+from tierline.base.terminal import print_table, table_width
+from tierline.cli.display import can_draw, say
 from tierline.reports.figures import duration
 from tierline.reports.waterfall import PARTS, waterfall_of
 
@@ -14,9 +14,8 @@ _GLYPHS = dict(zip(PARTS, "\u00b7\u2591\u2588\u2593", strict=True))
 _ASCII_GLYPHS = dict(zip(PARTS, ".~#=", strict=True))
 
 
-def waterfall(task: dict[str, Any]) -> tuple[list[tuple[str, str, str, str]], str]:
-    """Rows of label, bar, length and note; and the key to the bars."""
-    glyphs = _GLYPHS if (sys.stdout.encoding or "").lower().startswith("utf") else _ASCII_GLYPHS
+def print_waterfall(task: dict[str, Any]) -> None:
+    glyphs = _GLYPHS if can_draw() else _ASCII_GLYPHS
     whole = waterfall_of(task)
     bars = whole.bars
     label_cells = max((len(bar.label) for bar in bars), default=0)
@@ -36,4 +35,6 @@ def waterfall(task: dict[str, Any]) -> tuple[list[tuple[str, str, str, str]], st
             drawn += glyphs[max(bar.parts, key=bar.parts.__getitem__)] if bar.parts else "|"
         rows.append((bar.label, drawn, duration(bar.length_ms), bar.note))
     key = [f"{glyph} {part}" for part, glyph in glyphs.items()]
-    return rows, "  ".join([*key, *(["| a wait, not to scale"] if whole.has_cuts else [])])
+    key += ["| a wait, not to scale"] * whole.has_cuts
+    print_table(["call", "when", ">time", ""], rows, unbroken="when")
+    say("  ".join([*key, "(without the runner's own work)"]))

@@ -12,7 +12,7 @@ from tierline.db.queries import Session
 from tierline.files.exports import focus
 from tierline.files.exports.ledger import Ledger
 from tierline.files.exports.output import opened, save_csv
-from tierline.files.exports.tables import Table, report_table, workbook_reports
+from tierline.files.exports.tables import ExportTable, report_table, workbook_reports
 from tierline.files.exports.workbook import write_workbook
 from tierline.reports.figures import usd
 from tierline.reports.kinds import KINDS
@@ -42,15 +42,14 @@ def export_xlsx(
     database: Database, path: Path, names: Sequence[str], selection: Selection
 ) -> list[str]:
     with _open_books(database) as books:
-        reports = workbook_reports(books, [name for name in names if name != CHARGES], selection)
+        tables, notes = workbook_reports(books, [n for n in names if n != CHARGES], selection)
         now = datetime.now(ZoneInfo(books.value("SELECT tierline.timezone()")))
-        tables = list(reports.tables)
         if CHARGES in names:
             tables.append(_charges_table(Ledger(books, selection)))
         with opened(path) as file:
-            write_workbook(file, tables, selection, reports.notes, now)
+            write_workbook(file, tables, selection, notes, now)
     written = ", ".join(["summary", *(table.name for table in tables if table.row_count)])
-    return [*reports.notes, f"Exported sheets: {written}."]
+    return [*notes, f"Exported sheets: {written}."]
 
 
 def export_focus(
@@ -83,12 +82,23 @@ def _refuse_grouping(selection: Selection) -> None:
         raise InvalidRequest(f"charges are exported one by one; leave out {flag}")
 
 
-def _charges_table(ledger: Ledger) -> Table:
+def _charges_table(ledger: Ledger) -> ExportTable:
     rows, totals, warnings = ledger.charges(), ledger.totals, list(ledger.notes)
     if totals.unpriced_charges:
         warnings.append(f"Unpriced charges: {totals.unpriced_charges:,}. Their cost is left empty.")
     columns = [column.name for column in rows.description or ()]
-    return Table(CHARGES, columns, rows, totals.charges, totals.amounts, warnings, (), columns[:1])
+    return ExportTable(
+        name=CHARGES,
+        title="Charges",
+        about="The ledger, one row a charge. An empty cost is unpriced, not free.",
+        columns=columns,
+        dimensions=columns[:1],
+        shown=("period", "incurred_at", "tenant", "feature", "kind", "basis", "cost_usd"),
+        rows=rows,
+        row_count=totals.charges,
+        total=totals.amounts,
+        warnings=warnings,
+    )
 
 
 @contextmanager

@@ -43,12 +43,6 @@ class Ledger:
         self.notes = on_whole_months(selection)
         self._books = books
         self._selection = selection = selection.in_whole_months()
-        self._parameters = {
-            "since": selection.since,
-            "until": selection.until,
-            "currency": selection.currency,
-            **selection.only,
-        }
         conditions = [f"{_FILTERED.get(name, f'f.{name}')} = :{name}" for name in selection.only]
         conditions += ["f.period >= :since"] if selection.since else []
         conditions += ["f.period <= :until"] if selection.until else []
@@ -67,7 +61,7 @@ class Ledger:
         """`columns` may use f (finance.charges), c (the same row's table) and t (its task)."""
         billed = f"AND {_IS_BILLED}" if billed_only else ""
         query = f"SELECT {columns} {self._from} {billed} ORDER BY f.charge_id"
-        return self._books.stream(query, **self._parameters)
+        return self._books.stream(query, **self._selection.parameters)
 
     def _add_up(self) -> Totals:
         amounts = {"cost_usd": "f.cost_usd"} | self._local
@@ -78,7 +72,7 @@ class Ledger:
                    min(f.period) FILTER (WHERE rate.per_usd IS NULL) AS month_without_rate,
                    {", ".join(sums)} {self._from}
         """
-        [row] = self._books.rows(query, **self._parameters)
+        [row] = self._books.rows(query, **self._selection.parameters)
         if self._local and row["month_without_rate"]:
             raise no_rate(self._selection, [f"{row['month_without_rate']:%Y-%m}"])
         return Totals(row["charges"], row["billed"], row["unpriced"], {n: row[n] for n in amounts})

@@ -40,17 +40,17 @@ def opened(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
-    draft = path.with_name(f".tierline-{secrets.token_hex(4)}.part")
+    partial = path.with_name(f".tierline-{secrets.token_hex(4)}.part")
     try:
-        with draft.open("xb") as file:
+        with partial.open("xb") as file:
             if path.exists():
-                shutil.copymode(path, draft)
+                shutil.copymode(path, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        partial.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
 
 
 def save_csv(

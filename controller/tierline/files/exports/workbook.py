@@ -12,9 +12,8 @@ from openpyxl.utils import get_column_letter
 
 from tierline.base.errors import InvalidRequest
 from tierline.files.exports.cells import HEADER, HEADING, LEFT, TITLE, TOTAL, make_cell, places_for
-from tierline.files.exports.labels import SHEETS, label
-from tierline.files.exports.tables import Table
-from tierline.reports.kinds import KINDS
+from tierline.files.exports.tables import ExportTable
+from tierline.reports.columns import label_of
 from tierline.reports.selection import Selection
 
 # Excel's limit, less the header, the total and the gap above it.
@@ -23,7 +22,6 @@ _ROWS_MEASURED = 1000
 _WIDEST_COLUMN = 44
 _SUMMARY_WIDTHS = {"A": 36, "B": 84}
 _LINE_POINTS = 15
-_CHARGES_SHOWN = ("period", "incurred_at", "tenant", "feature", "kind", "basis", "cost_usd")
 _HEADLINE = (
     *("tasks", "resolved", "pending", "cost_usd", "idle_cost_usd", "cost_per_resolved_usd"),
     *("loaded_cost_per_resolved_usd", "rework_rate", "rework_cost_usd", "escalation_rate"),
@@ -31,13 +29,17 @@ _HEADLINE = (
 
 
 def write_workbook(
-    file: BinaryIO, tables: Sequence[Table], selection: Selection, notes: list[str], now: datetime
+    file: BinaryIO,
+    tables: Sequence[ExportTable],
+    selection: Selection,
+    notes: list[str],
+    now: datetime,
 ) -> None:
     """`now` is in the books' zone. Raises InvalidRequest."""
     for table in tables:
         if table.row_count > MOST_ROWS:
             raise InvalidRequest(
-                f"{SHEETS[table.name][0]} has {table.row_count:,} rows, and a sheet holds "
+                f"{table.title} has {table.row_count:,} rows, and a sheet holds "
                 f"{MOST_ROWS:,}; select less, as with --month or --tenant, or use --format csv"
             )
     book = Workbook(write_only=True)
@@ -45,12 +47,12 @@ def write_workbook(
     _write_summary(book.create_sheet("Summary"), tables, selection, notes, now)
     for table in tables:
         if table.row_count:
-            _write_table(book.create_sheet(SHEETS[table.name][0]), table, selection.currency)
+            _write_table(book.create_sheet(table.title), table, selection.currency)
     book.save(file)
 
 
 def _write_summary(
-    sheet: Any, tables: Sequence[Table], selection: Selection, notes: list[str], now: datetime
+    sheet: Any, tables: Sequence[ExportTable], selection: Selection, notes: list[str], now: datetime
 ) -> None:
     chosen = {
         "since": selection.since or "the start",
@@ -71,12 +73,12 @@ def _write_summary(
     for warning in chain.from_iterable(table.warnings for table in tables):
         warnings.setdefault(warning.partition(":")[0], warning)
     findings = dict.fromkeys(chain.from_iterable(table.findings for table in tables))
-    sheets = [SHEETS[table.name] for table in tables if table.row_count]
+    sheets = [(table.title, table.about) for table in tables if table.row_count]
 
     def figures(values: Mapping[str, Any]) -> list[list[Any]]:
         return [
             [
-                make_cell(sheet, label(name, selection.currency), **LEFT),
+                make_cell(sheet, _label(name, selection.currency), **LEFT),
                 make_cell(sheet, value, name, places_for([value]), **LEFT),
             ]
             for name, value in values.items()
@@ -108,16 +110,16 @@ def _write_summary(
         sheet.append(line)
 
 
-def _write_table(sheet: Any, table: Table, currency: str | None) -> None:
-    shown = KINDS[table.name].shown if table.name in KINDS else _CHARGES_SHOWN
-    leading = [n for n in (*table.dimensions, *_with_local(shown, currency)) if n in table.columns]
+def _write_table(sheet: Any, table: ExportTable, currency: str | None) -> None:
+    first = (*table.dimensions, *_with_local(table.shown, currency))
+    leading = [name for name in first if name in table.columns]
     columns = list(dict.fromkeys([*leading, *table.columns]))
     rows = iter(table.rows)
     measured = list(islice(rows, _ROWS_MEASURED))
     places = {name: places_for(row[name] for row in measured) for name in columns}
     for number, name in enumerate(columns, start=1):
         values = [table.total.get(name), *(row[name] for row in measured)]
-        width = _width(label(name, currency), values, places[name])
+        width = _width(_label(name, currency), values, places[name])
         sheet.column_dimensions[get_column_letter(number)].width = width
     sheet.row_dimensions[1].height = 3 * _LINE_POINTS + 2
     # More frozen columns would leave a small screen nothing to scroll.
@@ -126,7 +128,7 @@ def _write_table(sheet: Any, table: Table, currency: str | None) -> None:
     sheet.print_title_rows = "1:1"
     _fit_to_page(sheet, pages=math.ceil(len(columns) / 14))
 
-    sheet.append([make_cell(sheet, label(name, currency), **HEADER) for name in columns])
+    sheet.append([make_cell(sheet, _label(name, currency), **HEADER) for name in columns])
     for row in chain(measured, rows):
         sheet.append(
             [None if row[n] is None else make_cell(sheet, row[n], n, places[n]) for n in columns]
@@ -136,6 +138,13 @@ def _write_table(sheet: Any, table: Table, currency: str | None) -> None:
         sheet.append([])
         totals = [make_cell(sheet, table.total.get(n), n, places[n], **TOTAL) for n in columns[1:]]
         sheet.append([make_cell(sheet, "Total", **TOTAL), *totals])
+
+
+def _label(name: str, currency: str | None) -> str:
+    stem, _, last = name.rpartition("_")
+    if stem and last.upper() in ("USD", currency):
+        return f"{label_of(stem)} ({last.upper()})"
+    return f"{label_of(stem)} ID" if last == "id" else label_of(name)
 
 
 def _with_local(names: Sequence[str], currency: str | None) -> list[str]:

@@ -1,19 +1,18 @@
 """Each step's cost-quality curve, with today's policy on it."""
 
-import math
 import re
 import shlex
-from decimal import Decimal
-from typing import Any
 
 from tierline.auth.rights import Right
 from tierline.base.errors import InvalidRequest
-from tierline.dashboard.blocks import Block, Chart, Column, Empty, Notes, Part, Row, Table
-from tierline.dashboard.cells import sentence
+from tierline.dashboard.blocks import Block, Chart, Empty, Notes, Part
 from tierline.dashboard.page import DAYS, GROUPS, Action, Filter, Page, Visit
 from tierline.dashboard.pages.engineering.tunings import Question, Tunings
+from tierline.dashboard.words import sentence
 from tierline.project.policies import current_version, load_policy
-from tierline_policies.replay.notes import MEASURE_NAMES
+from tierline.reports.columns import Row, Table
+from tierline.reports.figures import read_share
+from tierline.tuning.curves import curve_table, describe_choice
 from tierline_policies.routing.quality import MEASURES
 
 _MEASURE = Filter("measure", "Floor", ("automatic", *MEASURES))
@@ -81,11 +80,7 @@ def _question(visit: Visit) -> Question | None:
 def _level(visit: Visit) -> float | None:
     if (written := visit.query.get(_LEVEL.name)) is None:
         return None
-    try:
-        level = float(written[:-1]) / 100 if written.endswith("%") else float(written)
-    except ValueError:
-        level = math.nan
-    if not 0 < level < 1:
+    if not 0 < (level := read_share(written)) < 1:
         raise InvalidRequest(f"'{written}' is not a level between 0 and 1; write 90% as 0.9")
     return level
 
@@ -97,63 +92,16 @@ def _check_rework(visit: Visit) -> None:
 
 
 def _curve(number: int, step: Row) -> list[Block]:
-    points = [_point(point) for point in step["curve"]]
-    measure = MEASURE_NAMES[step["measure"]]
-    has_outcomes = all(point["cost_per_resolved_usd"] is not None for point in points)
+    table = curve_table(f"curve-{number}", step)
+    has_outcomes = all(point["cost_per_resolved_usd"] is not None for point in table.rows)
     cost = "cost_per_resolved_usd" if has_outcomes else "calls_usd_per_step"
-    columns = (
-        Column(
-            "remark", "Choice", tone=lambda row: "info" if row["is_todays"] else "good", blank=""
-        ),
-        "route",
-        Column("threshold", form="number"),
-        Column("cheap_share", "On the first tier"),
-        Column("quality", measure.capitalize(), "percent"),
-        Column("meets_floor", "Meets the floor"),
-        Column("step_p95_ms", "Step p95"),
-        Column("calls_usd_per_step", "Cost of a step's calls", "usd"),
-        Column("cost_per_resolved_usd", "Cost per resolved task"),
-    )
-    about = f"Rule {step['rule']}, on {step['steps']:,} steps; the other half is held out."
-    if any(point["is_todays"] and point["has_floor"] for point in points):
-        about += (
-            " Today's rule has a floor, and is drawn at the cheapest threshold that meets it. "
-            "A real floor costs more: it needs a margin, and pays both tiers until it is certified."
-        )
-    if any(point["unknown_share"] for point in points):
-        about += " Where history lacks an answer, it counts as wrong."
-    if step["measure"] == "min_agreement":
-        about += " Agreement with the strong tier is not accuracy."
-    marked = sorted((p for p in points if p["remark"]), key=lambda point: not point["is_todays"])
-    title = f"{step['workflow']} / {step['step']}"
-    on_choice = ""
-    if held_out := step["held_out_quality"]:
-        low, high = held_out["interval"]
-        on_choice = (
-            f"On the held-out half, the choice's {measure} is {held_out['value']:.1%} "
-            f"({low:.1%} to {high:.1%})."
-        )
+    marked = sorted((p for p in table.rows if p["remark"]), key=lambda p: not p["is_todays"])
+    marks = [(point["remark"], point[cost], point["quality"]) for point in marked]
+    title = f"{table.title}: today and cheapest"
     return [
-        Chart(
-            Table(f"curve-{number}", title, points, columns, about=about, most_rows=200),
-            cost,
-            ("quality",),
-            split="route",
-            marks=[(point["remark"], point[cost], point["quality"]) for point in marked],
-        ),
-        Table(f"choice-{number}", f"{title}: today and cheapest", marked, columns, about=on_choice),
+        Chart(**vars(table), x=cost, y=["quality"], split="route", marks=marks),
+        Table(f"choice-{number}", title, marked, table.columns, about=describe_choice(step)),
     ]
-
-
-def _point(point: Row) -> dict[str, Any]:
-    remarks = {"today's policy": point["is_todays"], "cheapest found": point["is_chosen"]}
-    money = {key: value and Decimal(value) for key, value in point.items() if "_usd" in key}
-    return {
-        **point,
-        **money,
-        "route": ", then ".join(point["route"]),
-        "remark": ", ".join(name for name, holds in remarks.items() if holds).capitalize() or None,
-    }
 
 
 PAGE = Page(

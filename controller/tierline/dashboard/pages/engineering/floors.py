@@ -5,23 +5,16 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from tierline.auth.rights import Right
-from tierline.dashboard.blocks import Block, Column, Empty, Notes, Part, Table, Tile, Tiles, Tone
+from tierline.dashboard.blocks import Block, Empty, Notes, Part, Tiles, badge, paged
 from tierline.dashboard.page import GROUPS, Page, Visit
 from tierline.dashboard.pages.floor_pages import page_of_learners
 from tierline.learning.status import FloorStatus, floor_statuses, quality_alerts, rule_numbers
 from tierline.learning.status_text import sentences, unit_of
 from tierline.project.policies import current_version, load_policy
+from tierline.reports.columns import Column, Table
 
 _MOST_ALERTS = 200
-_TONES: dict[str, Tone] = {
-    "certified": "good",
-    "testing": "info",
-    "waiting": "warning",
-    "failed": "bad",
-    "drifted": "bad",
-}
 _MEASURES = {"min_accuracy": "Accuracy", "min_agreement": "Agreement", "max_loss": "Gain"}
-_STATE = Column("state", tone=lambda row: _TONES.get(row["state"]))
 
 
 def show(visit: Visit) -> list[Block]:
@@ -58,7 +51,7 @@ def show(visit: Visit) -> list[Block]:
         (
             "workflow",
             Column("step", link=lambda row: f"#floor-{row['number']}"),
-            _STATE,
+            badge("state"),
             Column("tenants", blank="All"),
             Column("rule", form="count", blank="Not in force"),
             Column("cheap_tier", "Tier"),
@@ -68,8 +61,7 @@ def show(visit: Visit) -> list[Block]:
         about=f"Rules are those of {version}.",
     )
     cards = [_card(visit, number, entry) for number, (entry, _) in numbered]
-    paged = Part("product/paged.html", {"table": overview, "links": links}, [overview])
-    return [idle, paged, alerts, *cards]
+    return [idle, paged(overview, links), alerts, *cards]
 
 
 def _summary(number: int, entry: FloorStatus, rule: int | None) -> dict[str, Any]:
@@ -94,24 +86,22 @@ def _card(visit: Visit, number: int, entry: FloorStatus) -> Part:
     counts, unit, measure = entry.counts, unit_of(entry), _MEASURES[entry.floor.measure]
     if entry.floor.max_loss:
         measure += f" on {entry.strong_tier}"
-    tiles = [
-        Tile(
-            Column("mean_result", measure, "percent"),
-            leading and leading.mean_result,
-            f"The floor is {entry.floor.level:.1%}",
-        ),
-        Tile(
-            Column("labels_needed", f"{unit.capitalize()} still needed", "count"),
-            entry.labels_needed,
-            "An estimate" if entry.labels_needed else "",
-        ),
-        Tile(
-            Column("labels", "Unbiased labels"),
-            counts["census_labels"] + counts["sample_labels"],
-            f"Of the last {counts['steps']:,} steps",
-        ),
-        Tile(Column("audited", "Audits"), counts["audited"], f"{entry.audits_today:,} drawn today"),
-    ]
+    figures = {
+        "mean_result": leading and leading.mean_result,
+        "labels_needed": entry.labels_needed,
+        "labels": counts["census_labels"] + counts["sample_labels"],
+        "audited": counts["audited"],
+    }
+    needed = Column("labels_needed", f"{unit.capitalize()} still needed", "count")
+    tiles = Tiles(
+        figures,
+        {
+            Column("mean_result", measure, "percent"): f"The floor is {entry.floor.level:.1%}",
+            needed: "An estimate" if entry.labels_needed else "",
+            Column("labels", "Unbiased labels"): f"Of the last {counts['steps']:,} steps",
+            Column("audited", "Audits"): f"{entry.audits_today:,} drawn today",
+        },
+    )
     table = Table(
         f"trials-{number}",
         f"{entry.workflow} / {entry.step}"
@@ -119,12 +109,12 @@ def _card(visit: Visit, number: int, entry: FloorStatus) -> Part:
         [asdict(trial) for trial in trials],
         (
             Column("opened_at", "Trial opened"),
-            _STATE,
+            badge("state"),
             Column("version", form="count"),
             Column("threshold", form="number"),
             Column("results", unit.capitalize()),
             Column("mean_result", measure, "percent"),
-            Column("escalation_rate", "Escalated"),
+            "escalation_rate",
             Column("share_of_proof", "Proof so far", "percent", bar=True),
             Column("why", "Ended because"),
         ),
@@ -132,8 +122,7 @@ def _card(visit: Visit, number: int, entry: FloorStatus) -> Part:
     context = {
         "number": number,
         "entry": entry,
-        "tone": _TONES[entry.state],
-        "tiles": Tiles(tiles),
+        "tiles": tiles,
         "sentences": list(sentences(entry, ZoneInfo(visit.project.config.timezone))),
         "notes": Notes(entry.notes, "warning"),
         "trials": table,

@@ -4,35 +4,22 @@ from typing import Any
 
 from tierline.auth.rights import Right
 from tierline.base.json_output import LATENCY_PARTS
-from tierline.dashboard.blocks import (
-    Block,
-    Chart,
-    Column,
-    Empty,
-    Notes,
-    Part,
-    Row,
-    Table,
-    Tile,
-    Tiles,
-)
+from tierline.dashboard.blocks import Block, Chart, Empty, Notes, Part, Tiles, badge
 from tierline.dashboard.page import DAYS, GROUPS, PER, Page, Visit
-from tierline.reports.distributions import PERCENTILES
+from tierline.reports.columns import Column, Row, Table, header_of
 from tierline.reports.kinds import MEAN_TIMES
-from tierline.reports.latency import latency_report
+from tierline.reports.latency import FINISHED, PERCENTILE_KEYS, WITHIN_BUDGET, latency_report
 from tierline.reports.queues import MOST_QUEUED, task_queues, tier_queues
 from tierline.reports.summary import summarise
 from tierline.tasks.leases import count_live_runners
 
-_PERCENTILES = [Column(f"p{n}_ms", f"p{n}") for n in PERCENTILES]
-_WITHIN = Column("attainment", "Within budget", "percent")
 _BUDGETS = {"first_token": "first token", "hop": "one hop", "hops": "number of hops"}
 _MOST_FINDINGS = 5
 
 
 def show(visit: Visit) -> list[Block]:
     per = visit.chosen(PER)
-    with visit.snapshot() as database:
+    with visit.database.snapshot() as database:
         report = latency_report(database, visit.selection("workflow"))
         over_time = summarise(database, MEAN_TIMES, visit.selection(per))["rows"]
         queued = task_queues(database, visit.tenant)
@@ -43,27 +30,22 @@ def show(visit: Visit) -> list[Block]:
     parts = [f"{part}_ms" for part in LATENCY_PARTS if part != "waiting"]
     return [
         Tiles(
-            [
-                *(
-                    Tile(Column(column.key, f"Task time, {column.header}"), total.get(column.key))
-                    for column in _PERCENTILES
-                ),
-                Tile(_WITHIN, total["attainment"], _on_budgets(total)),
-                Tile(Column("hops", "Hops a task"), total["hops"], "The mean"),
-            ]
+            total,
+            {
+                **{Column(key, f"Task time, {header_of(key)}"): "" for key in PERCENTILE_KEYS},
+                WITHIN_BUDGET: _on_budgets(total),
+                Column("hops", "Hops a task"): "The mean",
+            },
         ),
         Notes(report["warnings"], "warning"),
         *now,
         Chart(
-            Table(
-                "time-by-part",
-                "Where the mean task's time goes",
-                over_time,
-                (per, Column("finished", "Tasks"), *parts, "waiting_ms", "total_ms"),
-                about="Waits for a person, a signal or a timer are left out of the chart.",
-            ),
-            per,
-            [part for part in parts if total[part]] or parts,
+            "time-by-part",
+            "Where the mean task's time goes",
+            over_time,
+            (per, FINISHED, *parts, "waiting_ms", "total_ms"),
+            about="Waits for a person, a signal or a timer are left out of the chart.",
+            y=[part for part in parts if total[part]] or parts,
             style="stack",
         ),
         Notes(report["findings"][:_MOST_FINDINGS]),
@@ -102,7 +84,7 @@ def _queues(visit: Visit, queued: list[dict[str, Any]]) -> list[Block]:
         tier_queues(visit.database, visit.broker, visit.project.config),
         (
             "tier",
-            Column("state", tone=lambda row: "good" if row["state"] == "Ready" else "bad"),
+            badge("state"),
             Column("depth", "Calls"),
             Column("tokens_in_flight", "Tokens"),
             Column("workers", form="count"),
@@ -121,10 +103,10 @@ def _by_workflow(report: Row) -> Table:
         report["rows"],
         (
             "workflow",
-            Column("finished", "Tasks"),
-            *_PERCENTILES,
+            FINISHED,
+            *PERCENTILE_KEYS,
             "hops",
-            _WITHIN,
+            WITHIN_BUDGET,
             Column("target", form="percent"),
             Column("target_met", tone=lambda row: "good" if row["target_met"] else "bad"),
         ),
@@ -140,12 +122,8 @@ def _calls(calls: list[Row]) -> Table:
         calls,
         (
             *("workflow", "step", "tier", "hop", "calls"),
-            *_PERCENTILES[:2],
-            Column("first_token_p50_ms", "First token p50"),
-            Column("first_token_p95_ms", "First token p95"),
-            Column("hop_p95_ms", "Network p95"),
-            Column("decode_tokens_per_s", "Tokens a second", "number"),
-            Column("cache_hit_rate", "Cached"),
+            *("p50_ms", "p95_ms", "first_token_p50_ms", "first_token_p95_ms", "hop_p95_ms"),
+            *("decode_tokens_per_s", "cache_hit_rate"),
         ),
         when_empty="These tasks called no model and no tool.",
         most_rows=100,

@@ -1,19 +1,20 @@
 """Policy versions compared, the latest canary, and the history of changes."""
 
+from dataclasses import replace
 from typing import Any
 
 from tierline.auth.rights import Right
 from tierline.canary.canaries import Canary, read_canary
-from tierline.canary.text import COLUMNS, comparison_rows, conclusions
-from tierline.dashboard.blocks import Block, Column, Empty, Notes, Part, Row, Table, Tone
+from tierline.canary.text import comparison_table, conclusions
+from tierline.dashboard.blocks import TONES, Block, Empty, Notes, Part, badge
 from tierline.dashboard.page import DAYS, GROUPS, Action, Page, Visit
 from tierline.dashboard.pages.engineering.versions import link_to, roll_back_as_confirmed
 from tierline.project.policies import history, undoable_to
+from tierline.reports.columns import Column, Row, Table
 from tierline.reports.distributions import read_histograms, task_percentiles
 from tierline.reports.figures import usd
 from tierline.reports.report import unit_costs
 
-_TONES: dict[str, Tone] = {"worse": "bad", "no worse": "good", "in force": "good", "canary": "info"}
 _VERSION = Column("version", form="code", link=lambda row: link_to(row["version"]))
 
 
@@ -25,7 +26,7 @@ def show(visit: Visit) -> list[Block]:
     in_force = next(change for change in changes if change["in_force"])
     canary = read_canary(visit.database)
     running = canary if canary and not canary.ended_at else None
-    with visit.snapshot() as database:
+    with visit.database.snapshot() as database:
         costs = {row["policy_version"]: row for row in unit_costs(database, selection)["rows"]}
         histograms = read_histograms(database, selection)
     times = task_percentiles(histograms, selection.by)
@@ -68,12 +69,11 @@ def _compared(versions: list[dict[str, Any]]) -> Table:
         versions,
         (
             _VERSION,
-            Column("state", tone=lambda row: _TONES.get(row["state"]), blank=""),
+            badge(Column("state", blank="")),
             *("tasks", "resolved"),
-            Column("cost_per_resolved_usd", "Per resolved task", bar=True),
+            Column("cost_per_resolved_usd", bar=True),
             Column("interval", "95% interval"),
-            *(Column("rework_rate", "Rework"), Column("escalation_rate", "Escalated")),
-            *(Column("p50_ms", "p50"), Column("p95_ms", "p95")),
+            *("rework_rate", "escalation_rate", "p50_ms", "p95_ms"),
         ),
         about="The filters apply here alone. Versions that ran at different times met different "
         "tasks, so only a canary compares them fairly.",
@@ -81,19 +81,10 @@ def _compared(versions: list[dict[str, Any]]) -> Table:
 
 
 def _canary(canary: Canary) -> Part:
-    arms = Table(
-        "canary",
-        f"Canary {canary.id}",
-        [
-            {name: cell or None for name, cell in zip(COLUMNS, row, strict=True)}
-            for row in comparison_rows(canary)
-        ],
-        [
-            *(Column(name, "Read after" * (name == "at"), blank="") for name in COLUMNS[:-1]),
-            Column("verdict", tone=lambda row: _TONES.get(row["verdict"]), blank=""),
-        ],
-    )
-    tone = _TONES.get(canary.comparison.verdict.replace("_", " "), "info")
+    table = comparison_table(canary)
+    *figures, verdict = table.columns
+    arms = replace(table, columns=[*figures, badge(verdict)])
+    tone = TONES.get(canary.comparison.verdict.replace("_", " "), "info")
     context = {
         "canary": canary,
         "arms": arms,
@@ -104,7 +95,7 @@ def _canary(canary: Canary) -> Part:
 
 
 def _history(changes: list[dict[str, Any]]) -> Table:
-    columns = (Column("activated_at", "Since"), _VERSION, Column("source", "By"), "note")
+    columns = ("activated_at", _VERSION, Column("source", "By"), "note")
     return Table("history", "History", changes, columns, most_rows=20)
 
 

@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from tierline.auth.rights import Right
-from tierline.dashboard.blocks import Block, Chart, Column, Empty, Table, Tile, Tiles
+from tierline.dashboard.blocks import Block, Chart, Empty, Tiles
 from tierline.dashboard.page import DAYS, GROUPS, PER, Page, Visit
+from tierline.db.queries import Row
+from tierline.reports.columns import Column, Table
+from tierline.reports.figures import counted
 from tierline.reports.kinds import COST, REWORK
 from tierline.reports.summary import summarise
-
-Row = dict[str, Any]
 
 _ESCALATIONS = replace(
     COST,
@@ -26,7 +27,7 @@ _MOST_TILES = 4
 
 def show(visit: Visit) -> list[Block]:
     per = visit.chosen(PER)
-    with visit.snapshot() as database:
+    with visit.database.snapshot() as database:
         by_step = summarise(database, REWORK, visit.selection("workflow", "step", "tier"))
         mix = summarise(database, REWORK, visit.selection(per, "tier"))
         escalations = summarise(database, _ESCALATIONS, visit.selection(per))
@@ -37,51 +38,32 @@ def show(visit: Visit) -> list[Block]:
     served: Counter[str] = Counter()
     for row in steps:
         served[row["tier"]] += row["accepted"]
+    rejected = f"{total['escalated_steps']:,} had their first answer rejected"
+    abouts: dict[Column | str, str] = {"model_steps": "", "escalation_rate": rejected}
+    for tier, count in (+served).most_common(_MOST_TILES):
+        total[f"served_by_{tier}"] = count / served.total()
+        abouts[Column(f"served_by_{tier}", f"Served by {tier}", "percent")] = counted(count, "step")
     return [
-        Tiles(
-            [
-                Tile(Column("model_steps"), total["model_steps"]),
-                Tile(
-                    Column("escalation_rate"),
-                    total["escalation_rate"],
-                    f"{total['escalated_steps']:,} had their first answer rejected",
-                ),
-                *(
-                    Tile(
-                        Column(f"served_by_{tier}", f"Served by {tier}", "percent"),
-                        count / served.total(),
-                        f"{count:,} step{'s' * (count != 1)}",
-                    )
-                    for tier, count in served.most_common(_MOST_TILES)
-                    if count
-                ),
-            ]
-        ),
+        Tiles(total, abouts),
         Chart(
-            Table(
-                "tier-mix",
-                "Tier mix",
-                _with_shares(mix["rows"], per),
-                (per, "tier", _ACCEPTED, _SHARE, "rejected"),
-                about="The tier whose answer was accepted.",
-                half=True,
-            ),
-            per,
-            (_SHARE.key,),
+            "tier-mix",
+            "Tier mix",
+            _with_shares(mix["rows"], per),
+            (per, "tier", _ACCEPTED, _SHARE, "rejected"),
+            about="The tier whose answer was accepted.",
+            half=True,
+            y=[_SHARE.key],
             style="stack",
             split="tier",
         ),
         Chart(
-            Table(
-                "escalations",
-                "Escalation rate",
-                [row for row in escalations["rows"] if row["model_steps"]],
-                (per, "model_steps", "escalated_steps", "escalation_rate"),
-                about="Model steps whose first answer was rejected.",
-                half=True,
-            ),
-            per,
-            ("escalation_rate",),
+            "escalations",
+            "Escalation rate",
+            [row for row in escalations["rows"] if row["model_steps"]],
+            (per, "model_steps", "escalated_steps", "escalation_rate"),
+            about="Model steps whose first answer was rejected.",
+            half=True,
+            y=["escalation_rate"],
         ),
         Table(
             "routing-by-step",

@@ -1,39 +1,30 @@
 """Each cap against what is spent, and where this month is heading."""
 
+from collections import Counter
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
 from tierline.auth.rights import Right
-from tierline.dashboard.blocks import (
-    Block,
-    Column,
-    Empty,
-    Notes,
-    Part,
-    Row,
-    Table,
-    Tile,
-    Tiles,
-    Tone,
-)
+from tierline.dashboard.blocks import Block, Empty, Notes, Part, Tiles, badge
 from tierline.dashboard.page import DAYS, GROUPS, Page, Visit
 from tierline.dashboard.pages.finance.common import newest_first, recent
+from tierline.reports.columns import Column, Row, Table
 from tierline.reports.kinds import BUDGETS
 from tierline.reports.notes import scope_of
 from tierline.reports.report import build_report
 
 _SCOPE = ("tenant", "feature", "workflow")
-_TONES: dict[str, Tone] = {"Used up": "bad", "Will run out": "warning", "Within budget": "good"}
+_STATUSES = ("Used up", "Will run out", "Within budget")
 _COLUMNS = (
     Column("scope", "Cap on"),
     "budget_usd",
     Column("actual_usd", "Spent"),
     "doubtful_usd",
-    Column("used_share", "Used", bar=True),
+    Column("used_share", bar=True),
     "remaining_usd",
     "forecast_usd",
     Column("whole_cost_usd", "With people and hardware"),
-    Column("status", tone=lambda row: _TONES[row["status"]]),
+    badge("status"),
 )
 _NO_CAP = Empty(
     "No cap matches", "Add `budgets` to the config, and put them in force: `tierline budget apply`."
@@ -41,7 +32,7 @@ _NO_CAP = Empty(
 
 
 def show(visit: Visit) -> list[Block]:
-    with visit.snapshot() as database:
+    with visit.database.snapshot() as database:
         visit, days = recent(visit, database)
         selection = visit.selection(*BUDGETS.usual_by)
         report = build_report(database, BUDGETS, selection)
@@ -76,17 +67,17 @@ def _status(cap: Row) -> str:
 
 
 def _urgency(cap: Row) -> tuple[int, float]:
-    return list(_TONES).index(cap["status"]), -(cap["used_share"] or 0)
+    return _STATUSES.index(cap["status"]), -(cap["used_share"] or 0)
 
 
 def _tiles(caps: list[Row]) -> Tiles:
-    statuses = [cap["status"] for cap in caps]
     return Tiles(
-        [
-            Tile(Column("within_budget"), statuses.count("Within budget"), "Caps, this month"),
-            Tile(Column("will_run_out"), statuses.count("Will run out"), "At the last week's pace"),
-            Tile(Column("used_up"), statuses.count("Used up"), "Spent, or refusing calls"),
-        ]
+        Counter(cap["status"].lower().replace(" ", "_") for cap in caps),
+        {
+            Column("within_budget", form="count"): "Caps, this month",
+            Column("will_run_out", form="count"): "At the last week's pace",
+            Column("used_up", form="count"): "Spent, or refusing calls",
+        },
     )
 
 
@@ -97,10 +88,7 @@ def _meters(caps: list[Row]) -> Part:
         "A daily cap counts once for each day of the month; `tierline budget list` has today's."
     )
     table = Table("budgets", "This month", caps, _COLUMNS, about=about)
-    meters = [
-        {"cap": cap, "tone": _TONES[cap["status"]], "widths": _widths(cap)}
-        for cap in caps[: table.most_rows]
-    ]
+    meters = [{"cap": cap, "widths": _widths(cap)} for cap in caps[: table.most_rows]]
     return Part("finance/meters.html", {"table": table, "meters": meters}, [table])
 
 

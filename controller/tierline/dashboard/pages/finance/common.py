@@ -5,18 +5,19 @@ from dataclasses import replace
 from datetime import timedelta
 from decimal import Decimal
 
-from tierline.dashboard.blocks import Column, Empty, Notes, Row, Tone
-from tierline.dashboard.cells import NO_NAME
+from tierline.dashboard.blocks import Empty, Notes
 from tierline.dashboard.page import Visit
+from tierline.dashboard.words import NO_NAME
 from tierline.db.queries import Queries
+from tierline.reports.columns import Column, Row, Tone
+from tierline.reports.figures import at_most
 from tierline.reports.names import days_in_use
 from tierline.reports.selection import GROUP
 
 NO_TASK = Empty("No task matches", "Submit one with `tierline submit`.")
 NO_CHARGE = Empty("No charge matches", "Submit a task with `tierline submit`.")
 
-DIRECT = Column("cost_per_resolved_usd", "Per resolved")
-LOADED = Column("loaded_cost_per_resolved_usd", "Loaded")
+DIRECT, LOADED = "cost_per_resolved_usd", "loaded_cost_per_resolved_usd"
 
 _MOST_FINDINGS = 5
 _USUAL_DAYS = 60
@@ -45,6 +46,10 @@ def dimension(visit: Visit, name: str) -> Column:
     if name == "policy_version":
         return Column(name, "Policy", "code", link=link, blank=NO_NAME)
     return Column(name, form="text", link=link, blank=NO_NAME)
+
+
+def dimensions(visit: Visit, *names: str) -> list[Column]:
+    return [dimension(visit, name) for name in names]
 
 
 def groups_of(visit: Visit) -> tuple[str, ...]:
@@ -78,6 +83,5 @@ def signed(key: str, header: str) -> Column:
 
 
 def findings(texts: Sequence[str], command: str) -> Notes:
-    more = len(texts) - _MOST_FINDINGS
-    rest = [f"And {more} more; `{command} --json` has them all."] if more > 0 else []
-    return Notes([*texts[:_MOST_FINDINGS], *rest], "bad")
+    rest = f"And {{}} more; `{command} --json` has them all."
+    return Notes(at_most(_MOST_FINDINGS, texts, rest), "bad")

@@ -1,31 +1,32 @@
 """Cost per resolved task, over time and by group."""
 
 from tierline.auth.rights import Right
-from tierline.dashboard.blocks import Block, Chart, Column, Notes, Row, Table, Tile, Tiles
+from tierline.dashboard.blocks import Block, Chart, Notes, Tiles
 from tierline.dashboard.page import DAYS, GROUPS, PER, Page, Visit
 from tierline.dashboard.pages.finance.common import (
     DIRECT,
     LOADED,
     NO_TASK,
     dimension,
+    dimensions,
     groups_of,
     largest_first,
     recent,
 )
+from tierline.reports.columns import Column, Row, Table
 from tierline.reports.figures import usd
 from tierline.reports.kinds import COST
 from tierline.reports.notes import warnings_on
 from tierline.reports.report import unit_costs
 
-_LOW = Column("cost_per_resolved_low_usd", "95% from")
-_HIGH = Column("cost_per_resolved_high_usd", "95% to")
+_LOW, _HIGH = _INTERVAL = "cost_per_resolved_low_usd", "cost_per_resolved_high_usd"
 _COUNTS = ("tasks", "resolved", "pending", "cost_usd")
 _FIGURES = (*_COUNTS, DIRECT, _LOW, _HIGH, LOADED)
 
 
 def show(visit: Visit) -> list[Block]:
     per = visit.chosen(PER)
-    with visit.snapshot() as database:
+    with visit.database.snapshot() as database:
         visit, days = recent(visit, database)
         over_time = unit_costs(database, visit.selection(per))
         by_workflow = unit_costs(database, visit.selection(*COST.usual_by))
@@ -40,36 +41,30 @@ def show(visit: Visit) -> list[Block]:
         _tiles(total),
         Notes(warnings, "warning"),
         Chart(
-            Table(
-                "cost-over-time",
-                "Cost per resolved task",
-                rows,
-                (per, *_COUNTS, Column(DIRECT.key, "Direct"), _LOW, _HIGH, LOADED),
-                total=total,
-                about=about,
-            ),
-            per,
-            (DIRECT.key, LOADED.key),
-            interval=(_LOW.key, _HIGH.key),
+            "cost-over-time",
+            "Cost per resolved task",
+            rows,
+            (per, *_COUNTS, Column(DIRECT, "Direct"), _LOW, _HIGH, LOADED),
+            total=total,
+            about=about,
+            y=[DIRECT, LOADED],
+            interval=_INTERVAL,
         ),
         _outcomes(rows, per),
         Chart(
-            Table(
-                "whole-cost",
-                "Direct and idle cost",
-                rows,
-                (per, Column("cost_usd", "Direct"), Column("idle_cost_usd", "Idle hardware")),
-                half=True,
-            ),
-            per,
-            ("cost_usd", "idle_cost_usd"),
+            "whole-cost",
+            "Direct and idle cost",
+            rows,
+            (per, Column("cost_usd", "Direct"), Column("idle_cost_usd", "Idle hardware")),
+            half=True,
+            y=["cost_usd", "idle_cost_usd"],
             style="stack",
         ),
         Table(
             "cost-by-workflow",
             "By workflow and policy",
             largest_first(_with_cost(by_workflow)),
-            (*(dimension(visit, name) for name in COST.usual_by), *_FIGURES, "rework_rate"),
+            (*dimensions(visit, *COST.usual_by), *_FIGURES, "rework_rate"),
             total=total,
         ),
         *(
@@ -94,19 +89,19 @@ def _with_cost(report: Row) -> list[Row]:
 
 def _tiles(total: Row) -> Tiles:
     sureness = "Too few tasks for an interval" if total["resolved"] else "None is resolved yet"
-    if total[_LOW.key] is not None:
-        sureness = f"95%: {usd(total[_LOW.key])} to {usd(total[_HIGH.key])}"
+    if total[_LOW] is not None:
+        sureness = f"95%: {usd(total[_LOW])} to {usd(total[_HIGH])}"
     elif total["resolved"] and total["cost_usd"] <= 0:
         sureness = ""
-    idle = f"With {usd(total['idle_cost_usd'])} of idle hardware"
     return Tiles(
-        [
-            Tile(Column(DIRECT.key, "Cost per resolved task"), total[DIRECT.key], sureness),
-            Tile(LOADED, total[LOADED.key], idle),
-            Tile(Column("cost_usd"), total["cost_usd"], "With failures and rework"),
-            Tile(Column("resolved"), total["resolved"], f"Of {total['tasks']:,} submitted"),
-            Tile(Column("pending"), total["pending"], f"{usd(total['pending_cost_usd'])} so far"),
-        ]
+        total,
+        {
+            DIRECT: sureness,
+            Column(LOADED): f"With {usd(total['idle_cost_usd'])} of idle hardware",
+            "cost_usd": "With failures and rework",
+            "resolved": f"Of {total['tasks']:,} submitted",
+            "pending": f"{usd(total['pending_cost_usd'])} so far",
+        },
     )
 
 
@@ -117,8 +112,8 @@ def _outcomes(rows: list[Row], per: str) -> Chart:
         for row in rows
     ]
     parts = ("resolved", "unresolved", "pending")
-    table = Table("outcomes", "Tasks by outcome", counts, (per, "tasks", *parts), half=True)
-    return Chart(table, per, parts, style="stack")
+    columns = (per, "tasks", *parts)
+    return Chart("outcomes", "Tasks by outcome", counts, columns, half=True, y=parts, style="stack")
 
 
 PAGE = Page(

@@ -1,7 +1,7 @@
 """What resolved tasks were worth, less what all tasks cost."""
 
 from tierline.auth.rights import Right
-from tierline.dashboard.blocks import Block, Chart, Column, Notes, Row, Table, Tile, Tiles
+from tierline.dashboard.blocks import Block, Chart, Notes, Tiles
 from tierline.dashboard.page import DAYS, GROUPS, PER, Page, Visit
 from tierline.dashboard.pages.finance.common import (
     NO_TASK,
@@ -11,14 +11,14 @@ from tierline.dashboard.pages.finance.common import (
     recent,
     signed,
 )
+from tierline.reports.columns import Column, Row, Table
 from tierline.reports.kinds import MARGIN
 from tierline.reports.report import build_report
 from tierline.reports.summary import summarise
 
 _FIGURES = (
     signed("margin_usd", "Margin"),
-    *("margin_rate", "value_usd", "cost_usd", "tasks"),
-    Column("valued_tasks", "With a value"),
+    *("margin_rate", "value_usd", "cost_usd", "tasks", "valued_tasks"),
 )
 _HOW_TO_VALUE = (
     "No task has a value, so there is no margin yet. "
@@ -28,7 +28,7 @@ _HOW_TO_VALUE = (
 
 def show(visit: Visit) -> list[Block]:
     per = visit.chosen(PER)
-    with visit.snapshot() as database:
+    with visit.database.snapshot() as database:
         visit, days = recent(visit, database)
         over_time = build_report(database, MARGIN, visit.selection(per))
         by_group = {
@@ -58,9 +58,12 @@ def show(visit: Visit) -> list[Block]:
         Notes(over_time["warnings"], "warning"),
         by_feature,
         Chart(
-            Table("margin-over-time", "Value and cost", rows, (per, *_FIGURES), total=total),
-            per,
-            ("value_usd", "cost_usd"),
+            "margin-over-time",
+            "Value and cost",
+            rows,
+            (per, *_FIGURES),
+            total=total,
+            y=["value_usd", "cost_usd"],
         ),
         *others,
     ]
@@ -68,21 +71,14 @@ def show(visit: Visit) -> list[Block]:
 
 def _tiles(total: Row, losing_features: int, features: int) -> Tiles:
     return Tiles(
-        [
-            Tile(Column("margin_usd"), total["margin_usd"], "Value less cost"),
-            Tile(Column("margin_rate"), total["margin_rate"], "Margin over value"),
-            Tile(Column("value_usd"), total["value_usd"], "Of resolved tasks"),
-            Tile(
-                Column("cost_usd"),
-                total["cost_usd"],
-                "With idle time, evals and bills' differences",
-            ),
-            Tile(
-                Column("losing_features", "Features at a loss"),
-                losing_features if total["valued_tasks"] else None,
-                f"Of {features:,}",
-            ),
-        ]
+        {**total, "losing_features": losing_features if total["valued_tasks"] else None},
+        {
+            "margin_usd": "Value less cost",
+            "margin_rate": "Margin over value",
+            "value_usd": "Of resolved tasks",
+            "cost_usd": "With idle time, evals and bills' differences",
+            Column("losing_features", "Features at a loss"): f"Of {features:,}",
+        },
     )
 
 

@@ -1,20 +1,16 @@
 """Cost per resolved task, quality and utilisation side by side, with a verdict on each move."""
 
 from tierline.auth.rights import Right
-from tierline.dashboard.blocks import Block, Chart, Column, Notes, Part, Row, Table, Tone
+from tierline.dashboard.blocks import Block, Chart, Notes, Part
 from tierline.dashboard.page import DAYS, GROUPS, Filter, Page, Visit
 from tierline.dashboard.pages.finance.common import LOADED, NO_TASK, findings, newest_first
+from tierline.reports.columns import Column, Row, Table, Tone
 from tierline.reports.kinds import UTILISATION
 from tierline.reports.review import BAD_VERDICTS, GOOD_VERDICTS, review
 from tierline.reports.selection import Selection
 from tierline.reports.summary import Summary, summarise
 
 _PER = Filter("per", "By", ("week", "month", "quarter", "day"))
-_QUALITY = Column("quality", form="percent")
-_UTILISATION = Column("utilisation", form="percent")
-_NO_HARDWARE = (
-    "No hardware is posted. If you run some, `tierline hardware post` posts it up to now."
-)
 
 
 def show(visit: Visit) -> list[Block]:
@@ -22,7 +18,7 @@ def show(visit: Visit) -> list[Block]:
     selection = visit.selection(per)
     # How busy a machine is tells of other tenants' work.
     sees_machines = visit.caller.tenant is None
-    with visit.snapshot() as database:
+    with visit.database.snapshot() as database:
         report = review(database, selection, with_utilisation=sees_machines)
         by_machine = Selection(UTILISATION.usual_by, selection.since, selection.until)
         machines = summarise(database, UTILISATION, by_machine) if sees_machines else None
@@ -30,13 +26,13 @@ def show(visit: Visit) -> list[Block]:
         return [NO_TASK]
     curves = [
         _curve(rows, per, LOADED, "Cost per resolved task", "Loaded: with idle hardware."),
-        _curve(rows, per, _QUALITY, "Quality", "Resolved with no rework."),
+        _curve(rows, per, "quality", "Quality", "Resolved with no rework."),
     ]
-    columns: list[Column | str] = [per, Column("verdict", tone=_tone), LOADED, _QUALITY]
+    columns: list[Column | str] = [per, Column("verdict", tone=_tone), LOADED, "quality"]
     if machines:
         posted = rows if machines["rows"] else []
-        curves.append(_curve(posted, per, _UTILISATION, "Utilisation", "Of all own machines."))
-        columns.append(_UTILISATION)
+        curves.append(_curve(posted, per, "utilisation", "Utilisation", "Of all own machines."))
+        columns.append("utilisation")
     return [
         Part("finance/style.html"),
         *curves,
@@ -55,17 +51,17 @@ def show(visit: Visit) -> list[Block]:
     ]
 
 
-def _curve(rows: list[Row], per: str, column: Column, title: str, about: str) -> Chart:
-    table = Table(
+def _curve(rows: list[Row], per: str, key: str, title: str, about: str) -> Chart:
+    return Chart(
         f"curve-{title.split()[0].lower()}",
         title,
-        [{name: row[name] for name in (per, column.key)} for row in rows],
-        (per, column),
+        [{name: row[name] for name in (per, key)} for row in rows],
+        (per, key),
         about=about,
-        when_empty=_NO_HARDWARE,
+        when_empty=UTILISATION.when_empty,
         half=True,
+        y=[key],
     )
-    return Chart(table, per, (column.key,))
 
 
 def _tone(row: Row) -> Tone | None:
@@ -78,11 +74,7 @@ def _machines(machines: Summary) -> Table:
         "machines",
         "Own hardware",
         machines["rows"],
-        (
-            *("machine", "instance_hours", "busy_hours"),
-            _UTILISATION,
-            *("bill_usd", "busy_cost_usd", "idle_cost_usd"),
-        ),
+        ("machine", *UTILISATION.shown),
         total=machines["total"],
         about="For all tenants and features, whatever the filters say but the dates.",
     )

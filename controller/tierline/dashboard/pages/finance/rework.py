@@ -1,22 +1,22 @@
 """How often people had to mend a task, what that cost, and which step caused it."""
 
 from tierline.auth.rights import Right
-from tierline.dashboard.blocks import Block, Chart, Column, Notes, Row, Table, Tile, Tiles
+from tierline.dashboard.blocks import Block, Chart, Notes, Tiles
 from tierline.dashboard.page import DAYS, GROUPS, PER, Page, Visit
 from tierline.dashboard.pages.finance.common import (
     NO_TASK,
-    dimension,
+    dimensions,
     findings,
     largest_first,
     of_the_cost,
     recent,
 )
+from tierline.reports.columns import Row, Table
 from tierline.reports.kinds import REWORK
 from tierline.reports.report import build_report, unit_costs
 
 _COST = "rework_cost_usd"
-_LOW = Column("rework_rate_low", "95% from", "percent")
-_HIGH = Column("rework_rate_high", "95% to", "percent")
+_LOW, _HIGH = _INTERVAL = "rework_rate_low", "rework_rate_high"
 _HOW_TO_RECORD = (
     "No rework is recorded. Send `corrected` or `reopened` outcomes with their `human_minutes`, "
     "or load a help desk's export with `tierline outcomes import`."
@@ -25,7 +25,7 @@ _HOW_TO_RECORD = (
 
 def show(visit: Visit) -> list[Block]:
     per = visit.chosen(PER)
-    with visit.snapshot() as database:
+    with visit.database.snapshot() as database:
         visit, days = recent(visit, database)
         over_time = unit_costs(database, visit.selection(per))
         causes = build_report(database, REWORK, visit.selection(*REWORK.usual_by))
@@ -40,30 +40,33 @@ def show(visit: Visit) -> list[Block]:
         findings(causes["findings"], "tierline report --of rework"),
         Notes(causes["warnings"], "warning"),
         Chart(
-            Table("rework-rate", "Rework rate", rows, rates, total=total, half=True),
-            per,
-            ("rework_rate",),
-            interval=(_LOW.key, _HIGH.key),
+            "rework-rate",
+            "Rework rate",
+            rows,
+            rates,
+            total=total,
+            half=True,
+            y=["rework_rate"],
+            interval=_INTERVAL,
         ),
         Chart(
-            Table("rework-cost", "Rework cost", rows, (per, _COST), total=total, half=True),
-            per,
-            (_COST,),
+            "rework-cost",
+            "Rework cost",
+            rows,
+            (per, _COST),
+            total=total,
+            half=True,
+            y=[_COST],
             style="bars",
         ),
         Table(
             "causes",
             "By the step and tier that caused it",
             largest_first(causes["rows"], _COST),
-            (
-                *(dimension(visit, name) for name in REWORK.usual_by),
-                *("accepted", "rejected", "reworked", "reworked_share"),
-                Column("cost_usd", "Calls' cost"),
-                _COST,
-                Column("cost_per_accepted_usd", "Both, per accepted"),
-            ),
+            (*dimensions(visit, *REWORK.usual_by), *REWORK.shown),
             total=causes["total"],
             about="A cheap tier is cheap only if it stays so with its rework. "
+            "Per accepted counts both its calls' cost and that. "
             "A row with no step is idle hardware, or rework whose cause is not known. "
             "The reworked share is of accepted answers, not of tasks.",
             when_empty="No model was called.",
@@ -72,19 +75,17 @@ def show(visit: Visit) -> list[Block]:
 
 
 def _tiles(total: Row) -> Tiles:
-    low, high = total[_LOW.key], total[_HIGH.key]
+    low, high = total[_LOW], total[_HIGH]
+    sureness = "No task has finished" if low is None else f"95%: {low:.1%} to {high:.1%}"
     return Tiles(
-        [
-            Tile(
-                Column("rework_rate"),
-                total["rework_rate"],
-                "No task has finished" if low is None else f"95%: {low:.1%} to {high:.1%}",
-            ),
-            Tile(Column("reworked"), total["reworked"], f"Of {total['finished']:,} finished"),
-            Tile(Column(_COST), total[_COST], of_the_cost(total[_COST], total["cost_usd"])),
-            Tile(Column("redos"), total["redos"], "Tasks that redid another"),
-            Tile(Column("escalation_rate"), total["escalation_rate"], "First answers rejected"),
-        ]
+        total,
+        {
+            "rework_rate": sureness,
+            "reworked": f"Of {total['finished']:,} finished",
+            _COST: of_the_cost(total[_COST], total["cost_usd"]),
+            "redos": "Tasks that redid another",
+            "escalation_rate": "First answers rejected",
+        },
     )
 
 

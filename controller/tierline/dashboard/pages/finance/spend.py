@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from tierline.auth.rights import Right
-from tierline.dashboard.blocks import Block, Chart, Column, Notes, Row, Table, Tile, Tiles
-from tierline.dashboard.cells import NO_NAME
+from tierline.dashboard.blocks import Block, Chart, Notes, Tiles
 from tierline.dashboard.page import DAYS, GROUPS, PER, Filter, Page, Visit
 from tierline.dashboard.pages.finance.common import (
     NO_CHARGE,
     dimension,
+    dimensions,
     findings,
     largest_first,
     of_the_cost,
@@ -16,6 +16,8 @@ from tierline.dashboard.pages.finance.common import (
     share,
     signed,
 )
+from tierline.dashboard.words import NO_NAME
+from tierline.reports.columns import Column, Row, Table
 from tierline.reports.kinds import SAVINGS, SPEND
 from tierline.reports.notes import losses_in, savings_caveat
 from tierline.reports.report import build_report
@@ -25,9 +27,8 @@ from tierline.reports.summary import Summary, configured_baseline, summarise
 _SPLIT = Filter(
     "split", "Split by", ("tier", "model", "step", "kind", *GROUP, "provider", "machine", "purpose")
 )
-_WASTED = Column("wasted_cost_usd", "Wasted")
-_ON_REJECTED = Column("rejected_cost_usd", "On rejected answers")
-_ON_FAILED = Column("failed_cost_usd", "On failed tasks")
+_WASTED = "wasted_cost_usd"
+_KINDS_OF_WASTE = (_WASTED, "rejected_cost_usd", "failed_cost_usd")
 _SAVED = "estimated_savings_usd"
 _COSTS = replace(SPEND, counts=("unpriced_charges",), amounts=("cost_usd",))
 _WASTE = replace(SPEND, counts=("unpriced_charges",))
@@ -35,7 +36,7 @@ _WASTE = replace(SPEND, counts=("unpriced_charges",))
 
 def show(visit: Visit) -> list[Block]:
     per, split = visit.chosen(PER), visit.chosen(_SPLIT)
-    with visit.snapshot() as database:
+    with visit.database.snapshot() as database:
         visit, days = recent(visit, database)
         by_step = visit.selection(*SAVINGS.usual_by)
         spend = build_report(database, SPEND, visit.selection(split))
@@ -51,14 +52,11 @@ def show(visit: Visit) -> list[Block]:
         _tiles(total, savings, baseline),
         Notes(spend["warnings"], "warning"),
         Chart(
-            Table(
-                "spend-over-time",
-                "Spend over time",
-                over_time["rows"],
-                (per, dimension(visit, split), "cost_usd"),
-            ),
-            per,
-            ("cost_usd",),
+            "spend-over-time",
+            "Spend over time",
+            over_time["rows"],
+            (per, dimension(visit, split), "cost_usd"),
+            y=["cost_usd"],
             style="stack",
             split=split,
         ),
@@ -91,26 +89,19 @@ def show(visit: Visit) -> list[Block]:
 
 
 def _tiles(total: Row, savings: Summary | None, baseline: str | None) -> Tiles:
-    tiles = [Tile(Column("cost_usd", "Spend"), total["cost_usd"], f"Calls: {total['calls']:,}")]
-    tiles += [
-        Tile(column, total[column.key], of_the_cost(total[column.key], total["cost_usd"]))
-        for column in (_WASTED, _ON_REJECTED, _ON_FAILED)
-    ]
+    abouts: dict[Column | str, str] = {Column("cost_usd", "Spend"): f"Calls: {total['calls']:,}"}
+    abouts |= {Column(key): of_the_cost(total[key], total["cost_usd"]) for key in _KINDS_OF_WASTE}
     if savings:
-        about = f"Against using only {baseline}"
-        tiles.append(Tile(Column(_SAVED), savings["total"][_SAVED], about))
-    return Tiles(tiles)
+        abouts[_SAVED] = f"Against using only {baseline}"
+    return Tiles({**total, _SAVED: savings and savings["total"][_SAVED]}, abouts)
 
 
 def _waste(visit: Visit, waste: Summary) -> Table:
     return Table(
         "waste",
         "Waste",
-        [row for row in largest_first(waste["rows"], _WASTED.key) if row[_WASTED.key]],
-        (
-            *(dimension(visit, name) for name in SAVINGS.usual_by),
-            *(_WASTED, _ON_REJECTED, _ON_FAILED),
-        ),
+        [row for row in largest_first(waste["rows"], _WASTED) if row[_WASTED]],
+        (*dimensions(visit, *SAVINGS.usual_by), *_KINDS_OF_WASTE),
         total=waste["total"],
         about="A rejected answer of a task that then failed is wasted only once.",
         when_empty="Nothing was spent on a rejected answer or a failed task.",

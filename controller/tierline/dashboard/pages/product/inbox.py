@@ -8,10 +8,11 @@ from uuid import uuid4
 
 from tierline.auth.rights import Right
 from tierline.base.errors import Conflict
-from tierline.dashboard.blocks import Block, Column, Empty, Part, Row, Table
+from tierline.dashboard.blocks import Block, Empty, Part, paged
 from tierline.dashboard.page import Action, Filter, Page, Visit
 from tierline.dashboard.pages.product.typed_form import TypedForm, checked, typed_form
-from tierline.dashboard.pages.product.words import clipped, gist
+from tierline.dashboard.words import gist
+from tierline.reports.columns import Column, Row, Table
 from tierline.tasks.signals import (
     Answer,
     Approval,
@@ -67,7 +68,7 @@ def show(visit: Visit) -> list[Block]:
         "Oldest": after and visit.url(after=None),
         "Later": len(questions) > _ON_A_PAGE and visit.url(after=rows[-1]["id"]),
     }
-    return [Part("product/paged.html", {"table": table, "links": links}, [table])]
+    return [paged(table, links)]
 
 
 def _own_question(visit: Visit) -> dict[str, Any]:
@@ -99,7 +100,6 @@ def show_question(visit: Visit) -> list[Block]:
         "form": _form(question),
         "form_id": uuid4(),
         "why_closed": _why_closed(question),
-        "clipped": clipped,
         "next_url": others and visit.url(f"/inbox/{others[0]['id']}"),
     }
     return [Part("product/question.html", context)]

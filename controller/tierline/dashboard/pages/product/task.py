@@ -8,13 +8,14 @@ from typing import Any
 
 from tierline.auth.rights import Right
 from tierline.base.json_output import LATENCY_PARTS
-from tierline.dashboard.blocks import Block, Column, Notes, Part, Row, Table, Tile, Tiles
+from tierline.dashboard.blocks import Block, Notes, Part, Tiles
 from tierline.dashboard.page import Page, Visit
 from tierline.dashboard.pages.product.task_actions import ACTIONS, own_task_id
 from tierline.dashboard.pages.product.typed_form import label_form
-from tierline.dashboard.pages.product.words import TONES, clipped, messages_in
+from tierline.dashboard.words import clipped, messages_in
+from tierline.reports.columns import Column, Row, Table
 from tierline.reports.figures import duration
-from tierline.reports.step_lines import describe_budget, describe_doubt, lines_of
+from tierline.reports.step_lines import describe_budget, describe_doubt, describe_signals, lines_of
 from tierline.reports.waterfall import PARTS, Bar, describe_breach, describe_hop, waterfall_of
 from tierline.tasks.reading import read_task
 from tierline.tasks.records import Rows, find_step_to_label, read_charges, read_outcomes
@@ -34,9 +35,7 @@ def show(visit: Visit) -> list[Block]:
         to_label = find_step_to_label(visit.database, task["id"], visit.query.get("step"))
     context = {
         "task": task,
-        "tones": TONES,
-        "clipped": clipped,
-        "is_outside": task["policy_version"] == "outside",
+        "ran_elsewhere": task["policy_version"] == "outside",
         "questions": list_questions(visit.database, QuestionFilter(task_id=task["id"], limit=5)),
         "records": len(outcomes),
         "label": to_label
@@ -62,12 +61,9 @@ def show(visit: Visit) -> list[Block]:
                 Column("at", "When", "time"),
                 "event",
                 Column("human_minutes", "Minutes", "number"),
-                "value_usd",
-                "step",
-                "label",
-                "source",
+                *("value_usd", "step", "label", "source"),
             ),
-            when_empty="None has been recorded from outside the workflow.",
+            when_empty="None has been sent in.",
         ),
         Table(
             "charges",
@@ -93,32 +89,23 @@ def _tiles(task: Row, charges: Rows) -> Tiles:
         about_cost.append(describe_budget(task).capitalize())
     attempts = sum(len(step["attempts"]) for step in task["steps"])
     escalated = sum(step["escalated"] for step in task["steps"])
+    longest = ", ".join(f"{part} {duration(ms)}" for ms, part in parts[:3] if ms)
+    figures = {"cost_usd": task["cost_usd"], "steps": len(task["steps"])}
     return Tiles(
-        [
-            Tile(Column("cost_usd"), task["cost_usd"], ". ".join(about_cost)),
-            Tile(
-                Column("total_ms", "Time"),
-                latency.get("total_ms"),
-                ", ".join(f"{part} {duration(ms)}" for ms, part in parts[:3] if ms).capitalize(),
-            ),
-            Tile(Column("hops"), latency.get("hops"), "Round trips on the critical path"),
-            Tile(
-                Column("steps"),
-                len(task["steps"]),
-                f"Attempts: {attempts:,}. Escalated: {escalated:,}",
-            ),
-        ]
+        figures | {name: latency.get(name) for name in ("total_ms", "hops")},
+        {
+            "cost_usd": ". ".join(about_cost),
+            Column("total_ms", "Time"): longest.capitalize(),
+            "hops": "Round trips on the critical path",
+            "steps": f"Attempts: {attempts:,}. Escalated: {escalated:,}",
+        },
     )
 
 
 def _warnings(task: Row) -> list[str]:
     notes = [f"Over its latency budget: {describe_breach(b)}." for b in task["breaches"]]
     notes += [f"{describe_doubt(doubt)}." for doubt in task["doubts"]]
-    for signal in task["signals"]:
-        if signal["rejection"]:
-            notes.append(f"A signal for {signal['name']} was rejected: {signal['rejection']}")
-        elif not signal["taken"]:
-            notes.append(f"A signal for {signal['name']} has come, and is not yet taken.")
+    notes += [f"A signal for {words}." for words in describe_signals(task)]
     return notes[:10]
 
 
@@ -149,7 +136,7 @@ def _waterfall(visit: Visit, task: Row) -> Part:
         "Later steps": page < pages and f"{visit.url(page=page + 1)}#waterfall",
     }
     context = {"table": table, "lines": shown, "width_ms": whole.width_ms, "links": links}
-    return Part("product/waterfall.html", context | {"parts": PARTS, "tones": TONES}, [table])
+    return Part("product/waterfall.html", context | {"parts": PARTS}, [table])
 
 
 def _lines(task: Row, bars: dict[int, Bar]) -> Iterator[tuple[Bar | None, dict[str, Any]]]:

@@ -4,10 +4,11 @@ from typing import Any, get_args
 from zoneinfo import ZoneInfo
 
 from tierline.auth.rights import Right
-from tierline.dashboard.blocks import Block, Column, Empty, Part, Row, Table
-from tierline.dashboard.cells import shown
+from tierline.dashboard.blocks import Block, Empty, badge, paged
 from tierline.dashboard.page import DAYS, GROUPS, Filter, Page, Visit
-from tierline.dashboard.pages.product.words import TONES, gist
+from tierline.dashboard.words import gist
+from tierline.reports.columns import Column, Row, Table
+from tierline.reports.figures import moment
 from tierline.tasks.reading import State
 from tierline.tasks.search import Search, search_tasks
 from tierline.tasks.tenancy import require_own_task
@@ -16,14 +17,11 @@ STATE = Filter("state", "State", ("", *get_args(State)))
 OUTCOME = Filter("outcome", "Outcome", ("", "pending", "resolved", "unresolved"))
 _COLUMNS = (
     Column("task", "Key or id", "code", link=lambda row: f"/tasks/{row['id']}"),
-    Column("state", tone=lambda row: TONES.get(row["state"])),
-    Column("outcome", tone=lambda row: TONES.get(row["outcome"])),
+    badge("state"),
+    badge("outcome"),
     Column("cost_usd"),
     Column("doubt", "Cost is partly", blank=""),
-    Column("workflow"),
-    Column("tenant"),
-    Column("feature"),
-    Column("submitted_at"),
+    *map(Column, ("workflow", "tenant", "feature", "submitted_at")),
     Column("error", blank=""),
 )
 
@@ -40,7 +38,7 @@ def show(visit: Visit) -> list[Block]:
         visit.query.get("text"),
         require_own_task(visit.database, visit.caller, before) if before else None,
     )
-    with visit.snapshot() as database:
+    with visit.database.snapshot() as database:
         found = search_tasks(database, search)
     if not (found.tasks or found.go_on_before or before):
         title = "No task matches" if visit.is_filtered else "No task yet"
@@ -50,8 +48,7 @@ def show(visit: Visit) -> list[Block]:
     hidden |= {"tenant"} if visit.caller.tenant else set()
     about = ""
     if found.stopped_at:
-        zone = ZoneInfo(visit.project.config.timezone)
-        stopped_at = shown(found.stopped_at, Column("", form="time"), zone)
+        stopped_at = moment(found.stopped_at, ZoneInfo(visit.project.config.timezone))
         about = f"Looked back as far as {stopped_at}. Go on from there, or give dates."
     table = Table(
         "tasks",
@@ -67,7 +64,7 @@ def show(visit: Visit) -> list[Block]:
         "Look further back" if found.stopped_at else "Older": found.go_on_before
         and visit.url(before=found.go_on_before),
     }
-    return [Part("product/paged.html", {"table": table, "links": links}, [table])]
+    return [paged(table, links)]
 
 
 def _row(task: Row) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from tierline.base.errors import InvalidRequest
 from tierline.base.text import storable
 from tierline.base.validation import describe, schema_problem
-from tierline.dashboard.cells import as_text
+from tierline.dashboard.words import as_text
 
 Model = TypeVar("Model", bound=BaseModel)
 Schema = Mapping[str, Any]

@@ -2,44 +2,24 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from tierline.auth.rights import Right
 from tierline.base.errors import InvalidRequest
-from tierline.dashboard.blocks import (
-    Block,
-    Column,
-    Empty,
-    Notes,
-    Part,
-    Row,
-    Table,
-    Tile,
-    Tiles,
-    Tone,
-)
-from tierline.dashboard.cells import sentence
+from tierline.dashboard.blocks import Block, Empty, Notes, Part, Tiles, badge
 from tierline.dashboard.page import Page, Visit
+from tierline.dashboard.words import sentence
 from tierline.planning.build import build_plan
 from tierline.planning.inputs import DEFAULT_DAYS, GROUPS, read_inputs
-from tierline.planning.tables import Section, sections, value_text
-
-_TONES: dict[str, Tone] = {
-    "chosen": "good",
-    "ruled out": "bad",
-    "quality unknown": "warning",
-    "given": "info",
-    "measured": "good",
-    "bench": "good",
-    "example": "warning",
-    "assumption": "warning",
-}
+from tierline.planning.tables import plan_tables, value_text
+from tierline.reports.columns import Column, Row, Table, Tone
 
 
 def show(visit: Visit) -> list[Block]:
     try:
         given = read_inputs(visit.query)
-        with visit.snapshot() if given.is_stored else nullcontext() as database:
+        with visit.database.snapshot() if given.is_stored else nullcontext() as database:
             plan = build_plan(given, visit.project.config, database)
     except InvalidRequest as error:
         # Raised, it would take the form away with the rest of the page.
@@ -47,11 +27,11 @@ def show(visit: Visit) -> list[Block]:
     if not plan["steps"]:
         next_step = "Run some tasks, or describe the traffic below, starting with calls a month."
         return [Empty("No model steps to plan from yet", next_step), _form({}, is_open=True)]
-    *tables, inputs = map(_table, sections(plan))
+    *tables, inputs = map(_with_badges, plan_tables(plan))
     return [
         Part("planning/verdict.html", {"verdict": plan["verdict"]}),
         _tiles(plan),
-        *([Notes(plan["warnings"], "warning")] if plan["warnings"] else []),
+        Notes(plan["warnings"], "warning"),
         _form(_placeholders(plan["assumptions"])),
         *tables,
         Part("planning/origins.html", {"table": inputs}, [inputs]),
@@ -64,7 +44,7 @@ def _form(placeholders: Mapping[str, str], problem: str = "", is_open: bool = Fa
 
 
 def _placeholders(assumptions: list[dict[str, Any]]) -> dict[str, str]:
-    """What stands in for each empty field."""
+    """What is used for each empty field."""
     texts: dict[str, str] = {"days": str(DEFAULT_DAYS), "step": "All"}
     for row in assumptions:
         value = row["value"]
@@ -77,36 +57,27 @@ def _tiles(plan: dict[str, Any]) -> Tiles:
     total, grown = plan["total"], plan["fivefold"]["total"]
     unfit = sum(step["option"] is None for step in plan["fivefold"]["steps"])
     growth = f"But no option fits {unfit} of the steps" if unfit else "A month, planned anew"
-    tiles = [
-        Tile(Column("monthly_usd", "This plan"), total["monthly_usd"], "A month, with people"),
-        Tile(Column("api_monthly_usd", "All on the API"), total["api_monthly_usd"], "A month"),
-        Tile(Column("fivefold_usd", "At 5 times the tokens"), grown["monthly_usd"], growth),
-    ]
-    if traffic := plan["traffic"]:
-        charged = Column("charged_monthly_usd", "As routed so far")
-        tiles.insert(2, Tile(charged, traffic[charged.key], "A month, before idle time and people"))
+    figures = total | (plan["traffic"] or {}) | {"fivefold_usd": grown["monthly_usd"]}
+    abouts = {
+        Column("monthly_usd", "This plan"): "A month, with people",
+        Column("api_monthly_usd", "All on the API"): "A month",
+        Column("charged_monthly_usd", "As routed so far"): "A month, before idle time and people",
+        Column("fivefold_usd", "At 5 times the tokens"): growth,
+    }
     if total["purchase_usd"]:
-        payback = f"Payback: {total['payback']}"
-        tiles.append(Tile(Column("purchase_usd", "To buy"), total["purchase_usd"], payback))
-    return Tiles(tiles)
+        abouts[Column("purchase_usd", "To buy")] = f"Payback: {total['payback']}"
+    return Tiles(figures, {each: about for each, about in abouts.items() if each.key in figures})
 
 
 def _answer_tone(row: Row) -> Tone:
     return "bad" if row["option"] is None else "info" if row["option"] == row["today"] else "good"
 
 
-def _word_tone(row: Row) -> Tone | None:
-    return _TONES.get(row.get("source") or row["status"])
-
-
-def _table(section: Section) -> Table:
-    tones = {"answer": _answer_tone, "source": _word_tone, "status": _word_tone}
-    columns = [
-        Column(field.key, field.header, field.form, blank=field.blank, tone=tones.get(field.key))
-        for field in section.fields
-    ]
-    rows = section.rows
-    return Table(section.id, section.title, rows, columns, about=section.about, most_rows=2000)
+def _with_badges(table: Table) -> Table:
+    badges = {key: badge(key) for key in ("source", "status")}
+    badges["answer"] = Column("answer", tone=_answer_tone)
+    columns = [badges.get(column.key, column) for column in table.filled_columns]
+    return replace(table, columns=columns, most_rows=2000)
 
 
 PAGE = Page(

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import click
 import yaml
 
 from tierline.base.errors import ConfigError, InvalidRequest, NotFound, Unavailable
-from tierline.base.terminal import harmless
 from tierline.config import environment
 from tierline.config.shipped import SHIPPED, shipped_text
 from tierline.config.yaml_file import YamlFile
@@ -30,7 +28,7 @@ class Found:
     version: str
 
 
-class Sources:
+class PolicySources:
     """Opens only what is asked for: a check needs no database, and a history no config."""
 
     @cached_property
@@ -70,16 +68,6 @@ class Sources:
             return with_stored_names(usage, self.database)
         return usage
 
-    def checked(self, name: str | None, refusal: str, *, force: bool) -> Policy:
-        """Prints what `policy check` finds and, unless forced, raises InvalidRequest on a fault."""
-        source = self.file(name)
-        problems = self.problems(source)
-        for problem in problems:
-            click.echo(harmless(problem), err=True)
-        if any(problem.is_fault for problem in problems) and not force:
-            raise InvalidRequest(f"{refusal}; mend the above, or add --force")
-        return source.policy
-
     def any(self, name: str | None) -> Found:
         """With no name, the version in force."""
         if name in SHIPPED:
@@ -99,6 +87,16 @@ class Sources:
         if version is None:
             raise NotFound("no policy is in force yet; run `tierline policy apply`")
         return Found(load_policy(self.database, version), version)
+
+    def configured(self) -> Found:
+        return Found(self.project.policy, self.project.policy.version)
+
+    def runnable(self, version: str) -> Found:
+        """A stored version, checked against the config's tiers if there is a config here."""
+        found = self.stored(version)
+        if self.has_config():
+            self.project.require_tiers(found.policy, found.version)
+        return found
 
     def shipped_text(self, name: str) -> str:
         return shipped_text(name, self.project.config.tiers if self.has_config() else ())
