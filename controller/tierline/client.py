@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import random
 import time
@@ -30,6 +31,7 @@ from tierline.base.payloads import to_json_value
 from tierline.config import environment
 from tierline.steps.stray_calls import refuse_in_eval
 from tierline.traces.context import current_headers
+from tierline.wire.sse import sse_data
 
 log = logging.getLogger(__name__)
 
@@ -181,13 +183,13 @@ class Client:
             self._warn_at_s = time.monotonic() + _WARN_EVERY_S
             log.warning("waiting, since %s", cause)
 
-    def _stream_lines(self, path: str, headers: dict[str, str]) -> Iterator[str]:
+    def _stream(self, path: str, headers: dict[str, str]) -> Iterator[bytes]:
         give_up_s = time.monotonic() + self._patience_s
         while True:
             try:
                 with self._http.stream("GET", path, headers=headers) as response:
                     _raise_for_error(response)
-                    yield from response.iter_lines()
+                    yield from response.iter_bytes()
                 return
             except httpx2.TransportError as error:
                 raise self._unreachable(error) from None
@@ -267,17 +269,20 @@ class TaskHandle:
         path = f"{self._path}/events" + ("" if drafts is None else f"?drafts={bool(drafts)}")
         last_id = 0
         reached_s = None
+
+        def pieces() -> Iterator[bytes]:
+            nonlocal reached_s
+            for piece in self._client._stream(path, {"Last-Event-ID": str(last_id)}):
+                reached_s = time.monotonic()
+                yield piece
+
         while True:
             try:
-                headers = {"Last-Event-ID": str(last_id)}
-                for line in self._client._stream_lines(path, headers):
-                    reached_s = time.monotonic()
-                    if line.startswith("data:"):
-                        event = json.loads(line.removeprefix("data:"))
-                        if event["type"] == "refused":
-                            raise ConfigError(event["error"])
-                        last_id = event["id"]
-                        yield event
+                for event in map(json.loads, sse_data(pieces(), most_line_bytes=math.inf)):
+                    if event["type"] == "refused":
+                        raise ConfigError(event["error"])
+                    last_id = event["id"]
+                    yield event
                 return
             except Unavailable as outage:
                 if reached_s is None or time.monotonic() - reached_s > _OUTAGE_PATIENCE_S:

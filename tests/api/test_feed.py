@@ -11,6 +11,7 @@ import pytest
 from tests.support import model_server
 from tests.support.cluster import eventually
 from tests.support.model_server import Answer, last_text
+from tierline.wire.sse import sse_data
 
 FLOWS = Path(__file__).parents[1] / "support" / "feed_flows.py"
 RULES = [
@@ -78,7 +79,7 @@ def opened(cluster, handle, after_id=0):
 
 
 def parsed(response):
-    return (json.loads(line[5:]) for line in response.iter_lines() if line.startswith("data:"))
+    return map(json.loads, sse_data(response.iter_bytes()))
 
 
 def drafts_in(cluster):

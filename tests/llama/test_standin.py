@@ -169,7 +169,7 @@ def test_it_listens_on_loopback_and_stops_mid_answer(model_path):
 
 def test_a_failed_start_is_one_line(client, model_path):
     attempts = {
-        "cannot listen on port": launch(model_path, client.base_url.port),
+        "is in use": launch(model_path, client.base_url.port),
         "gone.gguf": launch("gone.gguf", free_port()),
     }
     for cause, process in attempts.items():

@@ -4,11 +4,9 @@ It plays the frontier tier in the demo: `python -m tierline_workers.standin --he
 """
 
 import asyncio
-import json
 import os
 import secrets
 import signal
-import socket
 import threading
 import time
 import uuid
@@ -23,14 +21,22 @@ import uvicorn
 from fastapi import Depends, FastAPI, Header, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response, StreamingResponse
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from tierline.base.errors import ConfigError, one_line
-from tierline.wire.model import EngineError, Message, ModelAnswer, ModelRequest, ToolSpec
+from tierline.server.serving import listen
+from tierline.wire.chat_serving import (
+    END_OF_STREAM,
+    read_request,
+    write_chunk,
+    write_completion,
+    write_stream,
+)
+from tierline.wire.model import EngineError, Message, ModelAnswer, ModelRequest
+from tierline.wire.sse import sse_event
 from tierline_workers.convert.files import resolve_model
 from tierline_workers.llama.chat import LlamaModel
-from tierline_workers.llama.params import SamplingParams
 
 MAX_WAITING = 32
 _DEFAULT_OUTPUT_TOKENS = 512
@@ -47,34 +53,10 @@ _STATUSES = {
 }
 
 
-class _Function(BaseModel):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-
-
-class _Tool(BaseModel):
-    type: Literal["function"]
-    function: _Function
-
-
-class _JsonSchema(BaseModel):
-    definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
-
-
-class _ResponseFormat(BaseModel):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _JsonSchema = _JsonSchema()
-
-
-class _Chat(BaseModel):
+class _Chat(BaseModel, extra="allow"):
     """A setting that would change the answer, but is not served, takes only its neutral value."""
 
     messages: list[Message]
-    max_completion_tokens: PositiveInt | None = None
-    max_tokens: PositiveInt | None = None
-    response_format: _ResponseFormat | None = None
-    tools: list[_Tool] | None = None
     tool_choice: Literal["auto", "none", "required"] | None = None
     stream: bool | None = None
     stream_options: dict[str, bool] | None = None
@@ -84,32 +66,13 @@ class _Chat(BaseModel):
     presence_penalty: float | None = Field(default=None, ge=-2, le=2)
     seed: int | None = None
     n: Literal[1] | None = None
-    logprobs: Literal[False] | None = None
     stop: None = None
 
     def request(self) -> ModelRequest:
-        shape = self.response_format
-        offered = [] if self.tool_choice == "none" else [tool.function for tool in self.tools or []]
-        return ModelRequest(
-            messages=self.messages,
-            max_output_tokens=self.max_completion_tokens
-            or self.max_tokens
-            or _DEFAULT_OUTPUT_TOKENS,
-            output_schema=shape.json_schema.definition if shape and shape.type != "text" else None,
-            tools=[
-                ToolSpec(
-                    name=tool.name,
-                    description=tool.description or "",
-                    parameters=tool.parameters or {},
-                )
-                for tool in offered
-            ],
-            must_call_tool=self.tool_choice == "required",
-        )
-
-    def sampling(self) -> SamplingParams:
-        given = self.model_dump(include=set(SamplingParams.model_fields), exclude_none=True)
-        return SamplingParams(**given)
+        try:
+            return read_request(self.model_dump(), _DEFAULT_OUTPUT_TOKENS)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise EngineError("bad_request", one_line(error)) from None
 
 
 class _Abandoned(Exception):
@@ -126,7 +89,7 @@ class _Line:
 
     async def serve(self, chat: _Chat, http: Request) -> AsyncIterator[str | ModelAnswer]:
         """The answer's text in pieces, then the answer. Raises EngineError."""
-        request, sampling = chat.request(), chat.sampling()
+        request = chat.request()
         if not self._places.acquire(blocking=False):
             raise EngineError("rate_limit_exceeded", f"{MAX_WAITING} requests are already waiting")
         loop, arrived_s = asyncio.get_running_loop(), time.monotonic()
@@ -145,7 +108,7 @@ class _Line:
                 if gone.is_set():
                     raise _Abandoned
                 answer = self._model.generate(
-                    request, timeout_s=_GENERATION_TIMEOUT_S, on_text=emit, sampling=sampling
+                    request, timeout_s=_GENERATION_TIMEOUT_S, on_text=emit
                 )
                 timing = answer.timing.model_copy(update={"queue_ms": queue_ms})
                 result = answer.model_copy(update={"timing": timing})
@@ -187,89 +150,50 @@ def create_app(model: LlamaModel, name: str, *, key: str | None) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def complete(chat: _Chat, http: Request) -> Response:
-        head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
+        header = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
         events = line.serve(chat, http)
         # Awaited before any header goes out, so that a refused request gets its own status.
         event = await anext(events)
         if chat.stream:
             with_usage = (chat.stream_options or {}).get("include_usage", False)
-            chunks = _stream(head, event, events, with_usage=with_usage)
+            chunks = _stream(header, event, events, with_usage=with_usage)
             return StreamingResponse(chunks, media_type="text/event-stream")
         while isinstance(event, str):
             event = await anext(events)
-        message = {"role": "assistant", "content": None if event.tool_calls else event.text}
-        choice = {"index": 0, "message": message | _calls(event)}
-        return JSONResponse(
-            head
-            | {"object": "chat.completion", "usage": _usage(event), "metrics": _metrics(event)}
-            | {"choices": [choice | {"finish_reason": event.finish_reason}]}
-        )
+        return JSONResponse(write_completion(event, header | _metrics(event)))
 
     return app
 
 
 async def _stream(
-    head: dict[str, Any],
+    header: dict[str, Any],
     event: str | ModelAnswer,
     events: AsyncIterator[str | ModelAnswer],
     *,
     with_usage: bool,
 ) -> AsyncIterator[str]:
-    def chunk(delta: dict[str, Any] | None, finish_reason: str | None = None, **more: Any) -> str:
-        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
-        body = {"object": "chat.completion.chunk", "choices": [] if delta is None else [choice]}
-        return f"data: {json.dumps(head | body | more)}\n\n"
-
-    yield chunk({"role": "assistant"})
+    yield write_chunk(header, {"role": "assistant"})
     try:
         while isinstance(event, str):
-            yield chunk({"content": event})
+            yield write_chunk(header, {"content": event})
             event = await anext(events)
     except EngineError as error:
-        yield f"data: {json.dumps(_describe(error)[1])}\n\n"
+        yield sse_event(_describe(error)[1]) + END_OF_STREAM
     else:
-        if event.tool_calls:
-            yield chunk(_calls(event))
-        if with_usage:
-            yield chunk({}, event.finish_reason)
-            yield chunk(None, usage=_usage(event), metrics=_metrics(event))
-        else:
-            yield chunk({}, event.finish_reason, metrics=_metrics(event))
-    yield "data: [DONE]\n\n"
+        yield write_stream(
+            event, header | _metrics(event), with_usage=with_usage, is_text_sent=True
+        )
 
 
-def _calls(answer: ModelAnswer) -> dict[str, Any]:
-    calls = [
-        {
-            "index": index,
-            "id": call.id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments},
-        }
-        for index, call in enumerate(answer.tool_calls)
-    ]
-    return {"tool_calls": calls} if calls else {}
-
-
-def _usage(answer: ModelAnswer) -> dict[str, Any]:
-    usage = answer.usage
-    assert usage is not None
-    return {
-        "prompt_tokens": usage.input_tokens,
-        "completion_tokens": usage.output_tokens,
-        "total_tokens": usage.input_tokens + usage.output_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_input_tokens},
-    }
-
-
-def _metrics(answer: ModelAnswer) -> dict[str, float]:
+def _metrics(answer: ModelAnswer) -> dict[str, Any]:
     """As vLLM names them. The three do not overlap, and add up to the server's time."""
     first_token_ms = answer.timing.first_token_ms or 0
-    return {
+    metrics = {
         "queue_time_ms": answer.timing.queue_ms,
         "time_to_first_token_ms": first_token_ms,
         "generation_time_ms": answer.timing.inference_ms - first_token_ms,
     }
+    return {"metrics": metrics}
 
 
 def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -292,18 +216,6 @@ async def _error_response(_: Request, error: Exception) -> Response:
     return JSONResponse(body, status, headers={"retry-after": "1"} if status == 429 else None)
 
 
-def _listen(port: int) -> socket.socket:
-    try:
-        listener = socket.create_server(("127.0.0.1", port))
-    except OSError as error:
-        raise ConfigError(
-            f"cannot listen on port {port} ({os.strerror(error.errno or 0)}); choose another --port"
-        ) from error
-    # Small chunks must not wait for an acknowledgement, or the wait would count as network time.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
 def _exit_now(_signal: int, _frame: FrameType | None) -> None:
     # There is nothing to save, and an orderly exit would wait for every queued answer.
     os._exit(0)
@@ -323,7 +235,7 @@ def main(model: str, port: int, threads: int) -> None:
     signal.signal(signal.SIGTERM, _exit_now)
     try:
         # The port is taken first, to fail before a download. Early callers wait for the model.
-        listener = _listen(port)
+        listener = listen("127.0.0.1", port)
         path = resolve_model(model, base_dir=Path.cwd(), progress=click.echo)
         loaded = LlamaModel(path, context_tokens=None, threads=threads, params={})
     except ConfigError as error:

@@ -3,16 +3,17 @@
 import json
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 from uuid import uuid4
 
-from tierline.base.limits import MAX_BODY_BYTES, shape_problem
+from tierline.base.limits import shape_problem
 from tierline.wire.confidence import ConfidenceMeter
 from tierline.wire.model import ModelAnswer, Timing, ToolCall, Usage
+from tierline.wire.sse import ReplyTooLarge
 from tierline.wire.usage import read_body
 
 OnText = Callable[[str], None]
@@ -40,27 +41,6 @@ _FINISH_REASONS = {
 }
 # Any other ending, such as `error` or `abort`, may have left half an answer.
 _KNOWN_ENDINGS = (None, "stop", "tool_calls", "length", "content_filter")
-
-
-class ReplyTooLarge(Exception):
-    """Reading stops, since the server may never."""
-
-
-def sse_data(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """Each `data:` line. Split as bytes: a text splitter would also break at U+2028 in JSON."""
-    pending = bytearray()
-    for piece in pieces:
-        first, *lines = piece.split(b"\n")
-        pending += first
-        if len(pending) > MAX_BODY_BYTES:
-            raise ReplyTooLarge(f"it sent a line of over {MAX_BODY_BYTES >> 20} MiB")
-        if lines:
-            lines, pending = [bytes(pending), *lines[:-1]], bytearray(lines[-1])
-        for line in lines:
-            if line.startswith(b"data:"):
-                yield line[5:].strip()
-    if pending.startswith(b"data:"):
-        yield bytes(pending[5:]).strip()
 
 
 @dataclass

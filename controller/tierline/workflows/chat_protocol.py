@@ -1,4 +1,4 @@
-"""OpenAI's chat protocol, served: a request becomes a step, and its answer a reply."""
+"""Checks an answer against the tools and the schema of an agent's own chat request."""
 
 import json
 import re
@@ -7,75 +7,10 @@ from typing import Any
 from tierline.base.limits import load_json
 from tierline.base.validation import schema_problem
 from tierline.steps.model_call import Verdict
-from tierline.wire.model import ModelAnswer, ModelRequest, ToolSpec
-from tierline.workflows.prompt import to_messages
+from tierline.wire.model import ModelAnswer, ModelRequest
 
-# These only shape the answer. What else a request holds could change its price or its meaning.
-_PASSED_ON = (
-    "temperature",
-    "top_p",
-    "seed",
-    "stop",
-    "presence_penalty",
-    "frequency_penalty",
-    "reasoning_effort",
-    "verbosity",
-    "parallel_tool_calls",
-)
-_NOT_SERVED = ("audio", "functions", "web_search_options", "logprobs", "logit_bias")
-_ANY_OBJECT = {"type": "object"}
 # pydantic-ai takes a typed answer as a call of such a tool, and validates it before any use.
 _ANSWER_TOOL = re.compile(r"final_result(_.+)?")
-
-
-def read_request(body: dict[str, Any], default_max_output_tokens: int) -> ModelRequest:
-    """Raises ValueError for what Tierline cannot serve."""
-    for name in _NOT_SERVED:
-        if body.get(name):
-            raise ValueError(f"Tierline does not serve `{name}`; leave it out")
-    if body.get("n") not in (None, 1):
-        raise ValueError("a step has one answer; leave `n` out, and make several requests")
-    tools = []
-    for tool in body.get("tools") or []:
-        if tool.get("type") != "function":
-            raise ValueError(f"Tierline serves function tools only, not {tool.get('type')!r}")
-        function = tool["function"]
-        tools.append(
-            ToolSpec(
-                name=function["name"],
-                description=function.get("description") or "",
-                parameters=function.get("parameters") or {"type": "object", "properties": {}},
-            )
-        )
-    # Not every server obeys `tool_choice`, but none calls a tool that it was not given.
-    choice = body.get("tool_choice") or "auto"
-    if choice == "none":
-        tools = []
-    elif isinstance(choice, dict):
-        names = [
-            t["function"]["name"] for t in choice.get("allowed_tools", {}).get("tools", [choice])
-        ]
-        tools = [tool for tool in tools if tool.name in names]
-        if unknown := [name for name in names if name not in {tool.name for tool in tools}]:
-            raise ValueError(f"`tool_choice` names {unknown[0]!r}, which is not among `tools`")
-        choice = choice.get("allowed_tools", {}).get("mode", "required")
-    wanted = body.get("response_format") or {}
-    schemas = {
-        "json_object": _ANY_OBJECT,
-        "json_schema": wanted.get("json_schema", {}).get("schema"),
-    }
-    caps = (body.get("max_completion_tokens"), body.get("max_tokens"), default_max_output_tokens)
-    cap = next(given for given in caps if given is not None)
-    if not isinstance(cap, int) or cap < 1:
-        raise ValueError(f"the output cap is {cap!r}; give a whole number, 1 or more")
-    return ModelRequest(
-        messages=to_messages(body["messages"], None),
-        max_output_tokens=cap,
-        output_schema=schemas.get(wanted.get("type", "")),
-        tools=tools,
-        must_call_tool=bool(tools) and choice == "required",
-        params={name: body[name] for name in _PASSED_ON if body.get(name) is not None},
-    )
 
 
 def judge(request: ModelRequest, answer: ModelAnswer) -> Verdict:
@@ -109,47 +44,3 @@ def _misfit(text: str, schema: dict[str, Any]) -> str | None:
         return "not JSON"
     except ValueError as error:
         return str(error)
-
-
-def write_completion(answer: ModelAnswer, header: dict[str, Any]) -> dict[str, Any]:
-    choice = {"index": 0, "message": _message(answer), "finish_reason": _finish_reason(answer)}
-    return header | {"object": "chat.completion", "choices": [choice], "usage": _usage(answer)}
-
-
-def write_stream(answer: ModelAnswer, header: dict[str, Any], *, with_usage: bool) -> bytes:
-    """The whole answer in one chunk: none of it may be seen before it is accepted."""
-    delta = _message(answer)
-    for index, call in enumerate(delta.get("tool_calls", [])):
-        call["index"] = index
-    chunks: list[dict[str, Any]] = [
-        {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
-        {"choices": [{"index": 0, "delta": {}, "finish_reason": _finish_reason(answer)}]},
-    ]
-    if with_usage:
-        chunks.append({"choices": [], "usage": _usage(answer)})
-    events = [json.dumps(header | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks]
-    return "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"]).encode()
-
-
-def _message(answer: ModelAnswer) -> dict[str, Any]:
-    if answer.finish_reason == "refusal":
-        return {"role": "assistant", "content": None, "refusal": answer.text}
-    return answer.as_message()
-
-
-def _finish_reason(answer: ModelAnswer) -> str:
-    if answer.finish_reason in ("length", "content_filter"):
-        return answer.finish_reason
-    return "tool_calls" if answer.tool_calls else "stop"
-
-
-def _usage(answer: ModelAnswer) -> dict[str, Any] | None:
-    if (usage := answer.usage) is None:
-        return None
-    return {
-        "prompt_tokens": usage.input_tokens,
-        "completion_tokens": usage.output_tokens,
-        "total_tokens": usage.input_tokens + usage.output_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_input_tokens},
-        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-    }

@@ -11,9 +11,11 @@ from tierline.base.errors import BudgetExceeded, StepError, one_line
 from tierline.base.payloads import fingerprint
 from tierline.steps.blame import FAILED_STEP_HEADER
 from tierline.steps.model_call import ModelCall
+from tierline.wire import chat_serving
 from tierline.workflows import chat_protocol
 from tierline.workflows.as_step import off_the_loop
 from tierline.workflows.asking import ask_model
+from tierline.workflows.prompt import to_messages
 from tierline.workflows.scope import Scope, current_scope
 
 # Retries are Tierline's, and the reserved name can never resolve.
@@ -50,7 +52,9 @@ class StepTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
             )
         body = json.loads(request.read())
         try:
-            wanted = chat_protocol.read_request(body, self._max_output_tokens)
+            wanted = chat_serving.read_request(
+                body | {"messages": to_messages(body["messages"], None)}, self._max_output_tokens
+            )
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             return _error(400, str(error) if type(error) is ValueError else one_line(error))
         call = ModelCall(
@@ -77,11 +81,12 @@ class StepTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         identity = fingerprint([self._scope.execution.task.id, place.scope, place.position])
         header = {"id": f"chatcmpl-{identity}", "created": 1, "model": body.get("model", "")}
         if not body.get("stream"):
-            return httpx2.Response(200, json=chat_protocol.write_completion(answer, header))
+            return httpx2.Response(200, json=chat_serving.write_completion(answer, header))
+        # In one chunk: none of an answer may be seen before it is accepted.
         with_usage = bool((body.get("stream_options") or {}).get("include_usage"))
         return httpx2.Response(
             200,
-            content=chat_protocol.write_stream(answer, header, with_usage=with_usage),
+            content=chat_serving.write_stream(answer, header, with_usage=with_usage),
             headers={"content-type": "text/event-stream"},
         )
 

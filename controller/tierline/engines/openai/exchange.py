@@ -14,9 +14,10 @@ from tierline.config.tier import Credentials
 from tierline.engines.connections import reading_for_at_most, watch_connections
 from tierline.engines.openai.tier import OpenAITier
 from tierline.traces.context import current_headers
-from tierline.wire.chat_stream import Completion, ReplyTooLarge, sse_data
+from tierline.wire.chat_stream import Completion
 from tierline.wire.dialects import DIALECTS
 from tierline.wire.model import EngineError
+from tierline.wire.sse import ReplyTooLarge, sse_data
 
 _CONNECT_TIMEOUT_S = 5
 _MOST_REFUSAL_BYTES = 2**20

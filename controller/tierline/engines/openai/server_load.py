@@ -1,13 +1,13 @@
 """A server's queue depth and KV-cache use, from its Prometheus metrics."""
 
 import logging
-import re
 import threading
 import time
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
 import httpx2
+from prometheus_client.parser import text_string_to_metric_families
 
 from tierline.config.environment import may_use_proxy
 from tierline.config.tier import Credentials
@@ -21,8 +21,8 @@ _REFRESH_S = 1
 _STALE_S = 10
 _FIRST_WAIT_S = 1
 _TIMEOUT_S = 3
-_LABELS = r'(?:\{(?:[^"}\n]|"(?:[^"\\\n]|\\.)*")*\})?'
-_AMOUNT = r"\d{1,15}(?:\.\d*)?(?:[eE][-+]?\d{1,2})?"
+# Past this a figure is a server's mistake.
+_MOST = 10**15
 
 
 class LoadWatch:
@@ -97,5 +97,7 @@ class LoadWatch:
 
 
 def _samples(page: str, name: str) -> list[float]:
-    line = rf"^{re.escape(name)}{_LABELS}[ \t]+({_AMOUNT})(?!\S)"
-    return [float(amount) for amount in re.findall(line, page, re.MULTILINE)]
+    # Only its own lines: parsing the thousands of others would hold up the runner's threads.
+    lines = "\n".join(line for line in page.split("\n") if line.startswith(name))
+    samples = (s for family in text_string_to_metric_families(lines) for s in family.samples)
+    return [s.value for s in samples if s.name == name and 0 <= s.value < _MOST]
