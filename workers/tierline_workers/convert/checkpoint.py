@@ -1,45 +1,132 @@
 """Reads a folder in the Transformers layout, and refuses what would not convert exactly."""
 
 import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+from gguf.utility import SafetensorsLocal
+from numpy.typing import NDArray
 
 from tierline.base.errors import ConfigError, one_line
 
-DESCRIPTION_FILES = [
-    "chat_template.jinja",
-    "model.safetensors.index.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-]
+Shape = tuple[int, ...]
 
-_REQUIRED_SETTINGS = (
-    "hidden_size",
-    "intermediate_size",
-    "max_position_embeddings",
-    "num_attention_heads",
-    "num_hidden_layers",
-    "rms_norm_eps",
-    "vocab_size",
-)
-# Any other value changes the arithmetic in a way that the converter does not carry over.
-_PLAIN_LLAMA: dict[str, Any] = {
-    "attention_bias": False,
-    "hidden_act": "silu",
-    "mlp_bias": False,
-    "partial_rotary_factor": 1,
-    "quantization_config": None,
-    "rope_interleaved": False,
-    "rope_scaling": None,
-    "sliding_window": None,
+# numpy has no bfloat16, so those weights travel as their bits.
+_DTYPES = {
+    "BF16": ("<u2", gguf.GGMLQuantizationType.BF16),
+    "F16": ("<f2", gguf.GGMLQuantizationType.F16),
+    "F32": ("<f4", gguf.GGMLQuantizationType.F32),
 }
-_PLAIN_BPE_UNSET = (
-    "byte_fallback",
-    "continuing_subword_prefix",
-    "dropout",
-    "end_of_word_suffix",
-    "ignore_merges",
-)
+
+
+class Tensor(NamedTuple):
+    data: NDArray[Any]
+    kind: gguf.GGMLQuantizationType
+
+
+class Checkpoint(ABC):
+    """Made from its config.json alone, so that a model is refused before more is downloaded."""
+
+    family: str
+    precision: str
+    description_files: tuple[str, ...]
+    """What `read_description` needs."""
+    required_settings: tuple[str, ...] = (
+        "hidden_size",
+        "intermediate_size",
+        "max_position_embeddings",
+        "num_attention_heads",
+        "num_hidden_layers",
+        "vocab_size",
+    )
+    plain_settings: dict[str, Any]
+    """Any other value changes the arithmetic in a way that the converter does not carry over."""
+    unused_tensors: tuple[str, ...]
+
+    def __init__(self, folder: Path, name: str, config: dict[str, Any]) -> None:
+        self.folder, self.name, self.config = folder, name, config
+        for key, value in self.plain_settings.items():
+            if config.get(key) not in (None, value):
+                raise self.refusal(f"its config.json sets {key}, which is not supported")
+        for key in self.required_settings:
+            if key not in config:
+                raise self.refusal(f"its config.json has no {key}")
+
+    @abstractmethod
+    def read_description(self) -> None:
+        """Reads and checks all else but the weights."""
+
+    @abstractmethod
+    def add_settings(self, writer: gguf.GGUFWriter) -> None: ...
+
+    @abstractmethod
+    def add_vocabulary(self, writer: gguf.GGUFWriter) -> None: ...
+
+    @abstractmethod
+    def layout(self) -> Iterator[tuple[str, str, Shape]]:
+        """Each tensor's name in the checkpoint, its name in GGUF, and its shape."""
+
+    def data_of(self, name: str, tensor: Tensor) -> NDArray[Any]:
+        return tensor.data
+
+    def write(self, writer: gguf.GGUFWriter) -> None:
+        """The header identifies a tier's weights, so its keys and their order must stay."""
+        writer.add_name(Path(self.name).name)
+        self.add_settings(writer)
+        self.add_vocabulary(writer)
+        found, tensors = self.map_tensors(), {}
+        for source, target, shape in self.layout():
+            tensor = found.pop(source, None)
+            if tensor is None or tensor.data.shape != shape:
+                raise self.refusal(f"it has no tensor {source} of shape {shape}")
+            # llama.cpp applies norms, biases and what it adds to embeddings only in float32.
+            if len(shape) == 1 or target.startswith(("position_embd", "token_types")):
+                exact = gguf.dequantize(tensor.data.view(np.uint8), tensor.kind)
+                tensor = Tensor(exact, gguf.GGMLQuantizationType.F32)
+            data, kind = tensors[target] = tensor
+            writer.add_tensor_info(target, shape, data.dtype, data.nbytes, raw_dtype=kind)
+        if found:
+            raise self.refusal(f"its tensor {min(found)} is not part of a plain {self.family}")
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for name, tensor in tensors.items():
+            writer.write_tensor_data(self.data_of(name, tensor))
+
+    def map_tensors(self) -> dict[str, Tensor]:
+        """Memory-mapped, so that a model larger than memory converts."""
+        tensors = {}
+        for file in self.weight_files():
+            # One map for a file: gguf's own holds a descriptor open for each tensor.
+            content = np.memmap(file, dtype=np.uint8, mode="r")
+            for name, entry in SafetensorsLocal(file).tensors.items():
+                if name.endswith(self.unused_tensors):
+                    continue
+                if entry.dtype not in _DTYPES:
+                    raise self.refusal(f"its tensor {name} is of type {entry.dtype}")
+                dtype, kind = _DTYPES[entry.dtype]
+                data = content[entry.data_range.offset :][: entry.data_range.size]
+                tensors[name] = Tensor(data.view(dtype).reshape(entry.shape), kind)
+        return tensors
+
+    def weight_files(self) -> list[Path]:
+        names = ["model.safetensors"]
+        if (self.folder / (index := "model.safetensors.index.json")).exists():
+            names = sorted(set(self.read_json(index).get("weight_map", {}).values()))
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise self.refusal(f"it has no {name}")
+        return [self.folder / name for name in names]
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        return read_json(self.folder, file, self.name)
+
+    def refusal(self, reason: str) -> ConfigError:
+        return refusal(self.name, reason)
 
 
 def refusal(name: str, reason: str) -> ConfigError:
@@ -49,98 +136,13 @@ def refusal(name: str, reason: str) -> ConfigError:
     )
 
 
-def check_settings(
-    config: dict[str, Any], name: str, *, plain: dict[str, Any], required: tuple[str, ...]
-) -> None:
-    for key, value in plain.items():
-        if config.get(key) not in (None, value):
-            raise refusal(name, f"its config.json sets {key}, which is not supported")
-    for key in required:
-        if key not in config:
-            raise refusal(name, f"its config.json has no {key}")
-
-
-def read_config(folder: Path, name: str) -> dict[str, Any]:
-    config = read_json(folder / "config.json", name)
-    architectures = config.get("architectures") or [config.get("model_type")]
-    if architectures != ["LlamaForCausalLM"]:
-        raise refusal(
-            name, f"its architecture is {architectures[0]}, not LlamaForCausalLM or BertModel"
-        )
-    check_settings(config, name, plain=_PLAIN_LLAMA, required=_REQUIRED_SETTINGS)
-    # Transformers 5 moved the rotary settings under one key.
-    rope = config.get("rope_parameters") or {}
-    if rope.get("rope_type", "default") != "default" or rope.keys() - {"rope_type", "rope_theta"}:
-        raise refusal(name, "its config.json sets rope scaling, which is not supported")
-    return {"rope_theta": 10_000.0} | config | rope
-
-
-class Checkpoint:
-    """A Llama model with a byte-level BPE tokenizer and a chat template."""
-
-    precision = "Q8_0"
-
-    def __init__(self, folder: Path, name: str) -> None:
-        self.folder = folder
-        self.name = name
-        self.config = read_config(folder, name)
-        self.tokenizer = read_json(folder / "tokenizer.json", name)
-        self.tokenizer_config = read_json(folder / "tokenizer_config.json", name)
-        self.pre_tokenizer = self._pre_tokenizer()
-        self.chat_template = self._chat_template()
-
-    def weight_files(self) -> list[Path]:
-        names = ["model.safetensors"]
-        if (index := self.folder / "model.safetensors.index.json").exists():
-            names = sorted(set(read_json(index, self.name).get("weight_map", {}).values()))
-        for name in names:
-            if not (self.folder / name).is_file():
-                raise refusal(self.name, f"it has no {name}")
-        return [self.folder / name for name in names]
-
-    def _pre_tokenizer(self) -> str:
-        """llama.cpp's name for the rule that splits text before merging."""
-        model = self.tokenizer.get("model") or {}
-        first = self.tokenizer.get("pre_tokenizer") or {}
-        *before, last = first.get("pretokenizers") or [first]
-        if (
-            model.get("type") == "BPE"
-            and not any(model.get(key) for key in _PLAIN_BPE_UNSET)
-            and not self.tokenizer.get("normalizer")
-            and last.get("type") == "ByteLevel"
-            and last.get("use_regex", True)
-            and not last.get("add_prefix_space")
-            and not any(
-                token.get("lstrip") or token.get("rstrip") or token.get("single_word")
-                for token in self.tokenizer.get("added_tokens", [])
-            )
-        ):
-            if not before:
-                return "gpt-2"
-            if before == [{"type": "Digits", "individual_digits": True}]:
-                return "smollm"
-        raise refusal(self.name, "its tokenizer is not a byte-level BPE like GPT-2's or SmolLM's")
-
-    def _chat_template(self) -> str:
-        if (file := self.folder / "chat_template.jinja").exists():
-            return file.read_text(encoding="utf-8")
-        template = self.tokenizer_config.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        if not isinstance(template, str):
-            raise ConfigError(
-                f"{self.name} has no chat template; set model to its instruction-tuned variant"
-            )
-        return template
-
-
-def read_json(path: Path, name: str) -> dict[str, Any]:
+def read_json(folder: Path, file: str, name: str) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads((folder / file).read_bytes())
     except FileNotFoundError:
-        raise refusal(name, f"it has no {path.name}") from None
+        raise refusal(name, f"it has no {file}") from None
     except ValueError as error:
-        raise refusal(name, f"its {path.name} is not JSON ({one_line(error)})") from error
+        raise refusal(name, f"its {file} is not JSON ({one_line(error)})") from error
     if not isinstance(content, dict):
-        raise refusal(name, f"its {path.name} is not a JSON object")
+        raise refusal(name, f"its {file} is not a JSON object")
     return content

@@ -13,8 +13,7 @@ from filelock import FileLock
 
 from tierline.base.errors import ConfigError, one_line
 from tierline_workers.convert import hub
-from tierline_workers.convert.checkpoint import Checkpoint
-from tierline_workers.convert.encoder_checkpoint import EncoderCheckpoint, open_checkpoint
+from tierline_workers.convert.to_gguf import FAMILIES, convert, open_checkpoint
 
 Progress = Callable[[str], None]
 
@@ -30,36 +29,26 @@ def models_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tierline" / "models"
 
 
-def resolve_model(model: str, *, base_dir: Path, progress: Progress | None = None) -> Path:
+def resolve_model(model: str, *, base_dir: Path, progress: Progress = lambda _: None) -> Path:
     """The model's GGUF file, downloaded and converted first if need be. Raises ConfigError."""
-    report = progress or (lambda _: None)
     with _disk_errors(model):
         source = _locate(model, base_dir)
-        if isinstance(source, hub.HubFile):
-            path = source.cached(models_dir())
-            if path is None:
-                report(f"Downloading {model}")
-                path = source.download(models_dir())
+        if path := _find_gguf(source):
             return _require_gguf(path)
-        if isinstance(source, Path) and not source.is_dir():
-            return _require_gguf(source)
-        stem = _converted_stem(source)
-        return _require_gguf(_find_converted(stem) or _convert_once(source, stem, report))
+        if isinstance(source, hub.HubFile):
+            progress(f"Downloading {model}")
+            return _require_gguf(source.download(models_dir()))
+        return _require_gguf(_convert_once(source, progress))
 
 
 def check_model(model: str, *, base_dir: Path) -> str:
     """What `resolve_model` would do, found without the network. Raises ConfigError."""
     with _disk_errors(model):
         source = _locate(model, base_dir)
+        if path := _find_gguf(source):
+            return f"{'found' if path == source else 'cached'} at {_require_gguf(path)}"
         if isinstance(source, hub.HubFile):
-            path = source.cached(models_dir())
-            if path is None:
-                return "will be downloaded on first start"
-            return f"cached at {_require_gguf(path)}"
-        if isinstance(source, Path) and not source.is_dir():
-            return f"found at {_require_gguf(source)}"
-        if target := _find_converted(_converted_stem(source)):
-            return f"cached at {_require_gguf(target)}"
+            return "will be downloaded on first start"
         if isinstance(source, Path):
             open_checkpoint(source, model).weight_files()
             return "will be converted on first start"
@@ -107,27 +96,29 @@ def _converted_stem(source: Path | hub.HubRepo) -> str:
     return f"{stem}.v{_CONVERTER_VERSION}"
 
 
-def _find_converted(stem: str) -> Path | None:
-    families = (Checkpoint, EncoderCheckpoint)
-    paths = (models_dir() / f"{stem}.{family.precision}.gguf" for family in families)
+def _find_gguf(source: Path | hub.HubFile | hub.HubRepo) -> Path | None:
+    if isinstance(source, hub.HubFile):
+        return source.cached(models_dir())
+    if isinstance(source, Path) and not source.is_dir():
+        return source
+    stem = _converted_stem(source)
+    paths = (models_dir() / f"{stem}.{family.precision}.gguf" for family in FAMILIES.values())
     return next((path for path in paths if path.exists()), None)
 
 
-def _convert_once(source: Path | hub.HubRepo, stem: str, report: Progress) -> Path:
+def _convert_once(source: Path | hub.HubRepo, progress: Progress) -> Path:
+    stem = _converted_stem(source)
     models_dir().mkdir(parents=True, exist_ok=True)
     with FileLock(models_dir() / f"{stem}.lock"):
-        if target := _find_converted(stem):
+        if target := _find_gguf(source):
             return target
         if isinstance(source, Path):
             checkpoint = open_checkpoint(source, str(source))
         else:
-            report(f"Downloading {source.repo_id}")
+            progress(f"Downloading {source.repo_id}")
             checkpoint = source.download()
-        report(f"Converting {checkpoint.name} to GGUF ({checkpoint.precision})")
+        progress(f"Converting {checkpoint.name} to GGUF ({checkpoint.precision})")
         target = models_dir() / f"{stem}.{checkpoint.precision}.gguf"
-        # Imported late because it loads llama.cpp, which most callers of this module never need.
-        from tierline_workers.convert.to_gguf import convert
-
         # The name is fixed, so the next attempt clears what a killed one left.
         scratch = target.with_suffix(".partial")
         shutil.rmtree(scratch, ignore_errors=True)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +14,8 @@ from huggingface_hub.utils import logging as hub_logging
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tierline.base.errors import ConfigError, one_line
-from tierline_workers.convert import checkpoint, encoder_checkpoint
 from tierline_workers.convert.checkpoint import Checkpoint
-from tierline_workers.convert.encoder_checkpoint import (
-    EncoderCheckpoint,
-    is_encoder,
-    open_checkpoint,
-)
+from tierline_workers.convert.to_gguf import open_checkpoint
 
 _FIRST_PART = re.compile(r"(.+)-00001-of-(\d{5})\.gguf")
 
@@ -65,22 +60,17 @@ class HubRepo:
 
     repo_id: str
 
-    def download(self) -> Checkpoint | EncoderCheckpoint:
-        """Small files come first, so that a model is refused before its weights are fetched."""
+    def download(self) -> Checkpoint:
         with _hub_call(self.repo_id, "config.json"):
             folder = Path(huggingface_hub.hf_hub_download(self.repo_id, "config.json")).parent
-        family = encoder_checkpoint if is_encoder(folder, self.repo_id) else checkpoint
-        family.read_config(folder, self.repo_id)
-        self._fetch(family.DESCRIPTION_FILES, commit=folder.name)
-        opened = open_checkpoint(folder, self.repo_id)
-        self._fetch(["model*.safetensors"], commit=folder.name)
-        return opened
 
-    def _fetch(self, patterns: list[str], *, commit: str) -> None:
-        with _hub_call(self.repo_id, ", ".join(patterns)):
-            huggingface_hub.snapshot_download(
-                self.repo_id, revision=commit, allow_patterns=patterns
-            )
+        def fetch(patterns: Sequence[str]) -> None:
+            with _hub_call(self.repo_id, ", ".join(patterns)):
+                huggingface_hub.snapshot_download(
+                    self.repo_id, revision=folder.name, allow_patterns=list(patterns)
+                )
+
+        return open_checkpoint(folder, self.repo_id, fetch)
 
 
 @contextmanager
