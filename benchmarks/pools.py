@@ -21,9 +21,10 @@ from tests.support.cluster import SMALL_MODEL, eventually, local_tier, throwaway
 from tests.support.pools import Pools, learned_tier, question
 from tierline.engines.registry import read_tier
 from tierline_workers.convert.files import resolve_model
+from tierline_workers.llama.question import Question
 from tierline_workers.model_worker.cores import PIN_CORES
 from tierline_workers.model_worker.processor import this_processor
-from tierline_workers.model_worker.served_model import Question, ServedModel
+from tierline_workers.model_worker.served_model import ServedModel
 
 MIB = 2**20
 CONTEXT_TOKENS = 2048

@@ -5,8 +5,8 @@ import pytest
 from tierline import ConfigError
 from tierline.base.state_dir import project_lock
 from tierline.demo import messages
-from tierline.demo.models import fetch_models
 from tierline.demo.setup import PaidApi, threads_for_each_model, write_project
+from tierline.local.fetching import fetch_models
 from tierline.project.project import Project
 
 
@@ -42,7 +42,7 @@ def test_it_says_what_is_make_believe():
 
 def test_a_model_that_cannot_be_fetched_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"^model '.*missing.gguf' not found"):
-        fetch_models([str(tmp_path / "missing.gguf")])
+        fetch_models(write_project(tmp_path, None, 8000), str(tmp_path / "missing.gguf"))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux confines a process to cores")

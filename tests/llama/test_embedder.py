@@ -13,9 +13,10 @@ from tierline.engines.registry import read_tier
 from tierline.wire.model import EngineError, ModelRequest
 from tierline_workers.convert.files import check_model, resolve_model
 from tierline_workers.convert.hub import HubRepo
-from tierline_workers.convert.tensors import map_tensors
+from tierline_workers.convert.to_gguf import open_checkpoint
 from tierline_workers.llama.chat import LlamaModel
 from tierline_workers.llama.embedder import MAX_WINDOWS, Embedder
+from tierline_workers.llama.question import Question
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -56,14 +57,16 @@ def change(file, values):
 
 def ask(embedder, *texts, timeout_s=60):
     messages = [{"role": "user", "content": text} for text in texts]
-    return embedder.answer(
-        ModelRequest(messages=messages, max_output_tokens=1), timeout_s=timeout_s
-    )
+    request = ModelRequest(messages=messages, max_output_tokens=1)
+    [(_, outcome)] = embedder.answer([Question(request, timeout_s)])
+    if isinstance(outcome, EngineError):
+        raise outcome
+    return outcome
 
 
 def forward(folder, pieces):
     """BERT's last hidden states, from the original weights."""
-    tensors = map_tensors([folder / "model.safetensors"], NAME, skip=("position_ids",))
+    tensors = open_checkpoint(folder, NAME).map_tensors()
     weights = {name: tensor.data for name, tensor in tensors.items()}
     vocabulary = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
     ids = [vocabulary[piece] for piece in f"[CLS] {pieces} [SEP]".split()]

@@ -12,7 +12,6 @@ from tierline.base.errors import ConfigError
 from tierline.wire.model import EngineError, ModelRequest, ToolSpec
 from tierline_workers.llama import chat as llama
 from tierline_workers.llama.chat import LlamaModel
-from tierline_workers.llama.params import SamplingParams
 from tierline_workers.llama.prompt import Turn, build_prompt
 
 MAPS = Path("/proc/self/maps")
@@ -76,8 +75,8 @@ def test_steps_that_take_turns_keep_their_prefixes(model):
 
 def test_another_tenant_cannot_tell_how_much_of_a_message_it_guessed(model, vocabulary):
     def cached(text, tenant):
-        request = ask(text, "Keep secrets.", max_output_tokens=1)
-        return model.generate(request, timeout_s=60, tenant=tenant).usage.cached_input_tokens
+        request = ask(text, "Keep secrets.", max_output_tokens=1, tenant=tenant)
+        return model.generate(request, timeout_s=60).usage.cached_input_tokens
 
     opening = vocabulary.encode("<|im_start|>system\nKeep secrets.<|im_end|>\n<|im_start|>user\n")
     cached("My PIN is 4711", "acme")
@@ -98,8 +97,8 @@ def test_threads_take_turns(model):
 
 def test_a_seed_fixes_the_sample(model):
     def sample(seed):
-        sampling = SamplingParams(temperature=2, seed=seed)
-        return model.generate(ask(STORY, max_output_tokens=6), timeout_s=60, sampling=sampling).text
+        request = ask(STORY, max_output_tokens=6, params={"temperature": 2, "seed": seed})
+        return model.generate(request, timeout_s=60).text
 
     sample(0)  # so that the samples compared all start from the same cached prompt
     assert sample(1) == sample(1) != sample(2)

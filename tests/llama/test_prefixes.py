@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tierline_workers.llama.context import Context
+from tierline_workers.llama.native import Model
 from tierline_workers.llama.prefixes import FEWEST_SPARES, MAX_PREFIXES, PrefixStore, Text
 
 _unused = itertools.count(100)
@@ -18,8 +19,8 @@ def fresh(count):
 
 @pytest.fixture
 def context(model_path):
-    with closing(Context(model_path, context_tokens=256, threads=1)) as context:
-        yield context
+    with closing(Model(model_path)) as model:
+        yield Context(model, context_tokens=256, threads=1)
 
 
 def ask(context, prompt, **whose):

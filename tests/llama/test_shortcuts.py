@@ -11,7 +11,6 @@ from tierline.wire.model import ModelRequest
 from tierline.workflows.output import output_type
 from tierline_workers.llama.gbnf import literal
 from tierline_workers.llama.grammar import Grammar
-from tierline_workers.llama.params import SamplingParams
 
 LABELS = output_type(Literal["Paris_in_the_spring", "Rome_by_night"]).schema
 
@@ -76,9 +75,9 @@ def test_the_tree_finds_what_a_pass_over_the_vocabulary_finds(vocabulary, rule):
             grammar.accept(next(int(token) for token in allowed if not vocabulary.is_end(token)))
 
 
-def pieces_of(model, request, sampling=None):
+def pieces_of(model, request):
     pieces = []
-    model.generate(request, timeout_s=60, on_text=pieces.append, sampling=sampling)
+    model.generate(request, timeout_s=60, on_text=pieces.append)
     return pieces
 
 
@@ -86,24 +85,24 @@ def pieces_of(model, request, sampling=None):
 def test_the_model_splits_forced_text_as_it_would_unaided(model, vocabulary, monkeypatch, params):
     properties = {"zzcity": {"enum": ["Paris", "Rome"]}, "isbig": {"type": "boolean"}}
     schema = {"properties": properties, "required": list(properties)}
-    request, sampling = ask("Name a city.", 40, output_schema=schema), SamplingParams(**params)
-    guessed, remembered = (pieces_of(model, request, sampling) for _ in range(2))
+    request = ask("Name a city.", 40, output_schema=schema, params=params)
+    guessed, remembered = (pieces_of(model, request) for _ in range(2))
     monkeypatch.setattr(model, "_skips_forced", False)
-    unaided = pieces_of(model, request, sampling)
+    unaided = pieces_of(model, request)
 
     text = "".join(unaided)
     assert "".join(guessed) == "".join(remembered) == text
     last_choice = next(i for i in range(len(unaided)) if "".join(unaided[:i]).count(":") == 2)
     assert guessed[:last_choice] == remembered[:last_choice] == unaided[:last_choice]
     tokenizers = [vocabulary.piece(token).decode() for token in vocabulary.encode(text)]
-    if not sampling.temperature:
+    if not params:
         assert unaided[:last_choice] != tokenizers[:last_choice], "choose a case where they differ"
 
 
-def test_a_wrong_draft_is_forgotten_and_the_right_one_kept_for_its_tenant(model, batches):
+def test_a_wrong_guess_is_forgotten_and_the_right_one_kept_for_its_tenant(model, batches):
     def calls(tenant):
         batches.clear()
-        answer = model.generate(request, timeout_s=60, tenant=tenant)
+        answer = model.generate(request.model_copy(update={"tenant": tenant}), timeout_s=60)
         read = b"".join(map(model._vocabulary.piece, model._context.tokens)).decode()
         assert answer.text.startswith(read.rpartition("assistant\n")[2])
         return len(batches)

@@ -12,7 +12,12 @@ import yaml
 from tests.support.cluster import SMALL_MODEL, run_cli
 from tests.support.pools import EMBEDDING_MODEL
 from tierline.engines.registry import ConfigFile
-from tierline_workers.model_worker.thread_choice import Choice, fit_together, knee, thread_counts
+from tierline_workers.model_worker.thread_choice import (
+    Choice,
+    enough_threads,
+    fit_together,
+    thread_counts,
+)
 
 PAGE = (Path(__file__).parents[2] / "docs/model-pools.md").read_text()
 [EXAMPLE] = re.findall(r"^```yaml\n(.*?)^```", PAGE, re.M | re.S)
@@ -29,8 +34,8 @@ def test_help_imports_nothing_heavy():
 
 
 def test_the_knee_is_the_fewest_threads_near_the_best():
-    assert knee({1: 800, 2: 420, 4: 215, 6: 200, 8: 230}) == 4
-    assert knee({1: 100, 2: 140}) == 1
+    assert enough_threads({1: 800, 2: 420, 4: 215, 6: 200, 8: 230}) == 4
+    assert enough_threads({1: 100, 2: 140}) == 1
     assert [thread_counts(cores) for cores in (1, 14)] == [[1], [1, 2, 3, 4, 6, 8, 12, 14]]
 
 

@@ -15,8 +15,7 @@ from tierline_workers.model_worker.served_model import ServedModel, has_several_
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads memory from /proc")
-def test_the_weights_of_a_model_with_several_workers_stay_in_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(native, "_shares_weights", False)
+def test_the_weights_of_a_model_with_several_workers_stay_in_the_file(tmp_path):
     source, path = resolve_model(SMALL_MODEL, base_dir=tmp_path), tmp_path / "q4.gguf"
     native.start()
     params = llama_cpp.llama_model_quantize_default_params()

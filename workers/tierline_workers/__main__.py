@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from tierline.base.errors import ConfigError, TierlineError
+from tierline.base.errors import TierlineError
 from tierline.base.gc_tuning import collect_seldom
 from tierline.base.logs import hide_secrets_in_crashes, log_to_stderr
 from tierline.config import environment
@@ -30,6 +30,8 @@ def main() -> None:
             from tierline_workers.model_worker.bench import bench
 
             print(json.dumps(bench(arguments.config, arguments.tier, arguments.model)))
+        elif arguments.job == "fetch-models":
+            _fetch_models(Project(arguments.config), arguments.model)
         else:
             _do(arguments.job, Project(arguments.config), arguments.tier)
     except TierlineError as error:
@@ -40,8 +42,6 @@ def main() -> None:
 
 def _do(job: str, project: Project, tier_name: str) -> None:
     # Each job imports only what it needs: a runner never loads llama.cpp.
-    if job == "fetch-models":
-        return _fetch_models(project)
     if job == "check-tiers":
         from tierline_workers.tier_checks import print_findings
 
@@ -64,15 +64,16 @@ def _do(job: str, project: Project, tier_name: str) -> None:
     return Runner(project, open_and_publish(project, check_connections=False), broker).run()
 
 
-def _fetch_models(project: Project) -> None:
+def _fetch_models(project: Project, model: str | None) -> None:
+    """The one that is named, or else those of the tiers."""
     from tierline_workers.convert.files import resolve_model
+    from tierline_workers.model_worker.served_model import ServedModel
 
-    for name, tier in project.config.tiers.items():
-        if tier.has_workers:
-            try:
-                resolve_model(tier.model, base_dir=project.folder, progress=print)
-            except ConfigError as error:
-                raise project.file.error(["tiers", name, "model"], str(error)) from None
+    if model:
+        resolve_model(model, base_dir=project.folder, progress=print)
+        return
+    for name in project.config.worker_tiers:
+        ServedModel.of_tier(project, name, 1, print)
 
 
 if __name__ == "__main__":

@@ -13,9 +13,9 @@ from tierline.client import Client
 from tierline.config import environment
 from tierline.demo import messages, setup
 from tierline.demo.comparison import print_comparison
-from tierline.demo.models import fetch_models
 from tierline.demo.takeover import run_takeover
 from tierline.demo.tickets import LEGEND, Task, print_failures, read_tickets, run_tickets
+from tierline.local.fetching import fetch_models
 from tierline.local.stack import Stack, answers_ok, running_stack
 from tierline.project.project import Project
 from tierline.server.serving import listen
@@ -73,7 +73,7 @@ def _services(
     project = Project(setup.write_project(folder, paid, stand_in_port))
     click.echo(messages.introduction(paid) + plan)
     if not paid:
-        fetch_models([setup.STAND_IN_MODEL])
+        fetch_models(project.path, setup.STAND_IN_MODEL)
     click.echo("Starting Postgres, Redis and the workers")
     before_runner = None if paid else partial(_start_stand_in, port=stand_in_port)
     return running_stack(project, 0, click.echo, before_runner)

@@ -11,9 +11,9 @@ from tierline.base.errors import ConfigError
 from tierline.base.worker_commands import worker_command
 
 
-def fetch_models(config_path: Path) -> None:
-    """Download and convert the config's models that are not cached. Raises ConfigError."""
-    argv = worker_command("fetch-models", config_path)
+def fetch_models(config_path: Path, model: str | None = None) -> None:
+    """Download and convert `model`, or else the config's, unless cached. Raises ConfigError."""
+    argv = worker_command("fetch-models", config_path) + ([f"--model={model}"] if model else [])
     console = Console(stderr=True, soft_wrap=True)
     spinner = Progress(
         SpinnerColumn(),

@@ -3,7 +3,7 @@
 import codecs
 import threading
 import time
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,11 +16,13 @@ from numpy.typing import NDArray
 from tierline.base.errors import ConfigError
 from tierline.wire.confidence import ConfidenceMeter
 from tierline.wire.model import EngineError, ModelAnswer, ModelRequest, Timing, Usage
+from tierline_workers.llama import native
 from tierline_workers.llama.context import BATCH_TOKENS, Context
 from tierline_workers.llama.params import SamplingParams, parse_params
 from tierline_workers.llama.prompt import Prompt, build_prompt
+from tierline_workers.llama.question import Outcome, Question
 from tierline_workers.llama.sampler import Sampler
-from tierline_workers.llama.speculation import Drafter, Habits
+from tierline_workers.llama.speculation import Guesser, SplitMemory
 from tierline_workers.llama.vocabulary import Vocabulary
 
 
@@ -29,7 +31,6 @@ class _Generation:
     """One request's progress. Its times are on the monotonic clock."""
 
     prompt: Prompt
-    asked_s: float
     timeout_s: float
     started_s: float
     on_text: Callable[[str], None] | None
@@ -57,7 +58,7 @@ class _Generation:
             self.on_text(fresh)
 
     def check_deadline(self) -> None:
-        if time.monotonic() - self.asked_s >= self.timeout_s:
+        if time.monotonic() - self.started_s >= self.timeout_s:
             raise EngineError(
                 "timeout",
                 f"the local model did not finish in {self.timeout_s:g} s",
@@ -77,7 +78,6 @@ class _Generation:
                 output_tokens=self.output_tokens,
             ),
             timing=Timing(
-                queue_ms=(self.started_s - self.asked_s) * 1000,
                 inference_ms=(time.monotonic() - self.started_s) * 1000,
                 first_token_ms=self.first_token_s and (self.first_token_s - self.started_s) * 1000,
             ),
@@ -94,33 +94,38 @@ class LlamaModel:
         context_tokens: int | None,
         threads: int,
         params: dict[str, Any],
+        is_shared: bool = False,
         skips_forced: bool = True,
     ) -> None:
         """Raises ConfigError. `skips_forced` is there to measure that shortcut."""
         self._skips_forced = skips_forced
-        self._sampling = parse_params(params)
+        parse_params(params)
+        self._params = params
         if threads < 1:
             raise ConfigError(f"threads is {threads}; set it to 1 or more")
-        self._context = Context(path, context_tokens=context_tokens, threads=threads)
-        self._vocabulary = Vocabulary(self._context.model, str(path))
-        self._habits = Habits()
+        self._model = native.Model(path, is_shared=is_shared)
+        self._context = Context(self._model, context_tokens=context_tokens, threads=threads)
+        self._vocabulary = Vocabulary(self._model)
+        self._splits = SplitMemory()
         self._lock = threading.Lock()
-        self._is_closed = False
 
     def close(self) -> None:
-        """Free the model and its caches now, after any generation under way. May be repeated."""
+        """Free the model now, after any generation under way. May be repeated."""
         with self._lock:
-            self._is_closed = True
-            self._context.close()
+            self._model.close()
 
     def forget(self, attempt_ids: Container[str | None]) -> set[str]:
         """Drop these attempts' prompts and answers. Returns the attempts that are still warm."""
         with self._lock:
-            return set() if self._is_closed else self._context.forget(attempt_ids)
+            return self._context.forget(attempt_ids) if self._model.close.alive else set()
 
-    @property
-    def context_tokens(self) -> int:
-        return self._context.size_tokens
+    def answer(self, questions: Sequence[Question]) -> Iterator[tuple[int, Outcome]]:
+        """Each question's place and outcome, one after the other."""
+        for place, question in enumerate(questions):
+            try:
+                yield place, self.generate(**vars(question))
+            except EngineError as error:
+                yield place, error
 
     def generate(
         self,
@@ -128,50 +133,33 @@ class LlamaModel:
         *,
         timeout_s: float,
         on_text: Callable[[str], None] | None = None,
-        sampling: SamplingParams | None = None,
-        tenant: str | None = None,
         attempt_id: str | None = None,
     ) -> ModelAnswer:
         """Raises EngineError.
 
         `on_text` gets the answer's text piece by piece, and may raise to stop the generation.
-        `sampling` replaces the model's own `params` for this request.
-        Of what was read for another `tenant`, only the same whole system prompt is reused.
+        Of what was read for another tenant, only the same whole system prompt is reused.
         """
-        asked_s = time.monotonic()
-        if not self._lock.acquire(timeout=min(max(timeout_s, 0), threading.TIMEOUT_MAX)):
-            waited = Timing(queue_ms=(time.monotonic() - asked_s) * 1000)
-            raise EngineError(
-                "timeout",
-                f"the local model was busy for {timeout_s:g} s",
-                partial=ModelAnswer(
-                    finish_reason="length",
-                    usage=Usage(input_tokens=0, output_tokens=0),
-                    timing=waited,
-                ),
-            )
-        try:
-            if self._is_closed:
-                raise RuntimeError("the model was closed; load it again")
+        known = {k: v for k, v in request.params.items() if k in SamplingParams.model_fields}
+        sampling = parse_params(known | self._params)
+        with self._lock:
+            self._model.check_open()
             started_s = time.monotonic()
             prompt = build_prompt(request)
             tokens = self._vocabulary.encode_chat(prompt.turns)
             self._check_fit(len(tokens), request.max_output_tokens)
-            generation = _Generation(prompt, asked_s, timeout_s, started_s, on_text)
+            generation = _Generation(prompt, timeout_s, started_s, on_text)
             if request.wants_confidence:
                 generation.meter = ConfidenceMeter(expects_json=prompt.has_schema)
-            sampler = Sampler(self._vocabulary, sampling or self._sampling, prompt.grammar)
-            with closing(sampler):
-                drafter = self._drafter(sampler, prompt, tenant)
-                draft = self._draft(drafter, request.max_output_tokens)
-                draft = [] if drafter.ends_reply else draft
-                draft = self._read_prompt(generation, tokens, draft, tenant, attempt_id)
+            with closing(Sampler(self._vocabulary, sampling, prompt.grammar)) as sampler:
+                guesser = self._guesser(sampler, prompt, request.tenant)
+                guess = self._guess(guesser, request.max_output_tokens)
+                guess = [] if guesser.ends_reply else guess
+                guess = self._read_prompt(generation, tokens, guess, request.tenant, attempt_id)
                 finished = self._write_reply(
-                    generation, sampler, drafter, draft, request.max_output_tokens
+                    generation, sampler, guesser, guess, request.max_output_tokens
                 )
             return generation.answer(finished=finished)
-        finally:
-            self._lock.release()
 
     def _check_fit(self, input_tokens: int, max_output_tokens: int) -> None:
         if max_output_tokens < 1:
@@ -180,29 +168,29 @@ class LlamaModel:
             )
         if not input_tokens:
             raise EngineError("bad_request", "the prompt is empty; send some text")
-        if input_tokens + max_output_tokens > self.context_tokens:
+        if input_tokens + max_output_tokens > self._context.size_tokens:
             raise EngineError(
                 "context_overflow",
                 f"{input_tokens} prompt tokens and up to {max_output_tokens} output tokens exceed "
-                f"the maximum context length of {self.context_tokens}; shorten either, "
+                f"the maximum context length of {self._context.size_tokens}; shorten either, "
                 "or raise context_tokens",
             )
 
-    def _drafter(self, sampler: Sampler, prompt: Prompt, tenant: str | None) -> Drafter:
+    def _guesser(self, sampler: Sampler, prompt: Prompt, tenant: str | None) -> Guesser:
         instructions = tuple(turn for turn in prompt.turns if turn.role == "system")
         grammar = sampler.grammar if self._skips_forced else None
         step = (tenant, instructions, prompt.grammar)
-        return Drafter(self._vocabulary, grammar, self._habits, step)
+        return Guesser(self._vocabulary, grammar, self._splits, step)
 
-    def _draft(self, drafter: Drafter, room_tokens: int) -> list[int]:
-        draft = drafter.draft(room_tokens)
-        return draft if drafter.ends_reply or self._context.can_step_back else []
+    def _guess(self, guesser: Guesser, room_tokens: int) -> list[int]:
+        guess = guesser.guess(room_tokens)
+        return guess if guesser.ends_reply or self._context.can_step_back else []
 
     def _read_prompt(
         self,
         generation: _Generation,
         tokens: list[int],
-        draft: list[int],
+        guess: list[int],
         tenant: str | None,
         attempt_id: str | None,
     ) -> list[int]:
@@ -212,33 +200,33 @@ class LlamaModel:
             tokens, tenant=tenant, instruction_tokens=instruction_tokens, attempt_id=attempt_id
         )
         try:
-            draft = self._read(generation, tokens[generation.cached_tokens :], draft)
+            guess = self._read(generation, tokens[generation.cached_tokens :], guess)
         finally:
             generation.input_tokens = min(len(self._context.tokens), len(tokens))
         generation.first_token_s = time.monotonic()
-        return draft
+        return guess
 
-    def _read(self, generation: _Generation, tokens: list[int], draft: list[int]) -> list[int]:
-        """Read `tokens`, and as much of `draft` as fits in their last batch; return that much."""
-        draft = draft[: -len(tokens) % BATCH_TOKENS]
-        known = tokens + draft
+    def _read(self, generation: _Generation, tokens: list[int], guess: list[int]) -> list[int]:
+        """Read `tokens`, and as much of `guess` as fits in their last batch; return that much."""
+        guess = guess[: -len(tokens) % BATCH_TOKENS]
+        known = tokens + guess
         for start in range(0, len(known), BATCH_TOKENS):
             generation.check_deadline()
             is_last = start + BATCH_TOKENS >= len(known)
             self._context.read(
-                known[start : start + BATCH_TOKENS], scored_tokens=1 + len(draft) if is_last else 1
+                known[start : start + BATCH_TOKENS], scored_tokens=1 + len(guess) if is_last else 1
             )
-        return draft
+        return guess
 
     def _write_reply(
         self,
         generation: _Generation,
         sampler: Sampler,
-        drafter: Drafter,
-        draft: list[int],
+        guesser: Guesser,
+        guess: list[int],
         max_output_tokens: int,
     ) -> bool:
-        """Whether the reply came to its own end. The model has read `draft` already."""
+        """Whether the reply came to its own end. The model has read `guess` already."""
         unread: list[int] = []
         while True:
             # After a closing brace there is no need to ask the model for its end token.
@@ -247,35 +235,35 @@ class LlamaModel:
             if not (room_tokens := max_output_tokens - generation.output_tokens):
                 return False
             if unread:
-                draft = self._draft(drafter, room_tokens)
-                if draft and drafter.ends_reply:
-                    for token in draft:
+                guess = self._guess(guesser, room_tokens)
+                if guess and guesser.ends_reply:
+                    for token in guess:
                         generation.write(self._vocabulary.piece(token))
                         sampler.accept(token)
-                    unread += draft
+                    unread += guess
                     continue
-                draft, unread = self._read(generation, unread, draft), []
-            logits = self._context.logits(back_tokens=len(draft))
+                guess, unread = self._read(generation, unread, guess), []
+            logits = self._context.logits(back_tokens=len(guess))
             token = sampler.pick(logits)
             if self._vocabulary.is_end(token):
                 generation.output_tokens += 1
                 return True
-            odds = partial(self._odds, sampler, drafter, logits, token)
+            odds = partial(self._odds, sampler, guesser, logits, token)
             generation.write(self._vocabulary.piece(token), odds)
             sampler.accept(token)
-            drafter.note(token)
-            if draft and token == draft[0]:
-                draft = draft[1:]
+            guesser.note(token)
+            if guess and token == guess[0]:
+                guess = guess[1:]
                 continue
-            if draft:
-                self._context.step_back(len(draft))
+            if guess:
+                self._context.step_back(len(guess))
             unread = [token]
 
     def _odds(
-        self, sampler: Sampler, drafter: Drafter, logits: NDArray[np.float32], token: int
+        self, sampler: Sampler, guesser: Guesser, logits: NDArray[np.float32], token: int
     ) -> dict[str, float]:
         # Doubt about how to split a text is no doubt about the answer.
-        if drafter.is_certain():
+        if guesser.is_certain():
             return {_spelling(self._vocabulary.piece(token)): 1.0}
         odds = sampler.odds(logits, token)
         return {_spelling(self._vocabulary.piece(each)): p for each, p in odds.items()}

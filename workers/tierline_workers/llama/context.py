@@ -1,11 +1,8 @@
 """A loaded model's attention cache, and the reuse of prompts that it has already read."""
 
 import ctypes
-import weakref
 from collections.abc import Container, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
 import llama_cpp
 import numpy as np
@@ -24,26 +21,21 @@ _NO_TEXT = Text(np.empty(0, dtype=np.int32))
 class Context:
     """Not thread-safe."""
 
-    def __init__(self, path: Path, *, context_tokens: int | None, threads: int) -> None:
-        model = native.load_model(path)
-        self.model = model
-        resources = ExitStack()
-        resources.callback(llama_cpp.llama_model_free, model)
-        # Not at exit: another thread may still be generating then.
-        self._free = weakref.finalize(self, resources.close)
-        self._free.atexit = False
-        if native.is_embedding_model(model):
+    def __init__(self, model: native.Model, *, context_tokens: int | None, threads: int) -> None:
+        # Held, since the context is freed with it.
+        self._model = model
+        name, trained_tokens = model.path.name, model.trained_tokens
+        if model.embeds:
             raise ConfigError(
-                f"{path.name} is an embedding model, and cannot write answers; "
+                f"{name} is an embedding model, and cannot write answers; "
                 "set `engine: learned`, or set model to a chat model"
             )
 
-        trained_tokens = llama_cpp.llama_model_n_ctx_train(model)
         if context_tokens is None:
             context_tokens = min(trained_tokens, DEFAULT_CONTEXT_TOKENS)
         if not 0 < context_tokens <= trained_tokens:
             raise ConfigError(
-                f"context_tokens is {context_tokens}, but {path.name} was trained on "
+                f"context_tokens is {context_tokens}, but {name} was trained on "
                 f"{trained_tokens}; set it between 1 and {trained_tokens}"
             )
         self.size_tokens = context_tokens
@@ -51,35 +43,23 @@ class Context:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = max(context_tokens, BATCH_TOKENS)
         params.n_batch = params.n_ubatch = BATCH_TOKENS
-        params.n_threads = params.n_threads_batch = threads
         if not llama_cpp.llama_supports_gpu_offload():
             # On a CPU, llama.cpp's flash attention is the slower for short batches.
             params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
-        handle = llama_cpp.llama_init_from_model(model, params)
-        if not handle:
-            raise ConfigError(
-                f"llama.cpp cannot start {path.name} ({native.take_error()}); "
-                "lower context_tokens, or use a smaller model"
-            )
-        self._handle = handle
-        resources.callback(llama_cpp.llama_free, handle)
-        memory = llama_cpp.llama_get_memory(handle)
-        vocabulary = llama_cpp.llama_model_get_vocab(model)
-        assert memory is not None and vocabulary is not None
+        fix = "lower context_tokens, or use a smaller model"
+        self._handle = model.new_context(params, threads, fix=fix)
+        memory = llama_cpp.llama_get_memory(self._handle)
+        assert memory is not None
         self._memory = memory
-        self._vocabulary_size = llama_cpp.llama_vocab_n_tokens(vocabulary)
+        self._vocabulary_size = llama_cpp.llama_vocab_n_tokens(model.vocabulary)
         self.can_step_back = not (
-            llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
+            llama_cpp.llama_model_is_recurrent(model.handle)
+            or llama_cpp.llama_model_is_hybrid(model.handle)
         )
         self.tokens: list[int] = []
         self._prompt = _NO_TEXT
         """The latest. `tokens` belong to its tenant."""
         self._store = PrefixStore(budget_tokens=context_tokens)
-
-    def close(self) -> None:
-        self._store.clear()
-        self.tokens, self._prompt = [], _NO_TEXT
-        self._free()
 
     def forget(self, attempt_ids: Container[str | None]) -> set[str]:
         """Drops all that these attempts brought. Returns those of which something is left."""
@@ -138,7 +118,7 @@ class Context:
         length = len(self.tokens) - count_tokens
         if not llama_cpp.llama_memory_seq_rm(self._memory, 0, length, -1):
             self._truncate(0)
-            raise RuntimeError("llama.cpp failed to forget a draft")
+            raise RuntimeError("llama.cpp failed to forget guessed tokens")
         del self.tokens[length:]
 
     def logits(self, *, back_tokens: int = 0) -> NDArray[np.float32]:

@@ -3,11 +3,8 @@
 import base64
 import ctypes
 import math
-import threading
 import time
-import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -17,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierline.base.errors import ConfigError
-from tierline.wire.model import EngineError, ModelAnswer, ModelRequest, Timing, Usage
-from tierline_workers.llama import native
-from tierline_workers.llama.native import TRAINED_TOKENS_KEY
+from tierline.wire.model import EngineError, ModelAnswer, Timing, Usage
+from tierline_workers.llama import TRAINED_TOKENS_KEY, native
+from tierline_workers.llama.question import Outcome, Question
 
 MAX_WINDOWS = 4
 _MAX_WINDOW_TOKENS = 512
@@ -47,7 +44,7 @@ class _Job:
     busy_s: float = 0
     is_late: bool = False
 
-    def outcome(self) -> ModelAnswer | EngineError:
+    def outcome(self) -> Outcome:
         timing = Timing(inference_ms=self.busy_s * 1000)
         if self.is_late:
             message = f"the embedding model did not finish in {self.timeout_s:g} s"
@@ -68,74 +65,52 @@ class _Window(NamedTuple):
 
 
 class Embedder:
-    """Safe to share between threads, which take turns. Create it after forking, not before."""
+    """Not thread-safe. Create it after forking, not before."""
 
-    def __init__(self, path: Path, *, threads: int = 1) -> None:
+    def __init__(self, path: Path, *, threads: int = 1, is_shared: bool = False) -> None:
         """Raises ConfigError."""
-        resources = ExitStack()
-        # Not at exit: another thread may still be embedding then.
-        self._free = weakref.finalize(self, resources.close)
-        self._free.atexit = False
-        model = native.load_model(path)
-        resources.callback(llama_cpp.llama_model_free, model)
-        if not native.is_embedding_model(model):
+        model = self._model = native.Model(path, is_shared=is_shared)
+        self.close = model.close
+        if not model.embeds:
             raise _not_for_embedding(path)
-        self.dimensions = llama_cpp.llama_model_n_embd_out(model)
-        self._window_tokens = min(
-            int(native.metadata(model, TRAINED_TOKENS_KEY) or _MAX_WINDOW_TOKENS),
-            llama_cpp.llama_model_n_ctx_train(model),
-            _MAX_WINDOW_TOKENS,
-        )
+        self.dimensions = llama_cpp.llama_model_n_embd_out(model.handle)
+        trained_tokens = int(model.metadata(TRAINED_TOKENS_KEY) or model.trained_tokens)
+        self._window_tokens = min(trained_tokens, model.trained_tokens, _MAX_WINDOW_TOKENS)
         capacity_tokens = max(self._window_tokens, _BATCH_TOKENS)
 
         params = llama_cpp.llama_context_default_params()
         params.embeddings = params.kv_unified = True
         params.n_ctx = params.n_batch = params.n_ubatch = capacity_tokens
         params.n_seq_max = _BATCH_TEXTS
-        params.n_threads = params.n_threads_batch = threads
-        handle = llama_cpp.llama_init_from_model(model, params)
-        if not handle:
-            raise ConfigError(
-                f"llama.cpp cannot start {path.name} ({native.take_error()}); use a smaller model"
-            )
-        resources.callback(llama_cpp.llama_free, handle)
-        vocabulary = llama_cpp.llama_model_get_vocab(model)
-        if vocabulary is None or llama_cpp.llama_pooling_type(handle) not in _POOLINGS:
+        self._handle = model.new_context(params, threads, fix="use a smaller model")
+        if llama_cpp.llama_pooling_type(self._handle) not in _POOLINGS:
             raise _not_for_embedding(path)
-        self._handle, self._vocabulary = handle, vocabulary
         self._batch = llama_cpp.llama_batch_init(capacity_tokens, 0, 1)
-        resources.callback(llama_cpp.llama_batch_free, self._batch)
-        self._opening, self._closing = self._marks()
-        self._lock = threading.Lock()
+        model.resources.callback(llama_cpp.llama_batch_free, self._batch)
+        # The tokens that the model expects before a text, and after it.
+        bare, marked = model.tokenize("a"), model.tokenize("a", adds_marks=True)
+        start = marked.index(bare[0])
+        self._opening, self._closing = marked[:start], marked[start + len(bare) :]
 
-    def close(self) -> None:
-        """Free the model now. No call may be under way, or follow."""
-        self._free()
+    def forget(self, attempt_ids: Container[str | None]) -> set[str]:
+        """It keeps no text."""
+        return set()
 
     def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
         """One row for each text."""
         [job] = self._work([self._job(0, texts, math.inf)])
         return _unit(job.sums)
 
-    def answer(self, request: ModelRequest, *, timeout_s: float) -> ModelAnswer:
-        """Each message's content is one text. Raises EngineError."""
-        [(_, outcome)] = self.answer_together([(request, timeout_s)])
-        if isinstance(outcome, EngineError):
-            raise outcome
-        return outcome
-
-    def answer_together(
-        self, requests: Sequence[tuple[ModelRequest, float]]
-    ) -> Iterator[tuple[int, ModelAnswer | EngineError]]:
-        """Takes requests with their timeouts, and gives each one's place and outcome when known.
+    def answer(self, questions: Sequence[Question]) -> Iterator[tuple[int, Outcome]]:
+        """Each question's place and outcome, when it is known. Each message is one text.
 
         A batch's time is divided by tokens, so the outcomes' times add up to the time worked.
         """
         jobs = []
-        for number, (request, timeout_s) in enumerate(requests):
-            texts = [message.get("content") or "" for message in request.messages]
+        for number, question in enumerate(questions):
+            texts = [message.get("content") or "" for message in question.request.messages]
             if all(isinstance(text, str) for text in texts):
-                jobs.append(self._job(number, texts, timeout_s))
+                jobs.append(self._job(number, texts, question.timeout_s))
             else:
                 yield number, EngineError("unsupported", "a learned tier reads plain text only")
         for job in self._work(jobs):
@@ -146,8 +121,7 @@ class Embedder:
 
     def _work(self, jobs: list[_Job]) -> Iterator[_Job]:
         """Each job, as soon as it is done or late."""
-        if not self._free.alive:
-            raise RuntimeError("the model was closed; load it again")
+        self._model.check_open()
         yield from (job for job in jobs if not job.texts)
         started_s = resumed_s = time.monotonic()
         for batch in _batches(window for job in jobs for window in self._windows_of(job)):
@@ -157,8 +131,7 @@ class Embedder:
                     window.job.is_late = True
                     ended.append(window.job)
             if wanted := [window for window in batch if not window.job.is_late]:
-                with self._lock:
-                    vectors = _unit(self._read([window.tokens for window in wanted]))
+                vectors = _unit(self._read([window.tokens for window in wanted]))
                 token_s = (time.monotonic() - resumed_s) / sum(len(w.tokens) for w in wanted)
                 for (job, row, tokens, ends_job), vector in zip(wanted, vectors, strict=True):
                     job.sums[row] += vector
@@ -183,21 +156,12 @@ class Embedder:
         half = MAX_WINDOWS * room * _CHARACTERS_PER_TOKEN // 2
         if len(text) > 2 * half:
             text = f"{text[:half]} {text[-half:]}"
-        tokens = self._tokenize(text.replace("\0", " "), with_marks=False)
+        tokens = self._model.tokenize(text.replace("\0", " "))
         count = min(math.ceil(len(tokens) / room), MAX_WINDOWS) or 1
         starts = np.linspace(0, max(len(tokens) - room, 0), count, dtype=int)
         windows = [self._opening + tokens[start : start + room] + self._closing for start in starts]
         # A model with no marks has nothing to read in an empty text.
-        return windows if windows[0] else [self._tokenize(".", with_marks=False)]
-
-    def _marks(self) -> tuple[list[int], list[int]]:
-        """The tokens that the model expects before a text, and after it."""
-        bare, marked = (self._tokenize("a", with_marks=marks) for marks in (False, True))
-        start = marked.index(bare[0])
-        return marked[:start], marked[start + len(bare) :]
-
-    def _tokenize(self, text: str, *, with_marks: bool) -> list[int]:
-        return native.tokenize(self._vocabulary, text, adds_marks=with_marks, reads_controls=False)
+        return windows if windows[0] else [self._model.tokenize(".")]
 
     def _read(self, windows: list[list[int]]) -> NDArray[np.float32]:
         batch, slot = self._batch, 0

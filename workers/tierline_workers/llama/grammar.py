@@ -9,7 +9,7 @@ import numpy as np
 
 from tierline.wire.model import EngineError
 from tierline_workers.llama import native
-from tierline_workers.llama.candidates import apply_sampler
+from tierline_workers.llama.native import apply_sampler
 from tierline_workers.llama.token_tree import Tokens
 from tierline_workers.llama.vocabulary import Vocabulary
 

@@ -81,11 +81,6 @@ class PrefixStore:
         self._recurring_tokens = 0
         """How much of the latest prompt an earlier one had too."""
 
-    def clear(self) -> None:
-        self.prefixes.clear()
-        self._recent.clear()
-        self._went_on.clear()
-
     def forget(self, attempt_ids: Container[str | None]) -> set[str | None]:
         """Returns the attempts of which something is left."""
         self.prefixes = [p for p in self.prefixes if p.text.attempt_id not in attempt_ids]

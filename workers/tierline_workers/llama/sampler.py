@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierline.wire.model import EngineError
-from tierline_workers.llama.candidates import apply_sampler
 from tierline_workers.llama.grammar import Grammar
+from tierline_workers.llama.native import apply_sampler
 from tierline_workers.llama.params import SamplingParams
 from tierline_workers.llama.token_tree import Tokens
 from tierline_workers.llama.vocabulary import Vocabulary

@@ -9,12 +9,12 @@ from collections.abc import Hashable
 from tierline_workers.llama.grammar import Grammar
 from tierline_workers.llama.vocabulary import Vocabulary
 
-# Each drafted token takes a row of scores as long as the vocabulary.
-_MAX_DRAFT_TOKENS = 32
-_MAX_HABITS = 4096
+# Each guessed token takes a row of scores as long as the vocabulary.
+_MAX_GUESSED_TOKENS = 32
+_MAX_SPLITS = 4096
 
 
-class Habits:
+class SplitMemory:
     """The token with which the model last began each forced text. A wrong one costs only time."""
 
     def __init__(self) -> None:
@@ -26,25 +26,25 @@ class Habits:
     def note(self, situation: Hashable, token: int) -> None:
         self._tokens[key := hash(situation)] = token
         self._tokens.move_to_end(key)
-        if len(self._tokens) > _MAX_HABITS:
+        if len(self._tokens) > _MAX_SPLITS:
             self._tokens.popitem(last=False)
 
 
-class Drafter:
+class Guesser:
     """Follows one reply. Replies with the same `step` learn from each other."""
 
     def __init__(
-        self, vocabulary: Vocabulary, grammar: Grammar | None, habits: Habits, step: Hashable
+        self, vocabulary: Vocabulary, grammar: Grammar | None, splits: SplitMemory, step: Hashable
     ) -> None:
         self._vocabulary = vocabulary
         self._grammar = grammar
-        self._habits = habits
+        self._splits = splits
         self._step = step
         self._forced_text = b""
         self.ends_reply = False
-        """Whether the latest draft's text is all that is left, so that no split of it matters."""
+        """Whether the latest guess's text is all that is left, so that no split of it matters."""
 
-    def draft(self, most_tokens: int) -> list[int]:
+    def guess(self, most_tokens: int) -> list[int]:
         """Likely tokens for the text that must come next. None of them is accepted."""
         if not self._grammar:
             return []
@@ -52,11 +52,11 @@ class Drafter:
         if not (text := self._forced_text):
             return []
         if not self.ends_reply:
-            most_tokens = min(most_tokens, _MAX_DRAFT_TOKENS)
+            most_tokens = min(most_tokens, _MAX_GUESSED_TOKENS)
         tokens: list[int] = []
         with self._grammar.copy() as scout:
             while not self.ends_reply and len(tokens) < most_tokens:
-                token = self._habits.get((self._step, text))
+                token = self._splits.get((self._step, text))
                 if token is None or not self._begins(text, token) or not scout.allows(token):
                     break
                 scout.accept(token)
@@ -73,7 +73,7 @@ class Drafter:
     def note(self, token: int) -> None:
         """The model picked `token`."""
         if text := self._forced_text:
-            self._habits.note((self._step, text), token)
+            self._splits.note((self._step, text), token)
             self._forced_text = text[len(self._vocabulary.piece(token)) :]
 
     def _begins(self, text: bytes, token: int) -> bool:

@@ -20,10 +20,9 @@ _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNO
 
 
 class Vocabulary:
-    def __init__(self, model: llama_cpp.llama_model_p, name: str) -> None:
-        handle = llama_cpp.llama_model_get_vocab(model)
-        template = llama_cpp.llama_model_chat_template(model, None)
-        if handle is None or not template:
+    def __init__(self, model: native.Model) -> None:
+        self._model, handle, name = model, model.vocabulary, model.path
+        if not (template := llama_cpp.llama_model_chat_template(model.handle, None)):
             raise ConfigError(f"{name} has no chat template; use an instruction-tuned model")
         self.handle = handle
         self.size = llama_cpp.llama_vocab_n_tokens(handle)
@@ -93,7 +92,7 @@ class Vocabulary:
 
     def encode(self, text: str, *, is_plain: bool = False) -> list[int]:
         """Reads the spelling of a control token as that token, unless the text `is_plain`."""
-        return native.tokenize(self.handle, text, adds_marks=False, reads_controls=not is_plain)
+        return self._model.tokenize(text, reads_controls=not is_plain)
 
     def piece(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character."""

@@ -4,21 +4,27 @@ import math
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from tierline.base.errors import ConfigError, suggest
-from tierline.config.tier import Tier
-from tierline.engines.registry import ENGINES, read_tier
+from tierline.base.errors import ConfigError
+from tierline.engines.registry import read_tier
 from tierline.project.project import Project
 from tierline.wire.model import EngineError, ModelAnswer, ModelRequest
 from tierline_workers.convert.files import resolve_model
+from tierline_workers.llama.question import Question
 from tierline_workers.model_worker.cores import CoreClaim, choose_waiting
 from tierline_workers.model_worker.processor import this_processor
-from tierline_workers.model_worker.served_model import Question, ServedModel, has_several_workers
-from tierline_workers.model_worker.thread_choice import Choice, fit_together, knee, thread_counts
+from tierline_workers.model_worker.served_model import ServedModel
+from tierline_workers.model_worker.thread_choice import (
+    Choice,
+    enough_threads,
+    fit_together,
+    thread_counts,
+)
 
 _CONTEXT_TOKENS = 512
 _OUTPUT_TOKENS = 32
@@ -55,37 +61,29 @@ class _Run:
     had_own_cores: bool
 
 
-@dataclass(frozen=True)
-class _Subject:
-    tier_name: str | None
-    tier: Tier
-    path: Path
-    is_shared: bool = False
-
-
 def bench(config_path: Path | None, tier_name: str | None, model: str | None) -> dict[str, Any]:
     """Raises ConfigError."""
     cores = CoreClaim(this_processor())
     choose_waiting(own_cores=cores.take(cores.usable_cores))
     cores.release()
     results: list[dict[str, Any]] = []
-    for subject in [_named_model(model)] if model else list(_tiers(config_path, tier_name)):
-        tier, runs = subject.tier, _sweep(subject, cores)
+    wanted = []
+    for name, served in (
+        {None: _named_model(model)} if model else _tiers(config_path, tier_name)
+    ).items():
+        tier, runs = served.tier, _sweep(served, cores)
+        threads = enough_threads({run.threads: run.step_ms for run in runs})
         results.append(
             {
-                "tier": subject.tier_name,
+                "tier": name,
                 "engine": tier.engine,
                 "model": tier.model,
                 "runs": [asdict(run) for run in runs],
-                "knee_threads": knee({run.threads: run.step_ms for run in runs}),
-                "instances": tier.instances,
+                "knee_threads": threads,
             }
         )
-    # An embedding is so brief that a core does more for a chat model.
-    wanted = [
-        Choice(1 if ENGINES[r["engine"]].is_learned else r["knee_threads"], r["instances"])
-        for r in results
-    ]
+        # An embedding is so brief that a core does more for a chat model.
+        wanted.append(Choice(1 if tier.is_learned else threads, tier.instances))
     chosen = fit_together(wanted, cores.usable_cores)
     for result, choice in zip(results, chosen, strict=True):
         result |= asdict(choice)
@@ -93,40 +91,33 @@ def bench(config_path: Path | None, tier_name: str | None, model: str | None) ->
     return {"cores": cores.usable_cores, "spare_cores": spare_cores, "models": results}
 
 
-def _tiers(config_path: Path | None, only: str | None) -> Iterator[_Subject]:
+def _tiers(config_path: Path | None, only: str | None) -> dict[str | None, ServedModel]:
     project = Project(config_path)
-    local = project.config.worker_tiers
-    if not local:
+    if not project.config.worker_tiers:
         raise ConfigError("the config has no llama.cpp or learned tier; name a model with --model")
-    if only is not None and only not in local:
-        raise ConfigError(f"'{only}' is not a llama.cpp or learned tier; {suggest(only, local)}")
-    for name in [only] if only else local:
-        try:
-            path = resolve_model(local[name].model, base_dir=project.folder, progress=_say)
-        except ConfigError as error:
-            raise project.file.error(["tiers", name, "model"], str(error)) from None
-        is_shared = has_several_workers(project.config, local[name].model)
-        yield _Subject(name, local[name], path, is_shared)
+    names = project.config.worker_tiers if only is None else [only]
+    return {name: ServedModel.of_tier(project, name, 1, _say) for name in names}
 
 
-def _named_model(model: str) -> _Subject:
+def _named_model(model: str) -> ServedModel:
     from tierline_workers.llama import native
 
     path = resolve_model(model, base_dir=Path.cwd(), progress=_say)
-    engine = "learned" if native.holds_embedding_model(path) else "llama.cpp"
+    with closing(native.Model(path)) as loaded:
+        engine = "learned" if loaded.embeds else "llama.cpp"
     tier = read_tier({"engine": engine, "model": model, "price": {"usd_per_hour": 0}})
-    return _Subject(None, tier, path)
+    return ServedModel(path, tier, 1)
 
 
-def _sweep(subject: _Subject, cores: CoreClaim) -> list[_Run]:
-    tier = subject.tier.model_copy(update={"context_tokens": _CONTEXT_TOKENS, "params": {}})
+def _sweep(model: ServedModel, cores: CoreClaim) -> list[_Run]:
+    model.tier = model.tier.model_copy(update={"context_tokens": _CONTEXT_TOKENS, "params": {}})
     runs: list[_Run] = []
     for threads in reversed(thread_counts(cores.usable_cores)):
-        _say(f"Timing {tier.model} with threads: {threads}")
+        _say(f"Timing {model.tier.model} with threads: {threads}")
         had_own_cores = bool(cores.take(threads))
-        model = ServedModel(subject.path, tier, threads, is_shared=subject.is_shared)
+        model.threads = threads
         model.load()
-        runs.append(_best(list(_answers(model, tier)), threads, had_own_cores))
+        runs.append(_best(list(_answers(model)), threads, had_own_cores))
         model.unload()
         cores.release()
         if runs[-1].step_ms > _HOPELESS_RATIO * min(run.step_ms for run in runs):
@@ -134,8 +125,8 @@ def _sweep(subject: _Subject, cores: CoreClaim) -> list[_Run]:
     return runs[::-1]
 
 
-def _answers(model: ServedModel, tier: Tier) -> Iterator[ModelAnswer]:
-    started_s = time.monotonic()
+def _answers(model: ServedModel) -> Iterator[ModelAnswer]:
+    started_s, tier = time.monotonic(), model.tier
     for number in count(1):
         # A new start each time, so that none of it has been read before.
         messages = [

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 _CLAIM_EVERY_S = 2
 
 
-class Seat:
+class Loader:
     """Starts with the model loaded. For the thread that asks the model."""
 
     def __init__(

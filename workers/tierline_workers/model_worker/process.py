@@ -5,7 +5,7 @@ import threading
 from contextlib import suppress
 from uuid import uuid4
 
-from tierline.base.errors import ConfigError, suggest
+from tierline.base.errors import ConfigError
 from tierline.db.broker import BROKER_ERRORS, GENERATE, Broker, tier_queue
 from tierline.project.project import Project
 from tierline_workers.celery.drafts import DraftWriter
@@ -18,13 +18,12 @@ from tierline_workers.celery.worker import (
     stop_worker,
     worker_name,
 )
-from tierline_workers.convert.files import resolve_model
 from tierline_workers.model_worker.cores import CoreClaim, claim_for_tier
 from tierline_workers.model_worker.forgetting import Forgetter
-from tierline_workers.model_worker.loading import Seat
+from tierline_workers.model_worker.loading import Loader
 from tierline_workers.model_worker.processor import this_processor
 from tierline_workers.model_worker.reserve import Reserve
-from tierline_workers.model_worker.served_model import ServedModel, has_several_workers
+from tierline_workers.model_worker.served_model import ServedModel, worker_tier
 from tierline_workers.model_worker.serving import Server
 
 log = logging.getLogger(__name__)
@@ -40,23 +39,16 @@ _STUCK_PAST_TIMEOUT_S = 120
 
 
 def run_model_worker(project: Project, broker: Broker, tier_name: str) -> None:
-    local = project.config.worker_tiers
-    if tier_name not in local:
-        raise ConfigError(
-            f"'{tier_name}' is not a llama.cpp or learned tier; {suggest(tier_name, local)}"
-        )
+    worker_tier(project.config, tier_name)
     # Before the model loads, which is where a worker most often dies.
     broker.note_start(tier_name)
     cores = CoreClaim(this_processor())
     threads = claim_for_tier(cores, project.config, tier_name)
     cores.report(threads)
-    tier = project.config.worker_tiers[tier_name]
+    model = ServedModel.of_tier(project, tier_name, threads, log.info)
     try:
-        path = resolve_model(tier.model, base_dir=project.folder, progress=log.info)
-        is_shared = has_several_workers(project.config, tier.model)
-        model = ServedModel(path, tier, threads, is_shared=is_shared)
         model.load()
-        log.info("loaded and warmed %s in %.2f s", path.name, model.load_s)
+        log.info("loaded and warmed %s in %.2f s", model.path.name, model.load_s)
         _serve(project, broker, tier_name, model, cores)
     except ConfigError as error:
         cores.release()
@@ -77,7 +69,7 @@ def _serve(
         keep_warm=tier.keep_warm,
         lapses_after_s=_PRESUMED_DEAD_AFTER_S,
     )
-    seat = Seat(model, cores, reserve, tier.unload_after)
+    loader = Loader(model, cores, reserve, tier.unload_after)
     forgetter = Forgetter(broker.redis, model)
     server = Server(
         broker.redis,
@@ -102,12 +94,12 @@ def _serve(
                 messages += broker.take_waiting(queue, _MOST_EMBEDDED_TOGETHER - 1)
         with exit_unless_done(tier.timeout + _STUCK_PAST_TIMEOUT_S):
             server.serve(messages)
-        seat.note_use()
+        loader.note_use()
 
     def wants_requests() -> bool:
         try:
             with suppress(*BROKER_ERRORS):
-                seat.tend()
+                loader.tend()
         except Exception as error:
             # Alive but unable to load, it would keep requests from going down their routes.
             failures.append(error)

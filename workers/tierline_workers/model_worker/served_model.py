@@ -5,16 +5,18 @@ import gc
 import hashlib
 import math
 import time
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
+from tierline.base.errors import ConfigError, suggest
 from tierline.config.model import Config
-from tierline.config.tier import Tier
-from tierline.wire.model import EngineError, ModelAnswer, ModelRequest
-from tierline_workers.llama.params import SamplingParams, parse_params
+from tierline.config.tier import Tier, WorkerTier
+from tierline.project.project import Project
+from tierline.wire.model import ModelAnswer, ModelRequest
+from tierline_workers.convert.files import Progress, resolve_model
+from tierline_workers.llama.question import Outcome, Question
 
 if TYPE_CHECKING:
     from tierline_workers.llama.chat import LlamaModel
@@ -34,24 +36,25 @@ _WARM_UP = ModelRequest(
 )
 
 
-@dataclass(frozen=True)
-class Question:
-    request: ModelRequest
-    timeout_s: float
-    on_text: Callable[[str], None] | None = None
-    attempt_id: str | None = None
-
-
 class ServedModel:
     """For one thread, but for `forget`."""
 
     def __init__(self, path: Path, tier: Tier, threads: int, *, is_shared: bool = False) -> None:
-        self._is_shared = is_shared
-        self.path, self._tier, self.threads = path, tier, threads
+        self.path, self.tier, self.threads, self._is_shared = path, tier, threads, is_shared
         self._model: LlamaModel | Embedder | None = None
         self._weights = ""
         self.load_s = 0.0
         """How long the last load took."""
+
+    @classmethod
+    def of_tier(cls, project: Project, name: str, threads: int, progress: Progress) -> Self:
+        """With its file fetched, but not yet loaded. Raises ConfigError."""
+        tier = worker_tier(project.config, name)
+        try:
+            path = resolve_model(tier.model, base_dir=project.folder, progress=progress)
+        except ConfigError as error:
+            raise project.file.error(["tiers", name, "model"], str(error)) from None
+        return cls(path, tier, threads, is_shared=has_several_workers(project.config, tier.model))
 
     @property
     def is_loaded(self) -> bool:
@@ -59,32 +62,28 @@ class ServedModel:
 
     @property
     def keeps_prompts(self) -> bool:
-        return not self._tier.is_learned
+        return not self.tier.is_learned
 
     def forget(self, attempt_ids: Container[str | None]) -> set[str]:
         """Drops these attempts' prompts and answers. Returns the attempts that are still warm."""
-        from tierline_workers.llama.chat import LlamaModel
-
-        model = self._model
-        return model.forget(attempt_ids) if isinstance(model, LlamaModel) else set()
+        return model.forget(attempt_ids) if (model := self._model) else set()
 
     def load(self, *, warm: bool = True) -> None:
         """Raises ConfigError."""
         # Only now: llama.cpp's threads learn how to wait when the library is first loaded.
-        from tierline_workers.llama import native
         from tierline_workers.llama.chat import LlamaModel
         from tierline_workers.llama.embedder import Embedder
 
-        started_s, tier = time.monotonic(), self._tier
-        native.share_weights(self._is_shared)
+        started_s, tier = time.monotonic(), self.tier
         if tier.is_learned:
-            self._model = Embedder(self.path, threads=self.threads)
+            self._model = Embedder(self.path, threads=self.threads, is_shared=self._is_shared)
         else:
             self._model = LlamaModel(
                 self.path,
                 context_tokens=tier.context_tokens,
                 threads=self.threads,
                 params=tier.params,
+                is_shared=self._is_shared,
             )
         self._weights = _identify(self.path)
         if warm:
@@ -101,38 +100,20 @@ class ServedModel:
         with suppress(AttributeError):
             ctypes.CDLL(None).malloc_trim(0)
 
-    def answer(
-        self, questions: Sequence[Question]
-    ) -> Iterator[tuple[int, ModelAnswer | EngineError]]:
+    def answer(self, questions: Sequence[Question]) -> Iterator[tuple[int, Outcome]]:
         """Each question's place and outcome, as soon as it is known."""
-        from tierline_workers.llama.embedder import Embedder
-
-        model = self._model
-        assert model is not None
-        if isinstance(model, Embedder):
-            outcomes = model.answer_together([(q.request, q.timeout_s) for q in questions])
-        else:
-            outcomes = enumerate(self._generate(model, question) for question in questions)
-        for place, outcome in outcomes:
+        assert self._model is not None
+        for place, outcome in self._model.answer(questions):
             if isinstance(outcome, ModelAnswer):
                 outcome = outcome.model_copy(update={"weights": self._weights})
             yield place, outcome
 
-    def _generate(self, model: "LlamaModel", question: Question) -> ModelAnswer | EngineError:
-        request = question.request
-        known = {k: v for k, v in request.params.items() if k in SamplingParams.model_fields}
-        sampling = parse_params(known | self._tier.params)
-        try:
-            return model.generate(
-                request,
-                timeout_s=question.timeout_s,
-                on_text=question.on_text,
-                sampling=sampling,
-                tenant=request.tenant,
-                attempt_id=question.attempt_id,
-            )
-        except EngineError as error:
-            return error
+
+def worker_tier(config: Config, name: str) -> WorkerTier:
+    """Raises ConfigError."""
+    if name not in (tiers := config.worker_tiers):
+        raise ConfigError(f"'{name}' is not a llama.cpp or learned tier; {suggest(name, tiers)}")
+    return tiers[name]
 
 
 def has_several_workers(config: Config, model: str) -> bool:

@@ -11,11 +11,12 @@ from redis import Redis
 from tierline.base.errors import one_line
 from tierline.traces.context import context_from
 from tierline.traces.tracer import columns_of, tracer
-from tierline.wire.model import EngineError, ModelAnswer, ModelRequest
+from tierline.wire.model import EngineError, ModelRequest
 from tierline_workers.celery.drafts import DraftWriter
 from tierline_workers.celery.mailbox import Mailbox, Reply
+from tierline_workers.llama.question import Outcome, Question
 from tierline_workers.model_worker.forgetting import Forgetter
-from tierline_workers.model_worker.served_model import Question, ServedModel
+from tierline_workers.model_worker.served_model import ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class Server:
             for call in unanswered.values():
                 self._reply(call, EngineError("worker_error", one_line(error)))
 
-    def _reply(self, call: _Call, outcome: ModelAnswer | EngineError) -> None:
+    def _reply(self, call: _Call, outcome: Outcome) -> None:
         reply = (
             Reply.failure(outcome) if isinstance(outcome, EngineError) else Reply(answer=outcome)
         )

@@ -22,7 +22,7 @@ def thread_counts(cores: int) -> list[int]:
     return sorted({step for step in steps if step < cores} | {cores})
 
 
-def knee(step_ms_by_threads: Mapping[int, float]) -> int:
+def enough_threads(step_ms_by_threads: Mapping[int, float]) -> int:
     """The fewest threads that come within 10% of the best time."""
     limit_ms = min(step_ms_by_threads.values()) * _NEAR_THE_BEST
     return min(threads for threads, ms in step_ms_by_threads.items() if ms <= limit_ms)
