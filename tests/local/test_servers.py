@@ -15,7 +15,7 @@ from tierline.base.errors import ConfigError, Unavailable
 from tierline.local import conda
 from tierline.local.datadir import find_data_dir
 from tierline.local.programs import POSTGRES, REDIS
-from tierline.local.servers import PrivateServers, describe, discard, outside_url
+from tierline.local.servers import PrivateServers, describe, discard, external_url
 
 
 def mode(path):
@@ -51,11 +51,11 @@ def test_servers_are_durable_and_unprivileged(servers):
 def test_exported_private_urls_are_not_taken_for_the_users_own(servers, shared_dir, monkeypatch):
     for kind, server in ((POSTGRES, servers.postgres), (REDIS, servers.redis)):
         monkeypatch.setenv(kind.url_variable, server.url)
-        assert outside_url(shared_dir, kind) is None
-        assert outside_url(shared_dir.with_name("another project"), kind) == server.url
+        assert external_url(shared_dir, kind) is None
+        assert external_url(shared_dir.with_name("another project"), kind) == server.url
         theirs = server.url.replace(urlsplit(server.url).password, "theirs")
         monkeypatch.setenv(kind.url_variable, theirs)
-        assert outside_url(shared_dir, kind) == theirs
+        assert external_url(shared_dir, kind) == theirs
 
 
 def test_servers_listen_on_loopback_only(servers):

@@ -22,7 +22,7 @@ class Up:
     def __init__(self, state_dir, worker):
         self.state_dir = state_dir
         (state_dir / "ready").unlink(missing_ok=True)
-        argv = [sys.executable, Path(__file__).with_name("stand_in_up.py"), state_dir, worker]
+        argv = [sys.executable, Path(__file__).with_name("stub_up.py"), state_dir, worker]
         self.popen = subprocess.Popen(
             argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
         )

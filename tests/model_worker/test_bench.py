@@ -33,13 +33,13 @@ def test_help_imports_nothing_heavy():
     assert not imported & HEAVY
 
 
-def test_the_knee_is_the_fewest_threads_near_the_best():
+def test_the_fewest_threads_near_the_best_are_enough():
     assert enough_threads({1: 800, 2: 420, 4: 215, 6: 200, 8: 230}) == 4
     assert enough_threads({1: 100, 2: 140}) == 1
     assert [thread_counts(cores) for cores in (1, 14)] == [[1], [1, 2, 3, 4, 6, 8, 12, 14]]
 
 
-def test_knees_are_cut_until_the_tiers_fit_together():
+def test_threads_are_cut_until_the_tiers_fit_together():
     wanted = [Choice(8, 2), Choice(4, 1), Choice(1, 1)]
     assert fit_together(wanted, 32) == wanted
     assert fit_together(wanted, 16) == [Choice(5, 2), Choice(4, 1), Choice(1, 1)]

@@ -79,7 +79,7 @@ class Limits(Strict):
 
 class Config(Strict):
     workflows: Names = []
-    """A project that only takes in outside agents' traces has none."""
+    """A project that only ingests agents' traces has none."""
     policy: str = "policy.yaml"
     timezone: str = "UTC"
     tiers: Mapping[Identifier, Tier] = {}

@@ -7,19 +7,13 @@ import stat
 import subprocess
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from tierline.base.errors import ConfigError
 
 ACCOUNT_NAME = "tierline-servers"
 _ADMIN_PATH = "/usr/sbin:/sbin:/usr/bin:/bin"
-
-
-@dataclass(frozen=True)
-class Account:
-    uid: int
-    gid: int
+Account = pwd.struct_passwd
 
 
 def is_root() -> bool:
@@ -47,7 +41,7 @@ def server_account(say: Callable[[str], None]) -> Account | None:
 
 
 def is_open_to_others(path: Path) -> bool:
-    """Whether any account can reach the path, judged by the parts of it that exist."""
+    """Whether any account can reach the path, going by the parts of it that exist."""
     steps = {path, *path.parents, path.resolve(), *path.resolve().parents}
     return all(step.stat().st_mode & stat.S_IXOTH for step in steps if step.exists())
 
@@ -62,15 +56,14 @@ def make_open_dir(path: Path) -> None:
 
 def hand_over(path: Path, account: Account | None) -> None:
     if account:
-        os.chown(path, account.uid, account.gid, follow_symlinks=False)
+        os.chown(path, account.pw_uid, account.pw_gid, follow_symlinks=False)
 
 
 def _look_up() -> Account | None:
     try:
-        entry = pwd.getpwnam(ACCOUNT_NAME)
+        return pwd.getpwnam(ACCOUNT_NAME)
     except KeyError:
         return None
-    return Account(entry.pw_uid, entry.pw_gid)
 
 
 def _creation_argv() -> list[str]:

@@ -6,13 +6,13 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from tierline.base.errors import ConfigError
-from tierline.base.state_dir import write_private
+from tierline.base.state_dir import exclusive, write_private
 from tierline.local import processes
 from tierline.local.account import Account
 from tierline.local.logs import Log
@@ -52,27 +52,32 @@ class Child:
 
 
 class Children:
-    """A set of children, known to a watchdog and, should that die too, written in `record`.
-
-    The caller must hold a lock that makes it the only user of `record`.
-    """
+    """A set of children, known to a watchdog and, should that die too, written in `record`."""
 
     def __init__(self, record: Path) -> None:
         self._record = record
         self._children: list[Child] = []
         self._watchdog: subprocess.Popen[bytes] | None = None
 
-    def end_leftovers(self) -> int:
-        """End what a killed run left behind; return how many of its children still ran."""
+    @contextmanager
+    def taken_over(self, lock_name: str, holder: str) -> Iterator[bool]:
+        """Be the record's only user. Yields whether a killed run had left children running."""
+        with exclusive(self._record.with_name(lock_name), holder):
+            try:
+                yield self._end_leftovers()
+            finally:
+                self.end_all(_LEFTOVER_GRACE_S)
+
+    def _end_leftovers(self) -> bool:
         try:
             saved = json.loads(self._record.read_text())
             # A copied project carries the record of processes that belong to the original.
             ours = saved["folder"] == self._folder_id()
             leftovers = [Identity(**fields) for fields in saved["children"]] if ours else []
         except (FileNotFoundError, ValueError, KeyError, TypeError):
-            return 0
+            return False
         found = [process for leftover in leftovers if (process := leftover.process())]
-        running = sum(map(processes.is_alive, found))
+        running = any(map(processes.is_alive, found))
         processes.end(leftovers, _LEFTOVER_GRACE_S)
         self._record.unlink()
         return running
@@ -93,8 +98,8 @@ class Children:
                     stderr=output,
                     start_new_session=True,
                     umask=command.umask,
-                    user=account.uid if account else None,
-                    group=account.gid if account else None,
+                    user=account.pw_uid if account else None,
+                    group=account.pw_gid if account else None,
                     extra_groups=[] if account else None,
                 )
             except OSError as error:

@@ -46,7 +46,7 @@ def prepare_data_dir(state_dir: Path, account: Account | None, say: Callable[[st
         )
     data_dir = data_dir or _allot(state_dir, say)
     # The account may pass through, but not list or replace root's files here.
-    os.chown(data_dir, 0, account.gid)
+    os.chown(data_dir, 0, account.pw_gid)
     data_dir.chmod(0o710)
     return data_dir
 

@@ -43,11 +43,11 @@ def diagnose(*, is_thorough: bool = False) -> Iterator[Finding]:
         yield _check(f"webhook {name}", partial(_check_secret, project, name))
 
     state_dir = environment.state_dir(project.path)
-    outside = [servers.outside_url(state_dir, kind) for kind in (POSTGRES, REDIS)]
-    if is_running(state_dir) or all(outside):
+    external = [servers.external_url(state_dir, kind) for kind in (POSTGRES, REDIS)]
+    if is_running(state_dir) or all(external):
         yield from _check_services(project, is_thorough)
         return
-    for url, finding in zip(outside, servers.describe(state_dir), strict=True):
+    for url, finding in zip(external, servers.describe(state_dir), strict=True):
         if not url:
             yield finding
     yield Finding("services", True, "not running; `tierline up` starts them")

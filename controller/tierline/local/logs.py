@@ -40,4 +40,4 @@ class Log:
         """The last line that holds one of the preferred words, or else the last of all."""
         lines = self.tail()
         lines = [line for line in lines if any(word in line for word in preferred)] or lines
-        return lines[-1][:_LINE_CHARS] if lines else ""
+        return lines[-1][:_LINE_CHARS] if lines else "it wrote nothing"

@@ -4,6 +4,7 @@ import shutil
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -67,41 +68,34 @@ class PostgresServer(Server):
             self._dir.chmod(0o700)  # Postgres insists, and a copy may have lost the mode.
             return
         # Built aside and renamed, so that an interrupted first start leaves no half of a cluster.
-        draft = self._dir.with_name("postgres.new")
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(mode=0o700)
-        hand_over(draft, self._site.account)
+        staging = self._dir.with_name("postgres.new")
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir(mode=0o700)
+        hand_over(staging, self._site.account)
         password_file = self._dir.with_name("postgres.password")
         write_private(password_file, self._endpoint.password)
         hand_over(password_file, self._site.account)
-        initdb = [str(self._program.with_name("initdb")), "--pgdata", str(draft)]
+        initdb = [str(self._program.with_name("initdb")), "--pgdata", str(staging)]
         initdb += ["--username", _NAME, "--pwfile", str(password_file), "--auth", "scram-sha-256"]
         initdb += ["--encoding", "UTF8", "--locale", "C"]
         try:
-            self._set_up(initdb, draft)
+            self._set_up(initdb, staging)
         finally:
             password_file.unlink()
-        single = [str(self._program), "--single", "-D", str(draft), "-c", "exit_on_error=on"]
-        self._set_up([*single, "postgres"], draft, stdin=f"CREATE DATABASE {_NAME}\n")
-        draft.rename(self._dir)
+        single = [str(self._program), "--single", "-D", str(staging), "-c", "exit_on_error=on"]
+        self._set_up([*single, "postgres"], staging, stdin=f"CREATE DATABASE {_NAME}\n")
+        staging.rename(self._dir)
 
     def _set_up(self, argv: Sequence[str], cwd: Path, stdin: str = "") -> None:
-        command = Command(argv, self._environment(), cwd, stdin, self._site.account, umask=0o077)
-        if not self._site.children.run(command, self._log):
+        if not self._site.children.run(self._as_server(argv, cwd, stdin), self._log):
             raise self._failure("could not create its database")
 
     def _command(self) -> Command:
         argv = [str(self._program), "-D", str(self._dir), "-p", str(self._endpoint.port)]
         for name, value in {**_SETTINGS, "cluster_name": self._cluster_name()}.items():
             argv += ["-c", f"{name}={value}"]
-        return Command(
-            argv,
-            self._environment(),
-            self._dir,
-            account=self._site.account,
-            umask=0o077,
-            stop_signal=signal.SIGINT,  # On SIGTERM it would wait for every client to leave.
-        )
+        # On SIGTERM it would wait for every client to leave.
+        return replace(self._as_server(argv, self._dir), stop_signal=signal.SIGINT)
 
     def _is_ready(self, pid: int) -> bool:
         lines = self._pid_file_lines()

@@ -27,14 +27,8 @@ class RedisServer(Server):
             "appendfsync everysec",
             'save ""',
         ]
-        return Command(
-            [self._program, "-"],  # The config comes on stdin, to keep the password out of `ps`.
-            self._environment(),
-            self._dir,
-            stdin="\n".join(config) + "\n",
-            account=self._site.account,
-            umask=0o077,
-        )
+        # The config comes on stdin, to keep the password out of `ps`.
+        return self._as_server([self._program, "-"], self._dir, "\n".join(config) + "\n")
 
     def _is_ready(self, pid: int) -> bool:
         return any("Ready to accept connections" in line for line in self._log.tail())

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -121,15 +121,13 @@ class Server(ABC):
             self._clear_remains()
 
     def _failure(self, what: str) -> Unavailable:
-        cause = self._log.last_line("FATAL", "PANIC", "error:") or "it wrote nothing"
+        cause = self._log.last_line("FATAL", "PANIC", "error:")
         return Unavailable(f"{self.kind.name} {what} ({cause}); see {self._log.path}")
 
-    def _environment(self) -> dict[str, str]:
-        """Little of ours: a server has no use for API keys, and PG* variables would steer it."""
-        kept = {
-            name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ
-        }
-        return {**kept, "LC_ALL": "C"}
+    def _as_server(self, argv: Sequence[str | Path], cwd: Path, stdin: str = "") -> Command:
+        # Little of ours: a server has no use for API keys, and PG* variables would steer it.
+        env = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
+        return Command(argv, env | {"LC_ALL": "C"}, cwd, stdin, self._site.account, umask=0o077)
 
     def _required_major(self) -> int | None:
         """The only major version that can read the existing data, if that matters."""
@@ -147,4 +145,4 @@ class Server(ABC):
 
     @abstractmethod
     def _is_ready(self, pid: int) -> bool:
-        """Judged from the server's own files, since whoever answers on a port may be another."""
+        """Read from the server's own files, since whoever answers on a port may be another."""

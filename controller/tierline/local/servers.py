@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from tierline.base.errors import ConfigError, Unavailable, one_line
-from tierline.base.state_dir import exclusive, prepare_state_dir
+from tierline.base.state_dir import prepare_state_dir
 from tierline.local import datadir, programs
 from tierline.local.account import server_account
 from tierline.local.children import Children
@@ -18,12 +18,17 @@ from tierline.local.redis import RedisServer
 from tierline.local.server import Server, Site
 from tierline.local.signals import uninterrupted
 
+_LOCK = ("servers.lock", "a Tierline that uses this data")
+
 
 class PrivateServers:
     """Real servers on loopback, behind passwords, whose data outlives a restart.
 
     `postgres`, `redis` and the URLs exist from the first `start` on.
     """
+
+    postgres: Server
+    redis: Server
 
     def __init__(
         self,
@@ -35,10 +40,9 @@ class PrivateServers:
     ) -> None:
         self._state_dir = state_dir
         self._say = say
-        wanted: dict[type[Server], bool] = {PostgresServer: postgres, RedisServer: redis}
-        self._classes = [server_class for server_class in wanted if wanted[server_class]]
-        self._servers: dict[type[Server], Server] = {}
-        self._running: ExitStack | None = None
+        self._wants_postgres, self._wants_redis = postgres, redis
+        self._running: list[Server] = []
+        self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
         self.start()
@@ -46,14 +50,6 @@ class PrivateServers:
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
-
-    @property
-    def postgres(self) -> Server:
-        return self._server(PostgresServer)
-
-    @property
-    def redis(self) -> Server:
-        return self._server(RedisServer)
 
     @property
     def database_url(self) -> str:
@@ -65,11 +61,10 @@ class PrivateServers:
 
     def start(self) -> None:
         """Start the servers and wait for them. If that fails, nothing is left running."""
-        if self._running or not self._classes:
+        if self._running or not (self._wants_postgres or self._wants_redis):
             return
-        self._running = ExitStack()
         try:
-            self._start(self._running)
+            self._start()
         except BaseException as error:
             self.stop()
             if isinstance(error, OSError):
@@ -81,36 +76,38 @@ class PrivateServers:
 
     def stop(self) -> None:
         with uninterrupted():
-            running, self._running = self._running, None
-            if running:
-                running.close()
+            self._running = []
+            self._cleanup.close()
 
     def revive(self) -> None:
         """Restart, on the same port, any server that died. Call it about once a second."""
-        for server in list(self._servers.values()):
+        for server in self._running:
             server.revive()
 
-    def _start(self, cleanup: ExitStack) -> None:
+    def _start(self) -> None:
         state_dir = prepare_state_dir(self._state_dir)
         account = server_account(self._say)
         data_dir = datadir.prepare_data_dir(state_dir, account, self._say)
-        children = _take_over(data_dir, cleanup, self._say)
+        children = Children(data_dir / "processes.json")
+        if self._cleanup.enter_context(children.taken_over(*_LOCK)):
+            self._say("Stopped the servers that an earlier run left behind")
         datadir.claim(data_dir, state_dir)
         if account:
             self._say(f"Running as root, so this project's data is in {data_dir}")
         site = Site(data_dir, state_dir / "logs", account, children, self._say)
-        for server_class in self._classes:
-            server = self._servers[server_class] = server_class(site)
-            cleanup.callback(server.stop)
-            server.start()
+        if self._wants_postgres:
+            self.postgres = self._started(PostgresServer(site))
+        if self._wants_redis:
+            self.redis = self._started(RedisServer(site))
 
-    def _server(self, server_class: type[Server]) -> Server:
-        if server_class not in self._servers:
-            raise RuntimeError(f"no private {server_class.kind.name} was started")
-        return self._servers[server_class]
+    def _started(self, server: Server) -> Server:
+        self._cleanup.callback(server.stop)
+        server.start()
+        self._running.append(server)
+        return server
 
 
-def outside_url(state_dir: Path, kind: programs.Kind) -> str | None:
+def external_url(state_dir: Path, kind: programs.Kind) -> str | None:
     """Of the user's own server, if the environment names one.
 
     After `export $(tierline env)` it names the private one, which is still Tierline's to start.
@@ -135,8 +132,7 @@ def describe(state_dir: Path) -> list[programs.Finding]:
 def discard(state_dir: Path) -> None:
     """Delete the data of a stopped project, wherever it lies. Its logs are kept."""
     if data_dir := datadir.find_data_dir(state_dir):
-        with ExitStack() as cleanup:
-            _take_over(data_dir, cleanup, say=lambda line: None)
+        with Children(data_dir / "processes.json").taken_over(*_LOCK):
             try:
                 shutil.rmtree(data_dir)
             except OSError as error:
@@ -144,13 +140,3 @@ def discard(state_dir: Path) -> None:
                     f"cannot delete {data_dir} ({one_line(error)}); delete it by hand"
                 ) from error
     datadir.forget(state_dir)
-
-
-def _take_over(data_dir: Path, cleanup: ExitStack, say: Callable[[str], None]) -> Children:
-    """Become the data's only user, and stop any server that a killed run left on it."""
-    cleanup.enter_context(exclusive(data_dir / "servers.lock", "a Tierline that uses this data"))
-    children = Children(data_dir / "processes.json")
-    if children.end_leftovers():
-        say("Stopped the servers that an earlier run left behind")
-    cleanup.callback(children.end_all, grace_s=5)
-    return children

@@ -19,7 +19,7 @@ from tierline.db.database import Database
 from tierline.db.migrate import migrate
 from tierline.local.fetching import fetch_models
 from tierline.local.programs import POSTGRES, REDIS
-from tierline.local.servers import PrivateServers, outside_url
+from tierline.local.servers import PrivateServers, external_url
 from tierline.local.supervisor import Supervisor
 from tierline.project.project import Project
 from tierline.server.serving import listen
@@ -91,11 +91,11 @@ def running_stack(
         running.enter_context(supervisor)
         with listen("127.0.0.1", port) as trial:
             port = trial.getsockname()[1]
-        if any(tier.has_workers for tier in project.config.tiers.values()):
+        if project.config.worker_tiers:
             fetch_models(project.file.path)
 
-        database_url = outside_url(state_dir, POSTGRES)
-        broker_url = outside_url(state_dir, REDIS)
+        database_url = external_url(state_dir, POSTGRES)
+        broker_url = external_url(state_dir, REDIS)
         servers = PrivateServers(
             state_dir, postgres=not database_url, redis=not broker_url, say=say
         )
@@ -135,7 +135,7 @@ def _start_processes(
     stack: Stack, broker: Broker, port: int, before_runner: Callable[[Stack], None] | None
 ) -> None:
     config_path = stack.project.path
-    local = {n: t for n, t in stack.project.config.tiers.items() if t.has_workers}
+    local = stack.project.config.worker_tiers
     # Workers of a run that was killed stay in their pool for a few seconds.
     earlier = {name: broker.pool(name) for name in local}
     started_at = stack.database.value("SELECT now()")

@@ -11,7 +11,7 @@ from typing import Self
 
 from tierline.base.backoff import Backoff
 from tierline.base.errors import ConfigError
-from tierline.base.state_dir import exclusive, prepare_state_dir
+from tierline.base.state_dir import prepare_state_dir
 from tierline.local.children import Child, Children, Command
 from tierline.local.logs import Log
 from tierline.local.signals import uninterrupted
@@ -39,13 +39,10 @@ class Supervisor:
 
     def __enter__(self) -> Self:
         prepare_state_dir(self._state_dir)
-        with ExitStack() as cleanup:
-            lock = self._state_dir / "supervisor.lock"
-            cleanup.enter_context(exclusive(lock, "this project's Tierline"))
-            if self._children.end_leftovers():
-                self._say("Stopped the processes that an earlier run left behind")
-            cleanup.callback(self.stop)
-            self._cleanup = cleanup.pop_all()
+        taken_over = self._children.taken_over("supervisor.lock", "this project's Tierline")
+        if self._cleanup.enter_context(taken_over):
+            self._say("Stopped the processes that an earlier run left behind")
+        self._cleanup.callback(self.stop)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -73,7 +70,7 @@ class Supervisor:
         """The last log line of each child that is now dead, by name."""
         with self._guard:
             return {
-                name: service.log.last_line() or "it wrote nothing"
+                name: service.log.last_line()
                 for name, service in self._services.items()
                 if not service.child.alive
             }
@@ -96,7 +93,7 @@ class Supervisor:
         service.restart_at_s = time.monotonic() + delay_s
         status = service.child.popen.returncode or 0
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        line = service.log.last_line() or "it wrote nothing"
+        line = service.log.last_line()
         when = f" in {delay_s:.0f} s" if delay_s else ""
         self._say(f"{name} {how} ({line}); restarting it{when} (log: {service.log.path})")
 

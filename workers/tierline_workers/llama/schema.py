@@ -167,7 +167,7 @@ class SchemaGrammar:
         if regex is None and schema.get("format") in _FORMATS:
             regex = f"^({_FORMATS[schema['format']]})$"
         if regex is not None:
-            # It is still a string, and the caller's validation judges the rest.
+            # It is still a string, and the caller's validation checks the rest.
             with suppress(gbnf.Inexpressible):
                 return gbnf.pattern(self._rules, regex, any_character=character)
         return self._rules.repeat(character, schema.get("minLength", 0), schema.get("maxLength"))

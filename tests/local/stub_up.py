@@ -1,4 +1,4 @@
-"""A small `tierline up`: both servers and one worker. Usage: stand_in_up.py STATE_DIR WORKER_SH"""
+"""A small `tierline up`: both servers and one worker. Usage: stub_up.py STATE_DIR WORKER_SH"""
 
 import os
 import sys
