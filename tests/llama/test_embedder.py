@@ -24,7 +24,9 @@ NAME = "sentence-transformers/all-MiniLM-L6-v2"
 @pytest.fixture(scope="module")
 def snapshot():
     cached = huggingface_hub.try_to_load_from_cache(NAME, "model.safetensors")
-    return Path(cached).parent if isinstance(cached, str) else HubRepo(NAME).download().folder
+    if isinstance(cached, str):
+        return Path(cached).parent
+    return open_checkpoint(HubRepo(NAME).download(), NAME, HubRepo(NAME).fetch).folder
 
 
 @pytest.fixture

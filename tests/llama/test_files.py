@@ -14,6 +14,7 @@ import pytest
 from tierline.base.errors import ConfigError
 from tierline_workers.convert.files import check_model, models_dir, resolve_model
 from tierline_workers.convert.hub import HubRepo
+from tierline_workers.convert.to_gguf import open_checkpoint
 
 # The hub client reads its settings on import, so each of these runs in a process of its own.
 RESOLVE = """
@@ -81,7 +82,8 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def snapshot(model_name):
-    return HubRepo(model_name).download().folder
+    repo = HubRepo(model_name)
+    return open_checkpoint(repo.download(), model_name, repo.fetch).folder
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The install scripts' slow or privileged steps, against stand-ins for pip and apt."""
+"""The install scripts' slow or privileged steps, against stubs for pip and apt."""
 
 import os
 import shutil

@@ -197,6 +197,6 @@ def test_processes_are_pinned_apart_and_a_killed_ones_core_is_free(tmp_path):
 def test_llama_cpp_is_not_loaded_before_its_threads_are_told_how_to_wait():
     code = (
         "import sys, tierline_workers.model_worker.bench, tierline_workers.model_worker.process\n"
-        "sys.exit('llama_cpp' in sys.modules)"
+        "sys.exit('llama_cpp' in sys.modules or 'numpy' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

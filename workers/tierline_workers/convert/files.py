@@ -1,6 +1,7 @@
 """Turns a tier's `model` setting into a GGUF file on this machine."""
 
 import errno
+import glob
 import hashlib
 import os
 import re
@@ -13,7 +14,6 @@ from filelock import FileLock
 
 from tierline.base.errors import ConfigError, one_line
 from tierline_workers.convert import hub
-from tierline_workers.convert.to_gguf import FAMILIES, convert, open_checkpoint
 
 Progress = Callable[[str], None]
 
@@ -50,6 +50,8 @@ def check_model(model: str, *, base_dir: Path) -> str:
         if isinstance(source, hub.HubFile):
             return "will be downloaded on first start"
         if isinstance(source, Path):
+            from tierline_workers.convert.to_gguf import open_checkpoint
+
             open_checkpoint(source, model).weight_files()
             return "will be converted on first start"
         return "will be downloaded and converted on first start"
@@ -101,12 +103,13 @@ def _find_gguf(source: Path | hub.HubFile | hub.HubRepo) -> Path | None:
         return source.cached(models_dir())
     if isinstance(source, Path) and not source.is_dir():
         return source
-    stem = _converted_stem(source)
-    paths = (models_dir() / f"{stem}.{family.precision}.gguf" for family in FAMILIES.values())
-    return next((path for path in paths if path.exists()), None)
+    return next(models_dir().glob(f"{glob.escape(_converted_stem(source))}.*.gguf"), None)
 
 
 def _convert_once(source: Path | hub.HubRepo, progress: Progress) -> Path:
+    # Only on need: numpy sizes its threads on import, and a model worker has yet to claim cores.
+    from tierline_workers.convert.to_gguf import convert, open_checkpoint
+
     stem = _converted_stem(source)
     models_dir().mkdir(parents=True, exist_ok=True)
     with FileLock(models_dir() / f"{stem}.lock"):
@@ -116,7 +119,7 @@ def _convert_once(source: Path | hub.HubRepo, progress: Progress) -> Path:
             checkpoint = open_checkpoint(source, str(source))
         else:
             progress(f"Downloading {source.repo_id}")
-            checkpoint = source.download()
+            checkpoint = open_checkpoint(source.download(), source.repo_id, source.fetch)
         progress(f"Converting {checkpoint.name} to GGUF ({checkpoint.precision})")
         target = models_dir() / f"{stem}.{checkpoint.precision}.gguf"
         # The name is fixed, so the next attempt clears what a killed one left.

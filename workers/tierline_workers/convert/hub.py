@@ -14,8 +14,6 @@ from huggingface_hub.utils import logging as hub_logging
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from tierline.base.errors import ConfigError, one_line
-from tierline_workers.convert.checkpoint import Checkpoint
-from tierline_workers.convert.to_gguf import open_checkpoint
 
 _FIRST_PART = re.compile(r"(.+)-00001-of-(\d{5})\.gguf")
 
@@ -60,17 +58,16 @@ class HubRepo:
 
     repo_id: str
 
-    def download(self) -> Checkpoint:
+    def download(self) -> Path:
+        """Only its config.json. Returns the folder, which `fetch` fills from the same commit."""
         with _hub_call(self.repo_id, "config.json"):
-            folder = Path(huggingface_hub.hf_hub_download(self.repo_id, "config.json")).parent
+            return Path(huggingface_hub.hf_hub_download(self.repo_id, "config.json")).parent
 
-        def fetch(patterns: Sequence[str]) -> None:
-            with _hub_call(self.repo_id, ", ".join(patterns)):
-                huggingface_hub.snapshot_download(
-                    self.repo_id, revision=folder.name, allow_patterns=list(patterns)
-                )
-
-        return open_checkpoint(folder, self.repo_id, fetch)
+    def fetch(self, folder: Path, patterns: Sequence[str]) -> None:
+        with _hub_call(self.repo_id, ", ".join(patterns)):
+            huggingface_hub.snapshot_download(
+                self.repo_id, revision=folder.name, allow_patterns=list(patterns)
+            )
 
 
 @contextmanager

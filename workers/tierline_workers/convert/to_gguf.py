@@ -24,7 +24,7 @@ _SCRATCH_BYTES_PER_WEIGHT_BYTE = 1.6
 
 
 def open_checkpoint(
-    folder: Path, name: str, fetch: Callable[[Sequence[str]], None] = lambda patterns: None
+    folder: Path, name: str, fetch: Callable[[Path, Sequence[str]], None] = lambda *_: None
 ) -> Checkpoint:
     """Fetches small files first, so that a model is refused before its weights are downloaded."""
     config = read_json(folder, "config.json", name)
@@ -33,9 +33,9 @@ def open_checkpoint(
     if family is None:
         raise refusal(name, f"its architecture is {architectures[0]}, not {' or '.join(FAMILIES)}")
     checkpoint = family(folder, name, config)
-    fetch(checkpoint.description_files)
+    fetch(folder, checkpoint.description_files)
     checkpoint.read_description()
-    fetch(["model*.safetensors"])
+    fetch(folder, ["model*.safetensors"])
     return checkpoint
 
 
