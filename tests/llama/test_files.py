@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from tierline.base.errors import ConfigError
+from tierline.local import conda
 from tierline_workers.convert.files import check_model, models_dir, resolve_model
 from tierline_workers.convert.hub import HubRepo
 from tierline_workers.convert.to_gguf import open_checkpoint
@@ -132,6 +133,8 @@ def test_the_cache_follows_the_environment(monkeypatch, tmp_path):
     assert models_dir() == Path("/xdg/tierline/models")
     monkeypatch.setenv("TIERLINE_CACHE", "~/mine")
     assert models_dir() == tmp_path / "mine/models"
+    monkeypatch.setattr(conda, "is_root", lambda: False)
+    assert conda.programs_dir() == tmp_path / "mine/programs"
 
 
 def test_a_path_is_relative_to_the_project_or_to_home(tmp_path, monkeypatch):

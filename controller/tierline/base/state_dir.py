@@ -35,6 +35,13 @@ def prepare_state_dir(state_dir: Path) -> Path:
     return state_dir
 
 
+def cache_dir() -> Path:
+    """What all of a user's projects share: models, and the servers' programs."""
+    if cache := os.environ.get("TIERLINE_CACHE"):
+        return Path(cache).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "tierline"
+
+
 def open_private(path: str | Path, flags: int) -> int:
     """`os.open` for a file that only its owner may read; also an `opener` for `open`."""
     return os.open(path, flags, 0o600)

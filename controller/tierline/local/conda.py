@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tierline.base.errors import ConfigError, Unavailable
-from tierline.base.state_dir import open_private, try_lock
+from tierline.base.state_dir import cache_dir, open_private, try_lock
 from tierline.local.account import is_open_to_others, is_root, make_open_dir
 from tierline.local.children import Children, Command
 from tierline.local.logs import Log
@@ -28,8 +28,7 @@ def find_installer() -> str | None:
 
 
 def programs_dir() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    cache = Path(os.environ.get("TIERLINE_CACHE") or base / "tierline").absolute()
+    cache = cache_dir()
     if is_root() and not is_open_to_others(cache / "programs"):
         cache = _ROOT_CACHE  # The servers' account cannot enter root's home.
     return cache / "programs"

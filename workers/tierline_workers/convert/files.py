@@ -13,6 +13,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from tierline.base.errors import ConfigError, one_line
+from tierline.base.state_dir import cache_dir
 from tierline_workers.convert import hub
 
 Progress = Callable[[str], None]
@@ -24,9 +25,7 @@ _FORMS = "a .gguf path, a folder of safetensors, owner/repo or owner/repo/file.g
 
 
 def models_dir() -> Path:
-    if cache := os.environ.get("TIERLINE_CACHE"):
-        return Path(cache).expanduser().absolute() / "models"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tierline" / "models"
+    return cache_dir() / "models"
 
 
 def resolve_model(model: str, *, base_dir: Path, progress: Progress = lambda _: None) -> Path:

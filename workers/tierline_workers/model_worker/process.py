@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from uuid import uuid4
 
 from tierline.base.errors import ConfigError
@@ -45,14 +45,15 @@ def run_model_worker(project: Project, broker: Broker, tier_name: str) -> None:
     cores = CoreClaim(this_processor())
     threads = claim_for_tier(cores, project.config, tier_name)
     cores.report(threads)
-    model = ServedModel.of_tier(project, tier_name, threads, log.info)
-    try:
-        model.load()
-        log.info("loaded and warmed %s in %.2f s", model.path.name, model.load_s)
-        _serve(project, broker, tier_name, model, cores)
-    except ConfigError as error:
-        cores.release()
-        raise project.file.error(["tiers", tier_name], str(error)) from None
+    with ExitStack() as held:
+        held.callback(cores.release)
+        model = ServedModel.of_tier(project, tier_name, threads, log.info)
+        try:
+            model.load()
+            log.info("loaded and warmed %s in %.2f s", model.path.name, model.load_s)
+            _serve(project, broker, tier_name, model, cores)
+        except ConfigError as error:
+            raise project.file.error(["tiers", tier_name], str(error)) from None
 
 
 def _serve(
