@@ -2,7 +2,7 @@
 
     python -m benchmarks.floors
 
-It calls the functions that the keeper calls, in the keeper's order. A simulated version has a
+It calls the functions that the trainer calls, in the trainer's order. A simulated version has a
 known accuracy at every threshold, and each retraining gives a version with fresh luck.
 """
 

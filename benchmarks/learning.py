@@ -4,8 +4,8 @@
 
 FOLDER holds test.csv, dev.csv, fewshot_231.csv and categories.json. Texts and labels are PolyAI's
 (PolyAI-LDN/task-specific-datasets, CC BY 4.0), and the recorded GPT-4 answers are from
-stogiannidis/OCaTS (MIT). Each ticket is a task of the real step loop, SQL and keeper, in one
-process, with MiniLM's embeddings cached. The keeper has its turn after every tenth task.
+stogiannidis/OCaTS (MIT). Each ticket is a task of the real step loop, SQL and trainer, in one
+process, with MiniLM's embeddings cached. The trainer has its turn after every tenth task.
 """
 
 import argparse

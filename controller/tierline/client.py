@@ -28,8 +28,8 @@ from tierline.base.http_statuses import STATUS_OF
 from tierline.base.json_output import FINAL_STATES
 from tierline.base.limits import Overloaded
 from tierline.base.payloads import to_json_value
+from tierline.base.stray_calls import refuse_in_eval
 from tierline.config import environment
-from tierline.steps.stray_calls import refuse_in_eval
 from tierline.traces.context import current_headers
 from tierline.wire.sse import sse_data
 

@@ -5,7 +5,7 @@ import difflib
 import json
 import sys
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -13,25 +13,18 @@ from uuid import UUID, uuid4
 
 from tierline.base.payloads import to_json_value
 from tierline.engines.registry import ConfigFile
+from tierline.steps.acceptance import Acceptance
+from tierline.steps.attempts import Allowance, Attempt, Settlement
+from tierline.steps.effects import Effects
 from tierline.steps.execution import Execution
-from tierline.steps.journal import (
-    Allowance,
-    Attempt,
-    PersonsWork,
-    Place,
-    Recorded,
-    Settlement,
-    Signal,
-    Step,
-    StepEnd,
-    Task,
-    WorkflowFault,
-)
-from tierline.steps.tool import as_tool
+from tierline.steps.journal import PersonsWork, Recorded, Signal
+from tierline.steps.step import Place, Step, StepEnd, Task, WorkflowFault
+from tierline.steps.tool import Arguments, Tool, as_tool
 from tierline.wire.model import Load, ModelAnswer, ModelRequest, ToolCall
 from tierline.workflows.definition import Workflow
 from tierline.workflows.execute import Completion, execute
 from tierline_policies.routing.policy import Policy
+from tierline_policies.routing.reasons import Reason
 
 __all__ = ["Result", "StepRecord", "calls", "in_order", "run_workflow"]
 
@@ -85,7 +78,7 @@ def run_workflow(
 
     `answers` maps a step's name or path to its answer, to `in_order(...)`, or to a function of
     the chat messages. For a wait or a person it is the value, None for a timeout, or a function
-    of the draft. `tools` maps a tool, or its name, to its stand-in; other tools really run.
+    of the draft. `tools` maps a tool, or its name, to its stub; other tools really run.
     Raises what the workflow raises, and AssertionError if a step has no answer or the replay
     goes another way.
     """
@@ -93,13 +86,8 @@ def run_workflow(
         raise TypeError(
             f"{workflow!r:.60} is not a workflow; put @workflow on it, or on its caller"
         )
-    stand_ins = {_name_of(tool): stand_in for tool, stand_in in (tools or {}).items()}
-    for name, stand_in in stand_ins.items():
-        if not callable(stand_in):
-            raise TypeError(
-                f"the stand-in for '{name}' is not a function; write `lambda *_, **__: result`"
-            )
-    script = _Script(answers or {}, stand_ins, [key for key in tools or {} if isinstance(key, str)])
+    script = _Script(answers or {})
+    stubs = _Stubs(tools or {}, script.steps)
     # One tier for each scripted answer, so that a rejected one escalates to the next.
     tiers = [f"answer-{number + 1}" for number in range(script.longest)]
     tier = {
@@ -123,7 +111,8 @@ def run_workflow(
             dict.fromkeys(tiers, script),
             script,
             workflow.data_class,
-            stand_ins=stand_ins,
+            acceptance=Acceptance,
+            effects=stubs,
             replay_patience_s=1,
         )
         try:
@@ -137,6 +126,35 @@ def run_workflow(
     resolved = completion.resolution.resolved
     outcome = "pending" if resolved is None else "resolved" if resolved else "unresolved"
     return Result(completion.output, outcome, list(script.steps.values()), script.reworked)
+
+
+class _Stubs(Effects):
+    def __init__(
+        self, tools: Mapping[Any, Callable[..., Any]], steps: Mapping[object, StepRecord]
+    ) -> None:
+        self._stubs = {_name_of(tool): stub for tool, stub in tools.items()}
+        self._typed_names = [name for name in tools if isinstance(name, str)]
+        self._steps = steps
+        for name, stub in self._stubs.items():
+            if not callable(stub):
+                raise TypeError(
+                    f"the stub for '{name}' is not a function; write `lambda *_, **__: result`"
+                )
+
+    def function_of(self, tool: Tool[..., Any]) -> Callable[..., Any]:
+        return self._stubs.get(tool.name, tool.function)
+
+    def tool_end(self, step: Step, tool: Tool[..., Any], arguments: Arguments) -> None:
+        """Refuses a misspelt stub. A like name may also be that of a tool on another path."""
+        if tool.name in self._stubs:
+            return
+        for name in difflib.get_close_matches(tool.name, self._typed_names, cutoff=0.75):
+            called = (each.path.rpartition("/")[2] for each in list(self._steps.values()))
+            if name not in called and not _is_users_function(name):
+                raise WorkflowFault(
+                    f"the stub '{name}' names no known function, and tool '{tool.name}' would "
+                    "really run; mend the name, or use its tool itself as the key"
+                )
 
 
 def _is_users_function(name: str) -> bool:
@@ -161,11 +179,7 @@ class _Anywhere(ConfigFile):
 class _Script:
     """Both the journal and every tier's engine."""
 
-    def __init__(
-        self, answers: Mapping[str, Any], stand_ins: Collection[str], typed_names: Sequence[str]
-    ) -> None:
-        self._stand_ins = stand_ins
-        self._typed_names = typed_names
+    def __init__(self, answers: Mapping[str, Any]) -> None:
         self._answers = answers
         self._times_asked: Counter[str] = Counter()
         self._recorded: dict[tuple[str, int], Recorded] = {}
@@ -181,25 +195,12 @@ class _Script:
     def recorded(self) -> Mapping[tuple[str, int], Recorded]:
         return copy.deepcopy(self._recorded)
 
-    def open(self, step: Step, attempt: Attempt) -> None:
+    def hold(self, step: Step, attempt: Attempt) -> None:
         self.begin_step(step)
         self._step_of_attempt[str(attempt.id)] = step
-        if step.kind == "tool" and step.place.name not in self._stand_ins:
-            self._refuse_misspelt_stand_ins(step.place.name)
 
-    def _refuse_misspelt_stand_ins(self, tool: str) -> None:
-        """Before the real tool runs. A like name may also be that of a tool on another path."""
-        for name in difflib.get_close_matches(tool, self._typed_names, cutoff=0.75):
-            called = (step.path.rpartition("/")[2] for step in list(self.steps.values()))
-            if name not in called and not _is_users_function(name):
-                raise WorkflowFault(
-                    f"the stand-in '{name}' names no known function, and tool '{tool}' would "
-                    "really run; mend the name, or use its tool itself as the key"
-                )
-
-    def settle(
-        self, step: Step, attempt: Attempt, settlement: Settlement, end: StepEnd | None
-    ) -> None:
+    def settle(self, attempt: Attempt, settlement: Settlement, end: StepEnd | None) -> None:
+        step = self._step_of_attempt[str(attempt.id)]
         if settlement.state == "rejected":
             self.steps[step.id].rejected.append(settlement.problem or "")
         if end:
@@ -223,7 +224,7 @@ class _Script:
         self.steps.setdefault(step.id, StepRecord(step.place.path, step.kind, step.request, []))
 
     def conclude(
-        self, step: Step, attempt_id: UUID, problem: str | None, end: StepEnd | None
+        self, attempt_id: UUID, rejection: Reason | None, problem: str, end: StepEnd | None
     ) -> None:
         raise AssertionError("the tests' policy has no judge")
 

@@ -152,11 +152,11 @@ class Closed(BaseModel, extra="forbid"):
 @pytest.mark.parametrize(
     "problem",
     [
-        output_type(Closed).judge('{"Quokka": 1}', None).problem,
-        output_type(str).judge("Quokka", int).problem,
+        output_type(Closed).verdict_on('{"Quokka": 1}', None).problem,
+        output_type(str).verdict_on("Quokka", int).problem,
         read_ruling(
             ModelAnswer(text='{"accept": false, "reason": "A\\nQuokka"}'), SimpleNamespace(tier="t")
-        ),
+        ).problem,
     ],
     ids=["schema", "check", "judge"],
 )

@@ -3,7 +3,6 @@
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from unittest.mock import patch
 from uuid import uuid4
 
@@ -16,10 +15,9 @@ from tierline.auth.keys import create_key
 from tierline.dashboard.sessions import Session
 from tierline.db.broker import Broker
 from tierline.learning.label_sample import floors_to_label
-from tierline.learning.stored import PostgresTutor
+from tierline.learning.stored import LearnerStore
 from tierline.server.app import create_app
 from tierline.server.serving import listen
-from tierline.steps.execution import Execution
 
 ADMIN_KEY = "first-admin"
 FLOORED = {"when": {"step": "sort"}, "route": ["cheap", "frontier"], "floor": {"min_accuracy": 0.9}}
@@ -52,8 +50,7 @@ class Site:
 
     def floor_id(self, tenant):
         """Of a floor that is this tenant's alone."""
-        learning = partial(Execution, tutor=PostgresTutor(self.books.database))
-        with patch("tests.support.books.Execution", learning):
+        with patch.object(self.books, "learners", LearnerStore(self.books.database)):
             self.books.run(ask("sort"), tenant=tenant)
         [(_, setup)] = floors_to_label(self.books.database, tenant)
         return setup.id

@@ -30,9 +30,9 @@ class Trial(Books):
     def run_queued(self):
         """Each task under its own version, as in a runner."""
 
-        def execution(task, config, _, *more):
+        def execution(task, config, _, *more, **hooks):
             version = self.task(task.id)["policy_version"]
-            return Execution(task, config, load_policy(self.database, version), *more)
+            return Execution(task, config, load_policy(self.database, version), *more, **hooks)
 
         with patch("tests.support.books.Execution", execution):
             super().run_queued()

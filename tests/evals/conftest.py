@@ -9,7 +9,7 @@ from tests.support.books import Books
 from tierline.cli.evals import run as evals_run
 from tierline.project.policies import load_policy
 from tierline.steps.execution import Execution
-from tierline.steps.journal import Parked, WorkflowFault
+from tierline.steps.step import Parked, WorkflowFault
 from tierline.tasks.journal import PostgresJournal
 from tierline.wire.model import EngineError, Load, ModelAnswer, Timing, ToolCall, Usage
 from tierline.workflows.execute import execute
@@ -62,7 +62,9 @@ class Evals(Books):
         while lease := self.leases.claim():
             journal = PostgresJournal(self.database, lease, self.config, threading.Event())
             policy = load_policy(self.database, lease.policy_version)
-            execution = Execution(lease.task, self.config, policy, engines, journal)
+            execution = Execution(
+                lease.task, self.config, policy, engines, journal, **self.hooks(lease)
+            )
             try:
                 flow = self.project.catalog.newest(lease.task.workflow)
                 journal.complete(execute(flow, execution))

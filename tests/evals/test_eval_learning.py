@@ -4,8 +4,8 @@ from unittest.mock import Mock
 from tests.learning.tickets import ROUTE, Tickets, teach, topic_of
 from tests.support.school import School
 from tierline.cli.evals import run as evals_run
+from tierline.learning.learners import Certificate, Standing
 from tierline.project.policies import load_policy
-from tierline.steps.tutor import Certificate, Standing
 
 LEARNING = (
     "SELECT (SELECT count(*) FROM tierline.examples) AS examples, "
@@ -46,9 +46,9 @@ def test_a_floor_serves_an_eval_and_neither_learns_nor_audits(
         assert strong_calls("--tier", "learned") == 0
 
         # Earning a certificate takes 75 tasks.
-        standing = school.tutor.standing
+        standing = school.learners.standing
         head = school.value("SELECT cheap_fingerprint FROM tierline.examples")
-        school.tutor.standing = lambda *step: Standing(
+        school.learners.standing = lambda *step: Standing(
             standing(*step).version, Certificate(1, 0.01, head)
         )
         assert strong_calls() == 0

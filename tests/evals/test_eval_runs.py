@@ -134,7 +134,7 @@ def test_nothing_acts_waits_or_tells_anyone(evals, monkeypatch):
     evals.run_queued()
     assert flows.acts.pop() == "A1"
 
-    monkeypatch.setattr("tierline.steps.eval_case._MOST_SKIPPED_WAITS", 5)
+    monkeypatch.setattr("tierline.evals.effects._MOST_SKIPPED_WAITS", 5)
     evals.define("way,expected\npoll,x\n", workflow="acting")
     done = evals.cli("eval")
     assert (done.exit_code, "comes round without end" in done.stdout) == (2, True)
@@ -255,7 +255,7 @@ def test_what_cannot_run_ends_cleanly_with_its_own_status(evals, monkeypatch):
     assert (refused.exit_code, "no runner has version 1" in refused.stderr) == (2, True)
 
 
-def test_a_gate_does_not_judge_a_stand_in(evals):
+def test_a_gate_does_not_score_a_fallback(evals):
     evals.define("text,expected\na0,A\n")
     own, down = api_tier("own", {"usd_per_hour": 1}), api_tier("big", CHEAP_PRICE, retries=0)
     evals.configure(tiers={"frontier": down, "cheap": own})

@@ -12,7 +12,7 @@ import pytest
 from tests.support.books import Books, ask
 from tests.support.cluster import eventually
 from tierline.db.database import record
-from tierline.steps.journal import LeaseLost
+from tierline.steps.step import LeaseLost
 from tierline.tasks.leases import sweep
 from tierline.wire.model import EngineError, ModelAnswer
 from tierline_workers.runner.task_threads import Crew

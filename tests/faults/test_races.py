@@ -10,7 +10,7 @@ from tests.support.books import Books, ask
 from tests.support.cluster import eventually
 from tierline.base.errors import Unavailable
 from tierline.ledger.budgets import list_caps
-from tierline.steps.journal import LeaseLost
+from tierline.steps.step import LeaseLost
 from tierline.tasks.control import cancel_task, retry_task
 from tierline.tasks.leases import unpark_due_tasks
 from tierline.tasks.reading import read_task

@@ -1,4 +1,4 @@
-"""Floors, through the step loop, the database and the keeper."""
+"""Floors, through the step loop, the database and the trainer."""
 
 import json
 from decimal import Decimal
@@ -7,7 +7,7 @@ import pytest
 
 from tests.learning.tickets import TOPICS, teach, topic_of
 from tierline.learning.examples import evidence_from
-from tierline.steps.tutor import Setup
+from tierline.learning.learners import Setup
 from tierline.tasks.submissions import Submission, submit
 from tierline_policies.floors.evidence import known_results
 from tierline_policies.routing.quality import Floor
@@ -286,7 +286,7 @@ def test_training_walks_past_no_other_learners_examples(open_school, tickets, mo
         return rows(query, **values)
 
     monkeypatch.setattr(school.database, "rows", explaining)
-    school.keeper.tend()
+    school.trainer.run_pending()
     assert school.value("SELECT max(number) FROM tierline.learned_versions") == 2
     assert [query for query, count in walked_past.items() if count >= 5000] == []
 

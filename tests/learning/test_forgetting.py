@@ -6,8 +6,8 @@ def test_a_runner_drops_its_copy_of_a_version_that_held_erased_content(open_scho
     task_id, _ = school.ask(tickets.make("login"))
     teach(school, tickets, 30)
     school.ask(tickets.make("login"))
-    school.tutor.forget_withdrawn_versions()
-    assert school.tutor._versions
+    school.learners.forget_withdrawn_versions()
+    assert school.learners._versions
     school.cli("erase", "--task", task_id, "--yes")
-    school.tutor.forget_withdrawn_versions()
-    assert not school.tutor._versions
+    school.learners.forget_withdrawn_versions()
+    assert not school.learners._versions

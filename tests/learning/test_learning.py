@@ -9,8 +9,8 @@ import pytest
 
 from tests.learning.tickets import ROUTE, TOPICS, teach, topic_of
 from tierline.base.errors import ConfigError
+from tierline.learning.learners import input_text
 from tierline.retention.expiry import expire
-from tierline.steps.tutor import input_text
 
 
 def last_attempts(school):

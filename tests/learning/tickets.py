@@ -24,7 +24,7 @@ class Tickets:
 
 
 def teach(school, tickets, count, *, label=None, source="census", ticket=None, **options):
-    """Runs `count` tasks, then the keeper. Returns how many went to the frontier."""
+    """Runs `count` tasks, then the trainer. Returns how many went to the frontier."""
     before = school.engines["frontier"].calls
     for _ in range(count):
         made = tickets.make(**ticket or {})

@@ -13,7 +13,7 @@ from tests.support.model_server import PRICE
 from tierline.auth.change_log import list_changes
 from tierline.ledger.bookkeeping import fold_changes
 from tierline.ledger.invariants import check_invariants
-from tierline.steps.journal import Charge, MoneyHeld
+from tierline.steps.attempts import Charge, MoneyHeld
 from tierline.tasks.journal import PostgresJournal
 from tierline.tasks.reading import read_task
 from tierline.wire.model import EngineError, ModelAnswer
@@ -210,7 +210,7 @@ def test_a_free_tool_runs_with_no_money_left(books):
 
 
 def test_calls_of_a_tool_wait_for_its_first_fee(books, monkeypatch):
-    has_waited, open_attempt = Event(), PostgresJournal.open
+    has_waited, open_attempt = Event(), PostgresJournal.hold
 
     def watched(*arguments):
         try:
@@ -219,7 +219,7 @@ def test_calls_of_a_tool_wait_for_its_first_fee(books, monkeypatch):
             has_waited.set()
             raise
 
-    monkeypatch.setattr(PostgresJournal, "open", watched)
+    monkeypatch.setattr(PostgresJournal, "hold", watched)
     monkeypatch.setattr(fee_flows, "during_calls", lambda: has_waited.wait(5))
     books.configure(budgets=[{"feature": "race", "per": "day", "usd": 1}])
     with ThreadPoolExecutor(3) as pool:

@@ -240,7 +240,7 @@ def test_answers_in_and_out_of_fences(value, odd):
     wanted, written = OutputType(list), json.dumps({"value": [value]})
     assert wanted.parse(written) == wanted.parse(f"```json\n{written}\n```") == [value]
     assert comparable(written) == comparable(f"```json\n{written}\n```")
-    if wanted.judge(odd, None).problem is None:
+    if wanted.verdict_on(odd, None).reason is None:
         json.dumps(wanted.parse(odd), allow_nan=False)
     assert isinstance(comparable(odd), str)
 

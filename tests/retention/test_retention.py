@@ -19,7 +19,7 @@ from tierline.ledger.bookkeeping import fold_changes
 from tierline.retention import disk_space
 from tierline.retention import expiry as retention
 from tierline.server.app import create_app
-from tierline.steps.journal import LeaseLost
+from tierline.steps.step import LeaseLost
 from tierline.tasks import deliveries
 from tierline.tasks.broker_messages import submit_message
 from tierline.tasks.submissions import Submission, submit

@@ -10,12 +10,16 @@ import openai
 
 from tierline import StepError, tool, workflow
 from tierline.engines.registry import ConfigFile
+from tierline.steps.acceptance import Acceptance
+from tierline.steps.attempts import Allowance, Refused
+from tierline.steps.effects import Effects
 from tierline.steps.execution import Execution
-from tierline.steps.journal import Allowance, NotAdmitted, OutOfMoney, Parked, Task
+from tierline.steps.step import Parked, Task
 from tierline.wire.model import EngineError, Load, ModelAnswer, ToolCall
 from tierline.workflows.execute import execute
 from tierline_policies.routing.facts import Path
 from tierline_policies.routing.policy import Policy
+from tierline_policies.routing.reasons import Reason
 
 REGIONS = ["eu", "us", "onprem"]
 CLASSES = ["pii", "health", "public"]
@@ -90,12 +94,12 @@ class Chaos:
     def allowance(self, place):
         return Allowance(path=Path(hops=self.rng.choice([0, 5])))
 
-    def open(self, step, attempt):
+    def hold(self, step, attempt):
         roll = self.rng.random()
         if roll < 0.15 and attempt.tier:
-            raise NotAdmitted(self.rng.choice(["failing", "full"]), "no")
+            raise Refused(self.rng.choice([Reason.DOWN, Reason.FULL]), "no")
         if roll < 0.3 and attempt.hold_usd:
-            raise OutOfMoney("no", can_be_raised=True, is_overflow_cap=roll < 0.2)
+            raise Refused(Reason.OVERFLOW_CAP if roll < 0.2 else Reason.CAP, "no")
         self.attempts[str(attempt.id)] = attempt
 
     def engine(self, tier):
@@ -158,8 +162,9 @@ def run_case(seed):
     task = Task(uuid4(), None, "job", tenant, "f", submitted, {}, has_latency_budget=seed % 2)
     engines = {tier: chaos.engine(tier) for tier in TIERS}
     config, policy = ConfigFile.model_validate(written), Policy.model_validate(random_policy(rng))
+    hooks = {"acceptance": Acceptance, "effects": Effects()}
     with suppress(Parked):
-        execute(job, Execution(task, config, policy, engines, chaos, declared))
+        execute(job, Execution(task, config, policy, engines, chaos, declared, **hooks))
 
     # The rules, worked out again from the config as it was written.
     classes = {declared or written.get("default_data_class"), submitted} - {None}
@@ -186,7 +191,7 @@ def test_no_call_goes_outside_residency_or_tenant_access():
             paths[attempt.role] += 1
             paths["overflow"] += attempt.is_overflow
             paths["retry"] += attempt.reason.startswith("retry")
-            paths["stand-in"] += "could not serve" in attempt.reason
+            paths["fallback"] += "could not serve" in attempt.reason
             paths["no money"] += "was not asked" in attempt.reason
     # The property means nothing unless each kind of call was made with classed data.
     assert len(paths) == 7

@@ -4,6 +4,7 @@ import json
 import os
 import threading
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,11 +18,14 @@ from tests.support.model_server import PRICE
 from tierline import Run, tool, workflow
 from tierline.cli.main import cli
 from tierline.db.database import Database
+from tierline.evals.effects import effects_for
+from tierline.learning.acceptance import acceptance_for
+from tierline.learning.learners import Standing
 from tierline.ledger.outcomes import OutcomeRecord, record_outcome
 from tierline.project.project import Project
 from tierline.server.startup import publish
 from tierline.steps.execution import Execution
-from tierline.steps.journal import Parked
+from tierline.steps.step import Parked
 from tierline.tasks.journal import PostgresJournal
 from tierline.tasks.leases import Leases
 from tierline.tasks.submissions import Submission, submit
@@ -115,6 +119,16 @@ class _Engine:
         )
 
 
+class _NothingLearned:
+    def standing(self, learner, setup):
+        return Standing()
+
+    def keep(self, *example):
+        pass
+
+    keep_strong_answer = keep
+
+
 class Books:
     def __init__(self, servers, folder: Path, rules=RULES, **config):
         self.folder = folder
@@ -123,6 +137,7 @@ class Books:
         self.database = Database(self.database_url, check_connections=False)
         self._connection = psycopg.connect(self.database_url, autocommit=True, row_factory=dict_row)
         (folder / "policy.yaml").write_text(yaml.safe_dump({"name": "test", "rules": rules}))
+        self.learners = _NothingLearned()
         self._written = {
             "workflows": [__name__],
             "tiers": {"cheap": api_tier("small", CHEAP_PRICE), "frontier": api_tier("big", PRICE)},
@@ -160,11 +175,17 @@ class Books:
         self.run_queued()
         return task_id
 
+    def hooks(self, lease):
+        """As a runner's."""
+        return {"acceptance": partial(acceptance_for, self.learners), "effects": effects_for(lease)}
+
     def run_queued(self):
         engines = {name: _Engine(name, self.during_calls) for name in self.config.tiers}
         while lease := self.leases.claim():
             journal = PostgresJournal(self.database, lease, self.config, threading.Event())
-            execution = Execution(lease.task, self.config, self.project.policy, engines, journal)
+            execution = Execution(
+                lease.task, self.config, self.project.policy, engines, journal, **self.hooks(lease)
+            )
             try:
                 flow = self.project.catalog.newest(lease.task.workflow)
                 journal.complete(execute(flow, execution))

@@ -1,4 +1,4 @@
-"""Books with a learned tier: the real step loop, SQL and keeper, all in this process."""
+"""Books with a learned tier: the real step loop, SQL and trainer, all in this process."""
 
 import base64
 import json
@@ -12,10 +12,10 @@ import numpy as np
 from tests.support.books import CHEAP_PRICE, Books, api_tier
 from tests.support.model_server import PRICE
 from tierline import Run, workflow
-from tierline.learning.stored import PostgresTutor
-from tierline.learning.trainer import Keeper
+from tierline.learning.stored import LearnerStore
+from tierline.learning.trainer import Trainer
 from tierline.steps.execution import Execution
-from tierline.steps.journal import Parked
+from tierline.steps.step import Parked
 from tierline.tasks.journal import PostgresJournal
 from tierline.tasks.submissions import Submission, submit
 from tierline.wire.model import EngineError, Load, ModelAnswer, Timing, Usage
@@ -112,11 +112,11 @@ class School(Books):
         super().__init__(
             servers, folder, rules, **{"workflows": [__name__], "tiers": tiers} | config
         )
-        self.tutor = PostgresTutor(self.database, fresh_for_s=0)
+        self.learners = LearnerStore(self.database, fresh_for_s=0)
 
     def configure(self, **changes):
         super().configure(**changes)
-        self.keeper = Keeper(self.project, self.database, self.engines)
+        self.trainer = Trainer(self.project, self.database, self.engines)
 
     def ask(self, ticket, **options):
         """Runs a task to its end. Returns its id and its output, which is None if it failed."""
@@ -133,7 +133,7 @@ class School(Books):
                 self.project.policy,
                 self.engines,
                 journal,
-                tutor=self.tutor,
+                **self.hooks(lease),
             )
             try:
                 completion = execute(sort, execution)
@@ -149,13 +149,13 @@ class School(Books):
         self.outcome(task_id, step="classify", label=label, source=source)
 
     def learn(self):
-        """Until the keeper has nothing left to do."""
+        """Until the trainer has nothing left to do."""
         waiting = """
             SELECT count(*) FROM tierline.learners l WHERE problem IS NULL
             AND seen_change < (SELECT max(change) FROM tierline.examples WHERE learner_id = l.id)
         """
         while self.value(waiting):
-            self.keeper.tend()
+            self.trainer.run_pending()
 
     def floors(self):
         return json.loads(self.cli("policy", "status", "--json").stdout)["floors"]

@@ -5,7 +5,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
-from tierline.steps.route import _doubt
+from tierline.steps.acceptance import below
 from tierline.workflows.output import output_type
 
 
@@ -33,7 +33,7 @@ class Refund(BaseModel):
 )
 def test_an_answer_is_read_as_its_type(annotation, text, value):
     wanted = output_type(annotation)
-    assert wanted.judge(text, None).problem is None
+    assert wanted.verdict_on(text, None).reason is None
     assert wanted.parse(text) == value
 
 
@@ -41,11 +41,11 @@ def test_an_answer_is_read_as_its_type(annotation, text, value):
     "text", ["", "maybe refund", '{"value": "other"}', '{"value": "refund"', "[" * 5000]
 )
 def test_an_answer_that_does_not_fit_is_rejected(text):
-    assert output_type(Intent).judge(text, None).problem
+    assert output_type(Intent).verdict_on(text, None).problem
 
 
 def test_a_check_that_raises_rejects_the_answer():
-    verdict = output_type(str).judge("Hi", lambda text: text[9])
+    verdict = output_type(str).verdict_on("Hi", lambda text: text[9])
     assert verdict.problem == "its check raised IndexError: string index out of range"
 
 
@@ -55,4 +55,4 @@ def test_a_schema_does_not_depend_on_what_was_asked_before():
 
 
 def test_a_near_miss_of_a_threshold_does_not_read_as_a_pass():
-    assert _doubt(0.99999, 1) == "its confidence, 0.9999, is below 1"
+    assert below(0.99999, 1).problem == "its confidence, 0.9999, is below 1"

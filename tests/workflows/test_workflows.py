@@ -81,13 +81,13 @@ def test_an_agent_is_bounded_in_turns():
     assert looked_up == ["1", "3"]
 
 
-def test_a_stand_in_given_by_the_tool_itself_keeps_the_real_one_from_running():
+def test_a_stub_given_by_the_tool_itself_keeps_the_real_one_from_running():
     lost = Order(id="1", status="lost")
     result = run(lambda run: run.call(find_order, "1"), tools={find_order: lambda order_id: lost})
     assert result.output == lost
 
 
-def test_a_tool_does_not_run_for_want_of_a_misspelt_stand_in():
+def test_a_tool_does_not_run_for_want_of_a_misspelt_stub():
     paid = []
 
     def pay_out():
@@ -96,7 +96,7 @@ def test_a_tool_does_not_run_for_want_of_a_misspelt_stand_in():
     def pay_outs():
         pass
 
-    with pytest.raises(AssertionError, match=r"stand-in 'pay_ot' .* 'pay_out'"):
+    with pytest.raises(AssertionError, match=r"stub 'pay_ot' .* 'pay_out'"):
         run(lambda run: run.call(pay_out), tools={"pay_ot": print})
     assert not paid
     # Each of these is the name of another tool, on a path that is not taken.

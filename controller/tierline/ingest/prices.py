@@ -14,7 +14,7 @@ from tierline.config.model import Config
 from tierline.config.prices import Price
 from tierline.config.tier import RemoteTier, Tier
 from tierline.ingest.conventions import TOKEN_COLUMNS, Work
-from tierline.steps.journal import Charge
+from tierline.steps.attempts import Charge
 from tierline.steps.rates import (
     SHARED_MACHINE,
     STANDARD_SERVICE,

@@ -8,10 +8,10 @@ from tierline.db.database import record
 from tierline.db.queries import Row
 from tierline.learning.examples import examples_of
 from tierline.learning.floor_records import FloorRecords
+from tierline.learning.learners import Version
 from tierline.learning.scoring import Scored, score
 from tierline.learning.stored import load_version
 from tierline.learning.training import Trained
-from tierline.steps.tutor import Version
 from tierline_policies.floors import drift, trials
 from tierline_policies.floors.evidence import Evidence
 
@@ -34,23 +34,23 @@ TrialCache = dict[int, Remembered]
 class Certifying:
     def __init__(self, records: FloorRecords, cheap_fingerprint: str) -> None:
         self._records = records
-        self._subject = records.subject
+        self._stored = records.stored
         self._floor = records.floor
         self._cheap_fingerprint = cheap_fingerprint
 
     def split_unread(self) -> int | None:
         """The id to train up to, if there are enough unread results to test on the later half."""
-        unread = self._subject.examples(
-            f"{self._subject.speaks_to_floor} AND id > :read",
+        unread = self._stored.examples(
+            f"{self._stored.speaks_to_floor} AND id > :read",
             most=2 * _MOST_HELD_BACK,
-            read=self._subject.state["read_through"],
+            read=self._stored.state["read_through"],
         )
         return unread[len(unread) // 2]["id"] if len(unread) >= _FEWEST_TO_SPLIT else None
 
     def try_to_open(self, trained: Trained | None, version_id: int | None, through: int) -> None:
         """Nothing after the example `through` may have a part in this."""
-        subject, floor, known = self._subject, self._floor, self._records.trials()
-        if subject.setup.strong_tier and self._records.strong_fingerprint is None:
+        stored, floor, known = self._stored, self._floor, self._records.trials()
+        if stored.setup.strong_tier and self._records.strong_fingerprint is None:
             return
         results = self._count_results(through)
         running = [trial for trial in known if trial["state"] == "testing"]
@@ -68,7 +68,7 @@ class Certifying:
         outlook = None
         if best:
             outlook = {"result": best.expected_result, "escalation_rate": best.escalation_rate}
-        subject.value(
+        stored.value(
             "UPDATE tierline.setups SET outlook = :outlook WHERE id = :setup",
             outlook=record(outlook),
         )
@@ -77,7 +77,7 @@ class Certifying:
         progress = trials.Progress(
             "testing", 0, None, 0, plan.escalation_rate, 0, round(plan.results_needed)
         )
-        subject.value(
+        stored.value(
             """
             INSERT INTO tierline.trials (setup_id, version_id, threshold, bet, stake, progress,
                 cheap_fingerprint, strong_fingerprint, starts_after, results_before, number)
@@ -98,7 +98,7 @@ class Certifying:
         )
 
     def weigh_and_serve(self, cache: TrialCache) -> None:
-        subject = self._subject
+        stored = self._stored
         for trial in self._records.trials():
             if trial["state"] in ("testing", "certified") and (why := self._why_lapsed(trial)):
                 # A certificate holds again if its version or its tiers come back.
@@ -111,10 +111,10 @@ class Certifying:
             if trial["state"] != "testing":
                 cache.pop(trial["id"], None)
         serving = self._cheapest(known)
-        subject.value(
+        stored.value(
             f"""
             UPDATE tierline.setups SET certificate_id = :certificate_id, read_through = greatest(
-                read_through, (SELECT id FROM {examples_of(":learner", subject.speaks_to_floor)} e))
+                read_through, (SELECT id FROM {examples_of(":learner", stored.speaks_to_floor)} e))
             WHERE id = :setup
             """,
             certificate_id=serving and serving["id"],
@@ -122,14 +122,14 @@ class Certifying:
         )
 
     def _weigh(self, trial: Row, known: Remembered) -> None:
-        subject, floor, scored = self._subject, self._floor, known.scored
+        stored, floor, scored = self._stored, self._floor, known.scored
         rows = self._later_examples(trial["starts_after"])
         if unscored := [row for row in rows if row["id"] not in scored]:
             if trial["version_id"] and known.version is None:
-                known.version = load_version(subject.database, trial["version_id"])
+                known.version = load_version(stored.database, trial["version_id"])
                 if known.version is None:
                     return
-            scored |= score(subject, known.version, unscored)
+            scored |= score(stored, known.version, unscored)
         later = self._records.evidence(rows, scored)
         progress = trials.weigh(floor, later, trial["threshold"], trial["bet"], trial["stake"])
         if progress.results < trials.FEWEST_TO_PLAN and progress.state == "testing":
@@ -146,22 +146,22 @@ class Certifying:
 
     def _later_examples(self, after: int) -> list[Row]:
         """Those that speak to the floor and, for a census, those that it has passed over."""
-        subject = self._subject
+        stored = self._stored
         mine = "id > :after AND coalesce(cheap_fingerprint, :cheap) = :cheap"
         values: dict[str, Any] = {"after": after, "cheap": self._cheap_fingerprint, "oldest": True}
-        rows = subject.examples(
-            f"{subject.speaks_to_floor} AND {mine}", most=trials.MOST_STEPS, **values
+        rows = stored.examples(
+            f"{stored.speaks_to_floor} AND {mine}", most=trials.MOST_STEPS, **values
         )
         census = [row["id"] for row in rows if row["label_source"] == "census"]
         if not census or self._floor.min_agreement:
             return rows
-        before = subject.examples(
-            f"{subject.speaks_to_floor} AND id <= :after AND setup_id IS NOT NULL",
+        before = stored.examples(
+            f"{stored.speaks_to_floor} AND id <= :after AND setup_id IS NOT NULL",
             most=1,
             after=after,
         )
         was_census = before and before[0]["label_source"] == "census"
-        passed_over = subject.examples(
+        passed_over = stored.examples(
             f"population = :population AND {mine} AND id BETWEEN :first AND :last "
             "AND coalesce(label_source, 'complaint') = 'complaint'"
             + (" AND is_sampled" if self._floor.max_loss else ""),
@@ -174,12 +174,12 @@ class Certifying:
         return [by_id[key] for key in sorted(by_id)[: trials.MOST_STEPS]]
 
     def _past(self, trained: Trained | None, through: int) -> Evidence:
-        subject = self._subject
-        rows = subject.examples(
-            f"{subject.speaks_to_floor} AND id <= :through AND id > :after",
+        stored = self._stored
+        rows = stored.examples(
+            f"{stored.speaks_to_floor} AND id <= :through AND id > :after",
             most=trials.MOST_TO_PLAN,
             through=through,
-            after=subject.state["drifted_after"],
+            after=stored.state["drifted_after"],
         )
         current = (None, self._cheap_fingerprint, self._records.strong_fingerprint)
         changes = [
@@ -191,7 +191,7 @@ class Certifying:
         held_out = trained.held_out if trained else {}
         others = [row for row in rows if row["id"] not in held_out]
         return self._records.evidence(
-            rows, held_out | score(subject, trained.version if trained else None, others)
+            rows, held_out | score(stored, trained.version if trained else None, others)
         )
 
     def _cheapest(self, known: Sequence[Row]) -> Row | None:
@@ -206,18 +206,18 @@ class Certifying:
             # Or else it would be rid of its early losses.
             return "its first steps expired"
         if trial["cheap_fingerprint"] != self._cheap_fingerprint:
-            return f"{self._subject.learner.cheap_tier} changed its model"
+            return f"{self._stored.learner.cheap_tier} changed its model"
         if trial["strong_fingerprint"] != self._records.strong_fingerprint:
-            return f"{self._subject.setup.strong_tier} changed its model"
+            return f"{self._stored.setup.strong_tier} changed its model"
         return None
 
     def _count_results(self, through: int, after: int = 0) -> int:
-        where = f"{self._subject.speaks_to_floor} AND id <= :through AND id > :after"
+        where = f"{self._stored.speaks_to_floor} AND id <= :through AND id > :after"
         return int(
-            self._subject.value(
+            self._stored.value(
                 f"SELECT count(*) FROM {examples_of(':learner', where)} results",
                 through=through,
-                after=max(after, self._subject.state["drifted_after"]),
+                after=max(after, self._stored.state["drifted_after"]),
                 most=trials.MOST_STEPS,
             )
         )

@@ -8,7 +8,7 @@ from uuid import uuid4
 from tierline.config.model import Config
 from tierline.db.database import Database
 from tierline.learning.examples import examples_of
-from tierline.steps.tutor import Learner
+from tierline.learning.learners import Learner
 from tierline.wire.model import Engine, EngineError, ModelRequest
 from tierline_policies.floors.trials import MOST_STEPS
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tierline.db.database import Database
 from tierline.db.queries import Row
-from tierline.steps.tutor import Learner, Setup
+from tierline.learning.learners import Learner, Setup
 from tierline_policies.floors.evidence import Evidence, Floats
 from tierline_policies.routing.answers import comparable
 
@@ -44,7 +44,7 @@ def newest_id(database: Database, learner_id: str) -> int:
 
 
 @dataclass(frozen=True)
-class Subject:
+class StoredSetup:
     """A setup, with its learner and its row of `tierline.setups`."""
 
     database: Database

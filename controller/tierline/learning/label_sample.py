@@ -17,9 +17,9 @@ from tierline.config.model import Config
 from tierline.db.database import Database, payload
 from tierline.db.queries import Row
 from tierline.learning.examples import examples_of
+from tierline.learning.learners import Learner, Setup
 from tierline.learning.trainer import FEWEST_STEPS
 from tierline.ledger.outcomes import OutcomeRecord, record_outcome
-from tierline.steps.tutor import Learner, Setup
 from tierline.tasks.records import TAKES_LABEL
 
 NO_RIGHT_ANSWER = "(none fits)"

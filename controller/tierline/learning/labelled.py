@@ -10,9 +10,9 @@ from tierline.base.errors import InvalidRequest, suggest
 from tierline.base.payloads import fingerprint
 from tierline.config.model import Config
 from tierline.db.database import Database, record
+from tierline.learning.learners import Learner, conditions_of, shortened
 from tierline.learning.stored import learner_record
 from tierline.project.project import Project
-from tierline.steps.tutor import Learner, conditions_of, shortened
 from tierline.tables.rows import RowResult
 from tierline.tables.sheet import Column, Sheet
 from tierline_policies.routing.answers import comparable

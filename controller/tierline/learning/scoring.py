@@ -6,8 +6,8 @@ from typing import cast
 import numpy as np
 
 from tierline.db.queries import Row
-from tierline.learning.examples import Subject, said, vectors_of
-from tierline.steps.tutor import Version
+from tierline.learning.examples import StoredSetup, said, vectors_of
+from tierline.learning.learners import Version
 from tierline_policies.floors.evidence import Floats
 from tierline_policies.learned.gate import Draft, GateModel
 from tierline_policies.learned.head import Head
@@ -20,15 +20,15 @@ UNKNOWN: Scored = (None, 1)
 _ROWS_AT_ONCE = 1000
 
 
-def score(subject: Subject, version: Version | None, rows: Sequence[Row]) -> dict[int, Scored]:
+def score(stored: StoredSetup, version: Version | None, rows: Sequence[Row]) -> dict[int, Scored]:
     """By example id. One that the version cannot read is left out."""
-    setup = subject.setup
+    setup = stored.setup
     if version is None:
         return {r["id"]: (said(setup, r["cheap_answer"]), r["cheap_confidence"] or 0) for r in rows}
     scored: dict[int, Scored] = {}
     ids = [row["id"] for row in rows if row["embedder"] == version.embedder]
     for start in range(0, len(ids), _ROWS_AT_ONCE):
-        batch = subject.examples(
+        batch = stored.examples(
             "id = ANY (:ids)",
             most=_ROWS_AT_ONCE,
             more=", embedding, text",
@@ -37,14 +37,14 @@ def score(subject: Subject, version: Version | None, rows: Sequence[Row]) -> dic
         if not batch:
             continue
         vectors = vectors_of(batch)
-        if subject.learner.kind == "head":
+        if stored.learner.kind == "head":
             guesses = cast(Head, version.model).guess(vectors, setup.choices)
             for row, answer, number in zip(batch, guesses.answers, guesses.scores, strict=True):
                 scored[row["id"]] = answer, float(number) * bool(row["text"].strip())
         else:
             gate, prompts = cast(GateModel, version.model), [row["text"] for row in batch]
             after = gate.after(vectors, prompts, drafts(batch))
-            scored |= gated(subject, batch, gate.before(vectors, prompts), after)
+            scored |= gated(stored, batch, gate.before(vectors, prompts), after)
     return scored
 
 
@@ -53,9 +53,9 @@ def drafts(rows: Sequence[Row]) -> list[Draft]:
 
 
 def gated(
-    subject: Subject, rows: Sequence[Row], before: Floats, after: Floats
+    stored: StoredSetup, rows: Sequence[Row], before: Floats, after: Floats
 ) -> dict[int, Scored]:
-    setup = subject.setup
+    setup = stored.setup
     was_asked = np.array([row["cheap_answer"] is not None for row in rows])
     scores = np.where(before < setup.skip_below, 0, np.where(was_asked, after, UNKNOWN[1]))
     return {

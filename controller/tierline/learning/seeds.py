@@ -1,23 +1,20 @@
 """What a head knows before any task: its choices' names, and the config's examples."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from tierline.steps.tutor import Learner, Setup, shortened
-
-if TYPE_CHECKING:
-    from tierline.project.project import Project
-    from tierline_policies.learned.head import Origin
+from tierline.learning.learners import Learner, Setup, shortened
+from tierline.project.project import Project
+from tierline_policies.learned.head import Origin
 
 
 @dataclass(frozen=True)
 class Seed:
     text: str
     answer: str
-    origin: "Origin"
+    origin: Origin
 
 
-def seeds_for(project: "Project", learner: Learner, setup: Setup) -> list[Seed]:
+def seeds_for(project: Project, learner: Learner, setup: Setup) -> list[Seed]:
     """Examples take at most half of the room, and each choice has its turn."""
     names = [Seed(c.words, answer, "name") for answer, c in setup.choices.items() if c.words]
     turns: dict[str, int] = {}
@@ -30,7 +27,7 @@ def seeds_for(project: "Project", learner: Learner, setup: Setup) -> list[Seed]:
     return names + [seed for _, _, seed in sorted(ranked)[:room]]
 
 
-def examples_for(project: "Project", learner: Learner) -> tuple[Seed, ...]:
+def examples_for(project: Project, learner: Learner) -> tuple[Seed, ...]:
     key = project.config.learning.examples_key(learner.workflow, learner.step)
     examples = project.examples(key) if key and learner.kind == "head" else ()
     return tuple(Seed(shortened(text), answer, "example") for text, answer in examples)

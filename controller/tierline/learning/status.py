@@ -7,10 +7,16 @@ from typing import Any, Literal
 
 from tierline.db.database import Database
 from tierline.db.queries import Row
-from tierline.learning.examples import LONGEST_TO_COMPARE, Subject, examples_of, right_answer, said
+from tierline.learning.examples import (
+    LONGEST_TO_COMPARE,
+    StoredSetup,
+    examples_of,
+    right_answer,
+    said,
+)
 from tierline.learning.floor_records import FloorRecords
+from tierline.learning.learners import Learner, Setup, conditions_of
 from tierline.learning.trainer import FEWEST_STEPS, STEPS_LOOKED_AT
-from tierline.steps.tutor import Learner, Setup, conditions_of
 from tierline_policies.floors import trials
 from tierline_policies.routing.policy import Policy
 from tierline_policies.routing.quality import Floor
@@ -109,9 +115,11 @@ def floor_statuses(
                 "covers one prompt. Move what varies into the user's message."
             )
         for state in (steady or setups[:1])[:_MOST_SETUPS]:
-            subject = Subject(database, learner, Setup.model_validate(state["definition"]), state)
-            if floor := subject.setup.floor:
-                statuses.append(_status(subject, floor, notes))
+            stored = StoredSetup(
+                database, learner, Setup.model_validate(state["definition"]), state
+            )
+            if floor := stored.setup.floor:
+                statuses.append(_status(stored, floor, notes))
     return statuses
 
 
@@ -135,34 +143,34 @@ def quality_alerts(database: Database, most: int) -> list[Row]:
     )
 
 
-def _status(subject: Subject, floor: Floor, notes: list[str]) -> FloorStatus:
-    rows = FloorRecords(subject, floor).trials()
+def _status(stored: StoredSetup, floor: Floor, notes: list[str]) -> FloorStatus:
+    rows = FloorRecords(stored, floor).trials()
     usable = (row for row in rows if row["version_state"] in (None, "ready"))
-    serving = next((_trial(r) for r in usable if r["id"] == subject.state["certificate_id"]), None)
+    serving = next((_trial(r) for r in usable if r["id"] == stored.state["certificate_id"]), None)
     others = [_trial(row) for row in rows if not serving or row["id"] != serving.id]
     running = [trial for trial in others if trial.state == "testing"]
-    counts = _counts(subject)
+    counts = _counts(stored)
     needed = min((t.results_needed for t in running if t.results_needed), default=None)
-    if not (running or subject.state["outlook"]):
+    if not (running or stored.state["outlook"]):
         stake = trials.next_stake(row["stake"] for row in rows if row["certified_at"] is None)
         needed = max(trials.FEWEST_TO_PLAN - counts["results"], 0)
         needed += trials.results_to_certify(floor, EXAMPLE_MARGIN, stake)
     return FloorStatus(
-        workflow=subject.learner.workflow,
-        step=subject.learner.step,
-        tenants=subject.learner.tenants,
-        when=subject.setup.when,
-        cheap_tier=subject.learner.cheap_tier,
-        strong_tier=subject.setup.strong_tier,
+        workflow=stored.learner.workflow,
+        step=stored.learner.step,
+        tenants=stored.learner.tenants,
+        when=stored.setup.when,
+        cheap_tier=stored.learner.cheap_tier,
+        strong_tier=stored.setup.strong_tier,
         floor=floor,
         state="certified" if serving else "testing" if running else "waiting",
         certificate=serving,
         trials=others[-_MOST_TRIALS_SHOWN:],
         labels_needed=0 if serving else needed,
-        outlook=subject.state["outlook"],
+        outlook=stored.state["outlook"],
         counts=counts,
-        audits_today=subject.state["audits_today"] or 0,
-        notes=notes + _obstacles(subject, floor, counts, running),
+        audits_today=stored.state["audits_today"] or 0,
+        notes=notes + _obstacles(stored, floor, counts, running),
     )
 
 
@@ -171,33 +179,33 @@ def _trial(row: Row) -> Trial:
     return Trial(**(row["progress"] | own))
 
 
-def _counts(subject: Subject) -> dict[str, int]:
-    [counts] = subject.database.rows(
+def _counts(stored: StoredSetup) -> dict[str, int]:
+    [counts] = stored.database.rows(
         f"""
         SELECT count(*) AS steps, count(*) FILTER (WHERE is_served) AS served,
                count(*) FILTER (WHERE is_served AND strong_answer IS NOT NULL) AS audited,
                count(*) FILTER (WHERE label_source = 'census') AS census_labels,
                count(*) FILTER (WHERE label_source = 'sample') AS sample_labels,
                count(*) FILTER (WHERE label_source = 'complaint') AS complaints,
-               count(*) FILTER (WHERE {subject.speaks_to_floor} AND id > :after) AS results
+               count(*) FILTER (WHERE {stored.speaks_to_floor} AND id > :after) AS results
         FROM {examples_of(":learner")} recent
         WHERE population = :population OR population IS NULL
         """,
         most=RECENT_STEPS,
-        after=subject.state["drifted_after"],
-        **subject.keys,
+        after=stored.state["drifted_after"],
+        **stored.keys,
     )
     return dict(counts)
 
 
 def _obstacles(
-    subject: Subject, floor: Floor, counts: dict[str, Any], running: list[Trial]
+    stored: StoredSetup, floor: Floor, counts: dict[str, Any], running: list[Trial]
 ) -> list[str]:
-    setup, notes, newest = subject.setup, [], subject.state["newest"]
+    setup, notes, newest = stored.setup, [], stored.state["newest"]
 
     def latest(where: str, most: int) -> list[Row]:
         # The bound spares a quiet floor the examples that its learner's others have had since.
-        return subject.examples(f"{where} AND id <= :newest", most=most, newest=newest)
+        return stored.examples(f"{where} AND id <= :newest", most=most, newest=newest)
 
     if counts["complaints"] and not counts["results"] and not floor.min_agreement:
         notes.append(
@@ -212,7 +220,7 @@ def _obstacles(
             f"{awaited} steps lack their census label, and count as wrong until it comes. "
             "If only some tasks get labels, send them with `source: sample`."
         )
-    for stray in subject.database.rows(_UNMATCHED_LABELS, setup=setup.id, newest=newest):
+    for stray in stored.database.rows(_UNMATCHED_LABELS, setup=setup.id, newest=newest):
         fix = "Check the name, or give a branch's whole path."
         if stray["steps"]:
             fix = "Give a branch's whole path. An agent's turns take no label: use min_agreement."
@@ -237,10 +245,8 @@ def _obstacles(
             "Its answers are long texts, which hardly ever equal a label or each other. Give the "
             "rule a `compare` pattern that finds what matters, or the step an `output` type."
         )
-    if subject.learner.kind == "confidence":
+    if stored.learner.kind == "confidence":
         scored = latest("setup_id = :setup", 20)
         if scored and all(row["cheap_confidence"] is None for row in scored):
-            notes.append(
-                f"{subject.learner.cheap_tier} gives no token probabilities; add a `gate`."
-            )
+            notes.append(f"{stored.learner.cheap_tier} gives no token probabilities; add a `gate`.")
     return notes

@@ -1,4 +1,4 @@
-"""The Tutor that runners use: reads what has been learned now and then, and keeps examples."""
+"""A runner's side of learning: reads what has been learned now and then, and keeps examples."""
 
 import logging
 import random
@@ -11,7 +11,7 @@ from uuid import UUID
 
 from tierline.base.errors import Unavailable
 from tierline.db.database import Database, record
-from tierline.steps.tutor import Certificate, Example, Learner, Setup, Standing, Tutor, Version
+from tierline.learning.learners import Certificate, Example, Learner, Setup, Standing, Version
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def learner_record(learner: Learner) -> Any:
     return record(learner.model_dump() | {"id": learner.id})
 
 
-class PostgresTutor(Tutor):
+class LearnerStore:
     def __init__(self, database: Database, fresh_for_s: float = 1) -> None:
         self._database = database
         self._fresh_for_s = fresh_for_s
@@ -62,6 +62,7 @@ class PostgresTutor(Tutor):
         self._loading = threading.Lock()
 
     def standing(self, learner: Learner, setup: Setup) -> Standing:
+        """Recent, and quick. Never raises."""
         with _unless_away():
             stale_at_s, row = self._standings.get(setup.id, (0, None))
             if time.monotonic() >= stale_at_s:
@@ -79,6 +80,7 @@ class PostgresTutor(Tutor):
         return Standing()
 
     def count_audit(self, setup: Setup, most_per_day: int) -> bool:
+        """False if today's are used up."""
         with _unless_away():
             return bool(
                 self._database.value(
@@ -96,6 +98,7 @@ class PostgresTutor(Tutor):
         return False
 
     def keep(self, learner: Learner, setup: Setup, example: Example) -> None:
+        """Keeps the first that it is given for a step."""
         columns = vars(example) | {
             "embedding": None,
             "setup_id": setup.id,

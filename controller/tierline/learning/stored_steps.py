@@ -5,9 +5,9 @@ from typing import Any
 
 from tierline.db.database import Database, record
 from tierline.learning.labelled import Target
+from tierline.learning.learners import Learner, input_text, written
 from tierline.learning.stored import learner_record
 from tierline.project.project import Project
-from tierline.steps.tutor import Learner, input_text, written
 from tierline.wire.model import ModelAnswer
 from tierline_policies.routing.decision import decide
 from tierline_policies.routing.facts import Facts, TierFacts

@@ -1,4 +1,4 @@
-"""Tends each learner that has news. Every runner has a keeper; a learner has one at a time."""
+"""Trains and certifies each learner that has news. Any runner may, one at a time."""
 
 import logging
 from collections import Counter
@@ -13,12 +13,12 @@ from tierline.db.queries import Row
 from tierline.learning import training
 from tierline.learning.certifying import Certifying, TrialCache
 from tierline.learning.embedding import Embedding
-from tierline.learning.examples import Subject, examples_of, newest_id
+from tierline.learning.examples import StoredSetup, examples_of, newest_id
 from tierline.learning.floor_records import FloorRecords
+from tierline.learning.learners import Learner, Setup
 from tierline.learning.seeds import examples_for, seeds_for
 from tierline.learning.watching import watch
 from tierline.project.project import Project
-from tierline.steps.tutor import Learner, Setup
 from tierline.wire.model import Engine, EngineError
 
 log = logging.getLogger(__name__)
@@ -46,21 +46,21 @@ _RELEASE = """
 """
 
 
-class Keeper:
+class Trainer:
     def __init__(self, project: Project, database: Database, engines: Mapping[str, Engine]) -> None:
         self._project = project
         self._database = database
         self._embedding = Embedding(engines)
         self._trials: TrialCache = {}
 
-    def tend(self, most: int = 20) -> None:
+    def run_pending(self, most: int = 20) -> None:
         """Those that have waited longest come first."""
         done: list[str] = []
         while len(done) < most and (claimed := self._database.rows(_CLAIM, done=done)):
             row, problem, is_done = claimed[0], None, False
             done.append(row["id"])
             try:
-                is_done = self._tend(Learner.model_validate(dict(row)), row)
+                is_done = self._update(Learner.model_validate(dict(row)), row)
             except (EngineError, ConfigError, Unavailable) as error:
                 problem = str(error)
             except Exception as error:
@@ -79,7 +79,7 @@ class Keeper:
         if len(self._trials) > _MOST_CACHED_TRIALS:
             self._trials.clear()
 
-    def _tend(self, learner: Learner, row: Row) -> bool:
+    def _update(self, learner: Learner, row: Row) -> bool:
         """False if there is more to do."""
         config = self._project.config
         if {learner.cheap_tier, learner.embedding_tier} - {None, *config.tiers}:
@@ -109,7 +109,7 @@ class Keeper:
             if cheap := next(filter(None, fingerprints), None):
                 may_train = setup_id in live and not row["is_paused"]
                 change = row["change"] if may_train else None
-                is_done &= self._tend_setup(learner, setup_id, embedder, cheap, change)
+                is_done &= self._update_setup(learner, setup_id, embedder, cheap, change)
         self._database.call("prune_versions", learner_id=learner.id)
         return is_done
 
@@ -120,21 +120,21 @@ class Keeper:
             for setup_id in setup_ids:
                 self._database.call("take_up_imports", setup_id=setup_id, seed_texts=texts)
 
-    def _tend_setup(
+    def _update_setup(
         self, learner: Learner, setup_id: str, embedder: str | None, cheap: str, change: int | None
     ) -> bool:
         """`change` is the newest that there is to train on; None if it is not to train."""
-        if (subject := self._subject(learner, setup_id)) is None:
+        if (stored := self._stored(learner, setup_id)) is None:
             return True
         certifying = None
-        if subject.setup.floor:
-            records = FloorRecords(subject, subject.setup.floor)
+        if stored.setup.floor:
+            records = FloorRecords(stored, stored.setup.floor)
             if watch(records):
                 return False
             certifying = Certifying(records, cheap)
         split = certifying.split_unread() if certifying and change else None
         if change:
-            self._train(subject, certifying, embedder or "", cheap, split, change)
+            self._train(stored, certifying, embedder or "", cheap, split, change)
         if certifying:
             certifying.weigh_and_serve(self._trials)
         # What was held back for a trial is trained on next.
@@ -142,18 +142,18 @@ class Keeper:
 
     def _train(
         self,
-        subject: Subject,
+        stored: StoredSetup,
         certifying: Certifying | None,
         embedder: str,
         cheap: str,
         split: int | None,
         change: int,
     ) -> None:
-        learner, most = subject.learner, self._project.config.learning.max_examples
-        seeds = seeds_for(self._project, learner, subject.setup)
+        learner, most = stored.learner, self._project.config.learning.max_examples
+        seeds = seeds_for(self._project, learner, stored.setup)
         inputs = fingerprint([embedder, cheap, most, [(seed.text, seed.answer) for seed in seeds]])
-        is_changed = inputs != subject.state["fit_inputs"]
-        if not (split or is_changed or training.has_enough_news(subject)):
+        is_changed = inputs != stored.state["fit_inputs"]
+        if not (split or is_changed or training.has_enough_news(stored)):
             return
         through = split or newest_id(self._database, learner.id)
         trained = version_id = None
@@ -161,8 +161,8 @@ class Keeper:
             texts = [seed.text for seed in seeds]
             embeddings = self._embedding.of_seeds(learner.embedding_tier, embedder, texts)
             materials = training.Materials(embedder, cheap, most, seeds, embeddings)
-            trained = training.train(subject, materials, through)
-            version_id = training.save(subject, trained) if trained else None
+            trained = training.train(stored, materials, through)
+            version_id = training.save(stored, trained) if trained else None
             if trained and version_id is None:
                 return
         fit: dict[str, Any] = {
@@ -170,20 +170,20 @@ class Keeper:
             "size": trained.answers if trained else 0,
             "inputs": inputs,
         }
-        subject.value(
+        stored.value(
             "UPDATE tierline.setups SET fit_change = :change, fit_size = :size, "
             "fit_inputs = :inputs WHERE id = :setup AND fit_inputs IS NOT DISTINCT FROM :was",
-            was=subject.state["fit_inputs"],
+            was=stored.state["fit_inputs"],
             **fit,
         )
         if certifying and (trained or not learner.embedding_tier):
             certifying.try_to_open(trained, version_id, through)
 
-    def _subject(self, learner: Learner, setup_id: str) -> Subject | None:
+    def _stored(self, learner: Learner, setup_id: str) -> StoredSetup | None:
         for state in self._database.rows(
             "SELECT * FROM tierline.setups WHERE id = :id", id=setup_id
         ):
-            return Subject(
+            return StoredSetup(
                 self._database, learner, Setup.model_validate(state["definition"]), state
             )
         return None

@@ -9,10 +9,10 @@ import numpy as np
 
 from tierline.db.database import record
 from tierline.db.queries import Row
-from tierline.learning.examples import Subject, right_answer, said, vectors_of, would_do
+from tierline.learning.examples import StoredSetup, right_answer, said, vectors_of, would_do
+from tierline.learning.learners import Version
 from tierline.learning.scoring import Scored, drafts, gated
 from tierline.learning.seeds import Seed
-from tierline.steps.tutor import Version
 from tierline_policies.learned import gate, head
 
 _FEWEST_NEW = 5
@@ -58,35 +58,35 @@ class Trained:
         return sum(count for origin, count in self.taught_by.items() if origin != "seen")
 
 
-def has_enough_news(subject: Subject) -> bool:
+def has_enough_news(stored: StoredSetup) -> bool:
     """Whether the examples have changed enough since the last training to train again."""
-    share = _GROWTH_UNDER_A_FLOOR if subject.setup.floor else _GROWTH
-    wanted = max(_FEWEST_NEW, int(subject.state["fit_size"] * share))
+    share = _GROWTH_UNDER_A_FLOOR if stored.setup.floor else _GROWTH
+    wanted = max(_FEWEST_NEW, int(stored.state["fit_size"] * share))
     teaches = "label IS NOT NULL OR strong_answer IS NOT NULL OR :is_gate"
-    news = subject.value(
+    news = stored.value(
         f"""
         SELECT count(*) FROM (SELECT FROM tierline.examples WHERE learner_id = :learner
                               AND change > :since AND ({teaches}) LIMIT :wanted) changed
         """,
-        since=subject.state["fit_change"],
+        since=stored.state["fit_change"],
         wanted=wanted,
-        is_gate=subject.learner.kind == "gate",
+        is_gate=stored.learner.kind == "gate",
     )
-    is_stale = subject.value(
+    is_stale = stored.value(
         "SELECT max(trained_at) < now() - interval '1 hour' FROM tierline.learned_versions "
         "WHERE learner_id = :learner AND weights IS NOT NULL"
     )
     return bool(news >= wanted or (news and is_stale))
 
 
-def train(subject: Subject, materials: Materials, through: int) -> Trained | None:
+def train(stored: StoredSetup, materials: Materials, through: int) -> Trained | None:
     """From examples up to the id `through`. None if they are too few."""
-    if subject.learner.kind == "gate":
-        return _train_gate(subject, materials, through)
-    taught = _taught(subject, materials, through)
-    is_first = not (subject.setup.floor or subject.state["fit_size"])
+    if stored.learner.kind == "gate":
+        return _train_gate(stored, materials, through)
+    taught = _taught(stored, materials, through)
+    is_first = not (stored.setup.floor or stored.state["fit_size"])
     whole = _fit_head(materials, taught, is_first=is_first)
-    recent = [entry for entry in taught if entry[0]["id"] > subject.state["drifted_after"]]
+    recent = [entry for entry in taught if entry[0]["id"] > stored.state["drifted_after"]]
     if not (whole and _FEWEST_SINCE_DRIFT <= len(recent) < len(taught)):
         return whole
     # After a drift, older examples may mislead, or may still help.
@@ -94,12 +94,12 @@ def train(subject: Subject, materials: Materials, through: int) -> Trained | Non
     return max(fits, key=lambda fit: sum(fit.held_out[r["id"]][0] == a for r, a, _ in recent))
 
 
-def save(subject: Subject, trained: Trained) -> int | None:
+def save(stored: StoredSetup, trained: Trained) -> int | None:
     """The version's id; None if an erasure or a rollback came first."""
-    version_id: int | None = subject.database.call(
+    version_id: int | None = stored.database.call(
         "add_learned_version",
-        learner_id=subject.learner.id,
-        prompt_fingerprint=subject.setup.prompt_fingerprint,
+        learner_id=stored.learner.id,
+        prompt_fingerprint=stored.setup.prompt_fingerprint,
         embedder=trained.version.embedder,
         weights=trained.version.model.to_bytes(),
         example_ids=trained.example_ids,
@@ -111,9 +111,9 @@ def save(subject: Subject, trained: Trained) -> int | None:
 _Taught = tuple[Row, str | None, head.Origin]
 
 
-def _taught(subject: Subject, materials: Materials, through: int) -> list[_Taught]:
+def _taught(stored: StoredSetup, materials: Materials, through: int) -> list[_Taught]:
     """Labels first, then the strong tier's answers to this prompt, then steps with neither."""
-    setup, room = subject.setup, materials.most_examples - len(materials.seeds)
+    setup, room = stored.setup, materials.most_examples - len(materials.seeds)
     by_text: dict[str, _Taught] = {}
     sources: tuple[tuple[head.Origin, str], ...] = (
         ("label", "label IS NOT NULL"),
@@ -121,7 +121,7 @@ def _taught(subject: Subject, materials: Materials, through: int) -> list[_Taugh
         ("seen", "label IS NULL AND strong_answer IS NULL AND prompt_fingerprint = :prompt"),
     )
     for origin, condition in sources:
-        rows = subject.examples(
+        rows = stored.examples(
             f"{condition} AND {_USABLE}",
             most=max(room - len(by_text), 0),
             more=", embedding, md5(text) AS digest",
@@ -165,21 +165,21 @@ def _fit_head(
     )
 
 
-def _train_gate(subject: Subject, materials: Materials, through: int) -> Trained | None:
+def _train_gate(stored: StoredSetup, materials: Materials, through: int) -> Trained | None:
     known: dict[int, tuple[Row, bool]] = {}
     for condition in ("label IS NOT NULL", "(strong_answer IS NOT NULL OR is_sampled)", "true"):
-        for row in subject.examples(
+        for row in stored.examples(
             f"{condition} AND prompt_fingerprint = :prompt AND cheap_answer IS NOT NULL "
             "AND coalesce(cheap_fingerprint, :cheap) = :cheap "
             f"AND id > :after AND {_USABLE}",
             most=materials.most_examples,
             more=f", embedding, text, {_HAS_HELPED}",
             through=through,
-            after=subject.state["drifted_after"],
+            after=stored.state["drifted_after"],
             embedder=materials.embedder,
             cheap=materials.cheap_fingerprint,
         )[::-1]:
-            verdict = would_do(subject.setup, row)
+            verdict = would_do(stored.setup, row)
             if verdict is not None and len(known) < materials.most_examples:
                 known[row["id"]] = row, verdict
     rows, did_do = [row for row, _ in known.values()], [verdict for _, verdict in known.values()]
@@ -188,5 +188,5 @@ def _train_gate(subject: Subject, materials: Materials, through: int) -> Trained
     prompts = [row["text"] for row in rows]
     model, before, after = gate.fit_gate(vectors_of(rows), prompts, drafts(rows), did_do)
     taught_by = {"would do": int(np.sum(did_do)), "would not": did_do.count(False)}
-    held_out = gated(subject, rows, before, after)
+    held_out = gated(stored, rows, before, after)
     return Trained(Version(materials.embedder, model), list(known), taught_by, held_out)

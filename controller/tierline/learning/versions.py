@@ -6,7 +6,7 @@ from datetime import datetime
 from tierline.base.errors import InvalidRequest, NotFound, suggest
 from tierline.db.database import Database
 from tierline.learning.examples import newest_id
-from tierline.steps.tutor import Learner
+from tierline.learning.learners import Learner
 
 _MOST_LISTED = 30
 

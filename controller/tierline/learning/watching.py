@@ -11,21 +11,21 @@ from tierline_policies.floors import drift
 
 def watch(records: FloorRecords) -> bool:
     """True if it found drift."""
-    subject, known = records.subject, records.trials()
-    trial = next((t for t in known if t["id"] == subject.state["certificate_id"]), None)
+    stored, known = records.stored, records.trials()
+    trial = next((t for t in known if t["id"] == stored.state["certificate_id"]), None)
     if trial is None:
         return False
     first = min((t["starts_after"] for t in known if t["state"] == "certified"), default=0)
     served: dict[int, Row] = {}
     for condition in ("is_sampled", IS_LABELLED):
-        rows = subject.examples(
+        rows = stored.examples(
             f"{condition} AND id > :after AND setup_id = :setup AND certificate_id IS NOT NULL",
             most=drift.WINDOW,
-            after=max(subject.state["drifted_after"], first),
+            after=max(stored.state["drifted_after"], first),
         )
         served |= {row["id"]: row for row in rows}
     rows = [served[key] for key in sorted(served)]
-    given = {r["id"]: (said(subject.setup, r["cheap_answer"]), r["is_served"]) for r in rows}
+    given = {r["id"]: (said(stored.setup, r["cheap_answer"]), r["is_served"]) for r in rows}
     evidence = records.evidence(rows, given)
     # A certificate's baselines say nothing of what an earlier one served.
     own = evidence[np.array([row["certificate_id"] == trial["id"] for row in rows], dtype=bool)]
@@ -35,12 +35,12 @@ def watch(records: FloorRecords) -> bool:
     what = drift.find_drift(records.floor, evidence, 1, {})
     if not (what := what or drift.find_drift(records.floor, own, 1, levels)):
         return False
-    until = f"{subject.setup.strong_tier} answers until the floor is certified again"
-    message = f"{subject.learner}: {what}; {until}"
-    details = subject.learner.model_dump(include={"workflow", "step", "tenants"})
-    subject.database.call(
+    until = f"{stored.setup.strong_tier} answers until the floor is certified again"
+    message = f"{stored.learner}: {what}; {until}"
+    details = stored.learner.model_dump(include={"workflow", "step", "tenants"})
+    stored.database.call(
         "note_drift",
-        setup_id=subject.setup.id,
+        setup_id=stored.setup.id,
         why=what,
         message=message,
         details=record(details),

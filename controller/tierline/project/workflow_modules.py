@@ -6,8 +6,8 @@ import traceback
 from pathlib import Path
 
 from tierline.base.errors import ConfigError, TierlineError, one_line
+from tierline.base.stray_calls import calling_as
 from tierline.config.yaml_file import YamlFile
-from tierline.steps.stray_calls import calling_as
 from tierline.workflows.definition import Workflow
 from tierline.workflows.sdk_uploads import stop_sdk_uploads
 

@@ -1,33 +1,20 @@
-"""One run of one task: matches its steps against the journal, and opens their attempts."""
+"""One run of one task: matches its steps against the journal."""
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
 from uuid import uuid4, uuid5
 
-from tierline.config.model import Config
-from tierline.steps.journal import (
-    Attempt,
-    Interrupt,
-    Journal,
-    MoneyHeld,
-    OutOfMoney,
-    Parked,
-    Place,
-    Recorded,
-    Step,
-    StepKind,
-    Task,
-    WorkflowFault,
-)
-from tierline.steps.monitor import Monitor
+from tierline.steps.acceptance import AcceptanceHook
+from tierline.steps.context import StepContext
+from tierline.steps.effects import Effects
+from tierline.steps.journal import Journal, Recorded
 from tierline.steps.sources import Sources
-from tierline.steps.tutor import Tutor
-from tierline.wire.model import Engine
-from tierline_policies.routing.policy import Policy
+from tierline.steps.step import Interrupt, Parked, Place, Step, StepKind, WorkflowFault
+from tierline_policies.routing.reasons import Reason
 
+# The queue that sent a step into overflow will soon have moved. A task's own budget never does.
+_RECHECK_S = {Reason.OVERFLOW_CAP: 5, Reason.CAP: 3600}
 _CHANGED_FIX = (
     "Either the code changed under a running task (restore it and run `tierline retry`, "
     "and give the new code a new `version`), or it reads a clock, a random number or outside "
@@ -37,21 +24,16 @@ _CHANGED_FIX = (
 
 
 @dataclass
-class Execution:
-    task: Task
-    config: Config
-    policy: Policy
-    engines: Mapping[str, Engine]
-    journal: Journal
-    declared_data_class: str | None = None
-    stand_ins: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    """Functions that run in place of the tools with these names."""
-    monitor: Monitor = field(default_factory=Monitor)
-    tutor: Tutor = field(default_factory=Tutor)
+class Execution(StepContext):
+    attempts: Journal
+    _: KW_ONLY
+    acceptance: AcceptanceHook
+    effects: Effects
     replay_patience_s: float = 10
     """How long a new step with no fixed order waits for the journalled ones to be asked for."""
 
     def __post_init__(self) -> None:
+        self.journal = self.attempts
         self._unvisited: defaultdict[str, dict[int, Recorded]] = defaultdict(dict)
         for (scope, position), recorded in self.journal.recorded().items():
             self._unvisited[scope][position] = recorded
@@ -135,30 +117,7 @@ class Execution:
             self._calls_seen[call] += 1
             return str(uuid5(self.task.id, f"{call[0]} {call[1]} {self._calls_seen[call]}"))
 
-    def open(self, step: Step, attempt: Attempt) -> None:
-        """Waits while the money is merely held by others. Raises as `Journal.open` does."""
-        wait_s = 0.02
-        while True:
-            try:
-                self.journal.open(step, attempt)
-                break
-            except MoneyHeld:
-                # Ends, since every hold is settled or expires by its attempt's deadline.
-                self.journal.pause(wait_s)
-                wait_s = min(wait_s * 2, 1)
-        if step.place.trail is not None:
-            step.place.trail.append(attempt.id)
-
-    def wait_for_money(self, error: OutOfMoney, choice: str) -> None:
-        """Parks the task if that is the policy's choice; else returns."""
-        if choice == "wait" and error.is_overflow_cap:
-            # The queue that sent the step here will soon have moved.
-            self.journal.await_money(recheck_s=5)
+    def wait_for_money(self, reason: Reason, choice: str) -> None:
+        if choice == "wait" and reason in _RECHECK_S:
+            self.journal.await_money(_RECHECK_S[reason])
             raise Parked
-        if choice == "wait" and error.can_be_raised:
-            self.journal.await_money(recheck_s=3600)
-            raise Parked
-
-    @property
-    def data_classes(self) -> list[str]:
-        return self.config.data_classes(self.task.data_class, self.declared_data_class)

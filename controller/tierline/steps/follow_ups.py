@@ -4,8 +4,13 @@ import json
 
 from pydantic import BaseModel, ValidationError
 
-from tierline.wire.model import ModelAnswer, ModelRequest
+from tierline.steps.attempts import Refused
+from tierline.steps.model_call import Verdict
+from tierline.steps.tier_call import ModelStep, TierCall
+from tierline.wire.model import EngineError, ModelAnswer, ModelRequest
+from tierline_policies.routing.actions import Ask
 from tierline_policies.routing.policy import Judge
+from tierline_policies.routing.reasons import Reason
 
 
 class _Ruling(BaseModel):
@@ -21,7 +26,26 @@ _RULING_SCHEMA = {
 }
 
 
-def judge_request(request: ModelRequest, answer: ModelAnswer, judge: Judge) -> ModelRequest:
+def ask_judge(step: ModelStep, ask: Ask, answer: ModelAnswer) -> Verdict:
+    decision = step.route.decision
+    if (judge := decision.judge) is None:
+        # The step has had another decision since the answer was settled.
+        return Verdict()
+    own_ask = Ask(judge.tier, is_overflow=ask.is_overflow, may_queue=True)
+    asking = TierCall(step, own_ask, _judge_request(step.call.request, answer, judge), "judge")
+    try:
+        with asking.reply(f"judge of {ask.tier}'s answer") as reply:
+            return read_ruling(reply.answer, judge)
+    except (EngineError, Refused) as error:
+        shortfall = None
+        if isinstance(error, Refused) and (shortfall := error.shortfall):
+            step.context.wait_for_money(error.reason, decision.out_of_money)
+        # An answer that could not be judged is not trusted.
+        problem = f"its judge, {judge.tier}, could not serve: {error}"
+        return Verdict(Reason.UNJUDGED, problem, shortfall=shortfall)
+
+
+def _judge_request(request: ModelRequest, answer: ModelAnswer, judge: Judge) -> ModelRequest:
     # As one JSON document, so that the judge does not take the conversation for its own.
     images, conversation = [], []
     for message in request.messages:
@@ -49,13 +73,14 @@ def judge_request(request: ModelRequest, answer: ModelAnswer, judge: Judge) -> M
     )
 
 
-def read_ruling(ruling: ModelAnswer, judge: Judge) -> str | None:
-    """Why the judge did not accept the answer, or None if it did."""
+def read_ruling(ruling: ModelAnswer, judge: Judge) -> Verdict:
     try:
         read = _Ruling.model_validate_json(ruling.text)
     except ValidationError:
-        return f"its judge, {judge.tier}, gave no clear ruling"
-    return None if read.accept else f"its judge, {judge.tier}, said: {read.reason or 'no':.300}"
+        return Verdict(Reason.JUDGE, f"its judge, {judge.tier}, gave no clear ruling")
+    if read.accept:
+        return Verdict()
+    return Verdict(Reason.JUDGE, f"its judge, {judge.tier}, said: {read.reason or 'no':.300}")
 
 
 def repair_request(request: ModelRequest, answer: ModelAnswer, problem: str) -> ModelRequest:

@@ -1,43 +1,53 @@
 """What a workflow asks of a model step."""
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
 from tierline.base.payloads import fingerprint
+from tierline.steps.pricing import InputSize
 from tierline.wire.model import ModelAnswer, ModelRequest, ToolCall
 from tierline_policies.routing.answers import Choice, choices_in
-
-# How a problem begins when an answer or a tool call has the wrong shape.
-_SCHEMA_PROBLEM = re.compile(
-    r"it does not fit the schema|it gave .+ wrong arguments|a validator "
-    r"|it called .+ not one of its tools"
-)
+from tierline_policies.routing.reasons import Reason
 
 
 @dataclass(frozen=True)
 class Verdict:
-    problem: str | None = None
+    reason: Reason | None = None
+    """None for an answer that will do."""
+    problem: str = ""
+    """The reason in words, for people and for a repair."""
     check_passed: bool | None = None
     """None when the workflow's check did not run."""
     text: str | None = None
     """What to journal in place of the answer's text."""
     tool_calls: list[ToolCall] | None = None
     """And in place of its calls."""
-    can_be_repaired: bool = True
+    shortfall: str | None = None
+    """Why there was no money for its judge."""
 
-    @property
-    def is_schema_error(self) -> bool:
-        return bool(_SCHEMA_PROBLEM.match(self.problem or ""))
+
+EMPTY = Verdict(Reason.EMPTY, "it was empty")
+
+
+def off_schema(problem: str) -> Verdict:
+    return Verdict(Reason.SCHEMA, f"it does not fit the schema ({problem})")
+
+
+def unknown_tool(call: ToolCall) -> Verdict:
+    return Verdict(Reason.SCHEMA, f"it called {call.name!r:.80}, which is not one of its tools")
+
+
+def wrong_arguments(call: ToolCall, problem: str) -> Verdict:
+    return Verdict(Reason.SCHEMA, f"it gave {call.name} wrong arguments ({problem})")
 
 
 @dataclass(frozen=True)
 class ModelCall:
     request: ModelRequest
-    judge: Callable[[ModelAnswer], Verdict]
+    check: Callable[[ModelAnswer], Verdict]
     turn: int | None = None
     kind: str | None = None
     is_checked: bool = False
@@ -49,6 +59,10 @@ class ModelCall:
     def described(self) -> dict[str, Any]:
         # Without defaults, a field added in a later release leaves old fingerprints alone.
         return self.request.model_dump(mode="json", exclude_defaults=True)
+
+    @cached_property
+    def size(self) -> InputSize:
+        return InputSize.of(self.request)
 
     @cached_property
     def prompt_fingerprint(self) -> str:

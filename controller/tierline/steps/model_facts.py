@@ -3,28 +3,27 @@
 from dataclasses import replace
 
 from tierline.config.tier import Tier
-from tierline.steps.execution import Execution
-from tierline.steps.journal import Allowance, Place
+from tierline.steps.attempts import Allowance
+from tierline.steps.context import StepContext
 from tierline.steps.model_call import ModelCall
 from tierline.steps.pricing import InputSize
+from tierline.steps.step import Place
 from tierline.wire.model import ModelRequest
 from tierline_policies.routing.facts import Facts, Path, TierFacts
 from tierline_policies.routing.prediction import Leg, predict
 
 
-def gather_facts(
-    execution: Execution, place: Place, call: ModelCall, size: InputSize, classes: list[str]
-) -> Facts:
+def gather_facts(context: StepContext, place: Place, call: ModelCall, classes: list[str]) -> Facts:
     """`classes` are the step's data classes, after any redaction."""
-    task, config, request = execution.task, execution.config, call.request
+    task, config, request, size = context.task, context.config, call.request, call.size
     allowance = Allowance()
-    if task.has_latency_budget or "budget_left_usd" in execution.policy.facts_tested:
-        allowance = execution.journal.allowance(place)
-    legs = _legs(execution, place, request, size) if task.has_latency_budget else []
+    if task.has_latency_budget or "budget_left_usd" in context.policy.facts_tested:
+        allowance = context.attempts.allowance(place)
+    legs = _legs(context, place, request, size) if task.has_latency_budget else []
     tiers = {}
     for name, tier in config.tiers.items():
-        load = execution.engines[name].load()
-        depth = execution.monitor.calls_in_flight(name) / (load.instances or tier.instances)
+        load = context.engines[name].load()
+        depth = context.monitor.calls_in_flight(name) / (load.instances or tier.instances)
         tiers[name] = TierFacts(
             bar=config.tier_bar(name, task.tenant, classes)
             or misfit(tier, size.likely_tokens, size.images > 0),
@@ -33,8 +32,8 @@ def gather_facts(
             queue_depth=depth,
             server_queue_depth=load.server_queue_depth,
             kv_cache_use=load.kv_cache_use,
-            path=_path(execution, name, depth, legs) if legs else Path(),
-            own_step=_path(execution, name, depth, legs[:1]) if legs else Path(),
+            path=_path(context, name, depth, legs) if legs else Path(),
+            own_step=_path(context, name, depth, legs[:1]) if legs else Path(),
         )
     return Facts(
         workflow=task.workflow,
@@ -44,7 +43,7 @@ def gather_facts(
         feature=task.feature,
         data_class=next(iter(classes), None),
         other_data_class=classes[1] if len(classes) > 1 else None,
-        redacted_from=execution.data_classes if classes != execution.data_classes else [],
+        redacted_from=context.data_classes if classes != context.data_classes else [],
         priority=task.priority,
         input_tokens=size.likely_tokens,
         max_output_tokens=request.max_output_tokens,
@@ -80,23 +79,23 @@ def _kind_of(request: ModelRequest) -> str:
     return "extract"
 
 
-def _legs(execution: Execution, place: Place, request: ModelRequest, size: InputSize) -> list[Leg]:
+def _legs(context: StepContext, place: Place, request: ModelRequest, size: InputSize) -> list[Leg]:
     """This step, then those that followed it in a typical task."""
-    usual = execution.monitor.usual_steps(execution.task.workflow)
+    usual = context.monitor.usual_steps(context.task.workflow)
     namesakes = [step.leg.output_tokens for step in usual if step.name == place.name]
     # With no history, an answer is taken to run to its cap.
     output_tokens = min(
         max(namesakes, default=request.max_output_tokens), request.max_output_tokens
     )
-    legs = [Leg(list(execution.config.tiers), size.likely_tokens, output_tokens)]
+    legs = [Leg(list(context.config.tiers), size.likely_tokens, output_tokens)]
     position = int(place.scope.partition("[")[0]) if place.scope else place.position
     here = next((i for i, step in enumerate(usual) if step.position == position), len(usual))
     return legs + [step.leg for step in usual[here + 1 :]]
 
 
-def _path(execution: Execution, name: str, depth: float, legs: list[Leg]) -> Path:
-    is_remote = not execution.config.tiers[name].has_workers
-    measured = execution.monitor.measurements().get(name)
+def _path(context: StepContext, name: str, depth: float, legs: list[Leg]) -> Path:
+    is_remote = not context.config.tiers[name].has_workers
+    measured = context.monitor.measurements().get(name)
     if measured is None:
         return predict(name, None, is_remote, legs)
     # A local model takes one call at a time, so its wait follows from the queue as it is now.

@@ -10,7 +10,7 @@ from typing import Any
 
 from tierline.config.prices import Price
 from tierline.config.tier import RemoteTier, Tier
-from tierline.steps.journal import Charge
+from tierline.steps.attempts import Charge
 from tierline.steps.rates import (
     LONG_CACHE_WRITES,
     SHARED_MACHINE,
@@ -143,14 +143,12 @@ def _with_what_was_asked(usage: Usage, tier: Tier, size: InputSize) -> Usage:
     return with_search(usage, tier.model, is_asked="web_search_options" in tier.params)
 
 
-def charge_if_lost(
-    tier: Tier, size: InputSize, max_output_tokens: int, *, at: datetime | None = None
-) -> Charge:
+def charge_if_lost(tier: Tier, size: InputSize, max_output_tokens: int) -> Charge:
     """Nobody saw the answer, so assume that it ran to its cap."""
     usage = Usage(input_tokens=size.likely_tokens, output_tokens=max_output_tokens)
     busy_s = size.likely_tokens / _PREFILL_TOKENS_PER_S + max_output_tokens / _DECODE_TOKENS_PER_S
     usage = _with_what_was_asked(usage, tier, size)
-    return _charge(tier, usage, busy_s * 1000, "its answer never came whole", at)
+    return _charge(tier, usage, busy_s * 1000, "its answer never came whole", None)
 
 
 def charge_for(

@@ -6,7 +6,7 @@ from typing import Any
 
 from tierline.base.validation import rounded
 from tierline.config.prices import Price
-from tierline.steps.journal import Charge
+from tierline.steps.attempts import Charge
 from tierline.wire.model import Usage
 from tierline.wire.usage_names import TOKEN_PARTS
 

@@ -21,8 +21,8 @@ from pydantic_core import to_json
 from tierline.base.durations import Duration, Seconds
 from tierline.base.errors import ConfigError, one_line
 from tierline.base.payloads import refuse_hidden_fields, to_json_value
+from tierline.base.stray_calls import refuse_in_eval
 from tierline.base.validation import Name, Strict, Usd, describe
-from tierline.steps.stray_calls import refuse_in_eval
 from tierline.wire.model import ToolSpec
 
 P = ParamSpec("P")

@@ -9,21 +9,20 @@ from traceback import format_tb
 from typing import Any
 from uuid import uuid4
 
-from tierline.base.errors import BudgetExceeded, StepError, ToolError, one_line
+from tierline.base.backoff import backoff_s
+from tierline.base.errors import BudgetExceeded, ToolError, one_line
 from tierline.base.payloads import fingerprint, refuse_iterators, to_json_value
-from tierline.steps.eval_case import Case, case_of
-from tierline.steps.execution import Execution
-from tierline.steps.journal import (
+from tierline.steps.attempts import (
     Attempt,
+    Basis,
     Charge,
-    Interrupt,
-    OutOfMoney,
-    Place,
+    OpenAttempt,
+    Refused,
     Settlement,
-    Step,
-    StepEnd,
-    WorkflowFault,
+    attempting,
 )
+from tierline.steps.execution import Execution
+from tierline.steps.step import Place, Step, StepEnd, WorkflowFault
 from tierline.steps.tool import Arguments, Tool
 from tierline.steps.tool_call import ToolContext, ToolTimedOut, invoke
 from tierline.wire.model import Timing
@@ -63,50 +62,25 @@ class ToolStep:
         return (self._end or self._call()).unwrap(self._step.id)
 
     def _call(self) -> StepEnd:
-        execution, options = self.execution, self.tool.options
+        execution, tool, options = self.execution, self.tool, self.tool.options
         bar = execution.config.region_bar(execution.data_classes, options.region)
-        if self.tool.is_remote and bar:
-            return self._refuse(ToolError(f"{self.tool.name} was not called: {bar}"))
-        if case := case_of(execution.task):
-            end = self._from_case(case)
-            if end:
-                # With no attempt, so that nothing is held or charged.
-                execution.journal.end_step(self._step, end)
-                return end
+        if tool.is_remote and bar:
+            return self._end_with(StepEnd.failure(ToolError(f"{tool.name} was not called: {bar}")))
+        if end := execution.effects.tool_end(self._step, tool, self.arguments):
+            return self._end_with(end)
         retry, reason = 0, "tool call"
         try:
             while not (end := self._attempt(reason, is_last=retry == options.retries)):
-                execution.journal.pause(min(options.retry_delay * 2**retry, _LONGEST_BACKOFF_S))
+                execution.journal.pause(backoff_s(retry, options.retry_delay, _LONGEST_BACKOFF_S))
                 retry += 1
                 reason = f"retry {retry} of {options.retries}"
-        except OutOfMoney as error:
-            execution.wait_for_money(error, execution.policy.out_of_money)
-            return self._refuse(BudgetExceeded(f"step '{self.place.path}': {error}"))
+        except Refused as refusal:
+            execution.wait_for_money(refusal.reason, execution.policy.out_of_money)
+            error = BudgetExceeded(f"step '{self.place.path}': {refusal}")
+            return self._end_with(StepEnd.failure(error))
         return end
 
-    def _from_case(self, case: Case) -> StepEnd | None:
-        """None if the tool itself may run."""
-        name = self.tool.name
-        with_defaults = self.tool.signature.bind(*self.arguments.args, **self.arguments.kwargs)
-        with_defaults.apply_defaults()
-        given = case.result_of(name, with_defaults.arguments)
-        if given is None and self.tool.options.safe_in_evals:
-            return None
-        if given is None:
-            raise WorkflowFault(
-                f"an eval does not run tool '{name}', and the case has no result for "
-                f"{self._step.request!s:.100}; add one under `tools`, or declare the tool "
-                "with `@tool(safe_in_evals=True)`"
-            )
-        if given.get("raises"):
-            return StepEnd.failure(ToolError(f"{name} raised {given['raises']}"))
-        try:
-            return StepEnd(result=self.tool.dump_result(given["returns"]))
-        except TypeError as error:
-            raise WorkflowFault(f"tool '{name}', as the case gives it: {error}") from None
-
-    def _refuse(self, error: StepError) -> StepEnd:
-        end = StepEnd.failure(error)
+    def _end_with(self, end: StepEnd) -> StepEnd:
         self.execution.journal.end_step(self._step, end)
         return end
 
@@ -123,50 +97,49 @@ class ToolStep:
             region=options.region,
             is_remote=tool.is_remote,
         )
-        execution.open(self._step, attempt)
-        context = ToolContext(self._idempotency_key)
-        function = execution.stand_ins.get(tool.name, tool.function)
+        with attempting(execution.attempts, self._step, attempt) as held:
+            self._invoke(held, is_last=is_last)
+        return held.end
+
+    def _invoke(self, held: OpenAttempt, *, is_last: bool) -> None:
+        execution, tool, options = self.execution, self.tool, self.tool.options
+        context, function = ToolContext(self._idempotency_key), execution.effects.function_of(tool)
         charge = Charge("tool", "computed", options.cost_usd) if options.cost_usd else None
-        problem = error_code = fatal = None
+        problem = error_code = None
         started_s = time.perf_counter()
         try:
-            with execution.journal.tracing(attempt):
+            with execution.attempts.tracing(held.attempt):
                 result = invoke(function, self.arguments, context, options.timeout, self.loop)
             # Another try would repeat the tool's work only to fail to store it again.
             is_last = True
-            end = StepEnd(result=tool.dump_result(result))
+            held.end = StepEnd(result=tool.dump_result(result))
         except ToolTimedOut:
             problem, error_code = f"timed out after {options.timeout:g} s", "timeout"
-            charge = attempt.if_lost
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            charge = held.attempt.if_lost
+        except BaseException as error:
+            problem, error_code = f"raised {one_line(error)}", type(error).__name__
+            if not isinstance(error, Exception | SystemExit | asyncio.CancelledError):
+                # Such as KeyboardInterrupt. It ends the task, and not the step.
+                is_last = False
+                raise
             # Without its message, which may be users' text, and no erasure reaches a log.
             frames = "".join(format_tb(error.__traceback__)).rstrip()
-            names = (execution.task.id, tool.name, type(error).__name__)
+            names = (execution.task.id, tool.name, error_code)
             log.warning("task %s: tool '%s' raised %s at\n%s", *names, frames)
-            problem, error_code = f"raised {one_line(error)}", type(error).__name__
-        except Interrupt:
-            raise
-        except BaseException as error:
-            # Such as KeyboardInterrupt. It ends the task, once the call is settled.
-            problem, error_code = f"raised {one_line(error)}", type(error).__name__
-            fatal, is_last = error, False
-        if problem:
-            end = StepEnd.failure(ToolError(f"{tool.name} {problem}"))
-        if context._fee_usd is not None:
-            # One that timed out may go on, and spend more.
-            is_unfinished = error_code == "timeout"
-            charge = Charge("tool", "estimated" if is_unfinished else "reported", context._fee_usd)
-        settlement = Settlement(
-            "failed" if problem else "accepted",
-            self._timing((time.perf_counter() - started_s) * 1000, context._server_ms),
-            charge=charge,
-            problem=problem,
-            error_code=error_code,
-        )
-        execution.journal.settle(self._step, attempt, settlement, end if is_last else None)
-        if fatal:
-            raise fatal
-        return end if is_last else None
+        finally:
+            if problem and is_last:
+                held.end = StepEnd.failure(ToolError(f"{tool.name} {problem}"))
+            if context._fee_usd is not None:
+                # One that timed out may go on, and spend more.
+                basis: Basis = "estimated" if error_code == "timeout" else "reported"
+                charge = Charge("tool", basis, context._fee_usd)
+            held.settlement = Settlement(
+                "failed" if problem else "accepted",
+                self._timing((time.perf_counter() - started_s) * 1000, context._server_ms),
+                charge=charge,
+                problem=problem,
+                error_code=error_code,
+            )
 
     def _timing(self, waited_ms: float, server_ms: float | None) -> Timing:
         if not self.tool.is_remote:

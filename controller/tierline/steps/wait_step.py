@@ -11,18 +11,9 @@ from pydantic import TypeAdapter, ValidationError
 from tierline.base.errors import one_line
 from tierline.base.payloads import fingerprint, to_json_value, with_defaults_fixed
 from tierline.base.validation import describe
-from tierline.steps.eval_case import Case, case_of
 from tierline.steps.execution import Execution
-from tierline.steps.journal import (
-    Parked,
-    PersonsWork,
-    Place,
-    Signal,
-    Step,
-    StepEnd,
-    StepKind,
-    WorkflowFault,
-)
+from tierline.steps.journal import PersonsWork, Signal
+from tierline.steps.step import Parked, Place, Step, StepEnd, StepKind, WorkflowFault
 
 
 @dataclass(frozen=True)
@@ -65,37 +56,11 @@ def run_wait_step(
         request |= {"schema": output.json_schema(), "takes_draft": takes_draft}
         minutes = question.usual_minutes if question else None
         step = Step(recorded.id, place, kind, recorded.fingerprint, request, usual_minutes=minutes)
-        if case := case_of(execution.task):
-            end = _from_case(case, step, read, timeout_s)
+        if end := execution.effects.wait_end(step, read, timeout_s):
             execution.journal.end_step(step, end)
         else:
             end = _next_signal(execution, step, read, timeout_s, question)
     return None if end.result is None else read(end.result["value"])
-
-
-def _from_case(
-    case: Case, step: Step, read: Callable[[Any], Any], timeout_s: float | None
-) -> StepEnd:
-    """In an eval nobody is asked: the case answers, or the draft stands, or the time is up."""
-    place = step.place
-    case.count_skipped_wait(place.path)
-    if name := next((name for name in (place.path, place.name) if name in case.signals), None):
-        if (value := case.signals[name]) is None:
-            return StepEnd()
-        try:
-            return StepEnd(result={"value": with_defaults_fixed(value, read(value))})
-        except ValidationError as error:
-            raise WorkflowFault(
-                f"the case's signal '{name}' does not fit: {describe(error)}"
-            ) from None
-    if step.request["takes_draft"]:
-        return StepEnd(result={"value": step.request["draft"]})
-    if timeout_s is None:
-        raise WorkflowFault(
-            f"an eval does not wait for '{place.path}', and the case has no answer to it; "
-            "add one under `signals`"
-        )
-    return StepEnd()
 
 
 def _next_signal(
@@ -142,17 +107,17 @@ def _is_edit(draft: Any, answer: Any, read: Callable[[Any], Any]) -> bool:
 def run_sleep_step(execution: Execution, place: Place, seconds: float) -> None:
     recorded = execution.recall(place, "sleep", "")
     step = Step(recorded.id, place, "sleep", "", {"seconds": seconds})
-    if recorded.end is None and (case := case_of(execution.task)):
-        case.count_skipped_wait(place.path)
-        execution.journal.end_step(step, StepEnd())
+    if recorded.end is None and (end := execution.effects.wait_end(step, str, seconds)):
+        execution.journal.end_step(step, end)
     elif not (recorded.end or execution.journal.poll(step, seconds)):
         raise Parked
 
 
-def run_value_step(execution: Execution, place: Place, make: Callable[[], str]) -> str:
+def run_value_step(execution: Execution, place: Place, value: str) -> str:
+    """The value that the step had the first time."""
     recorded = execution.recall(place, "value", "")
     end = recorded.end
     if end is None:
-        end = StepEnd(result=make())
+        end = StepEnd(result=value)
         execution.journal.end_step(Step(recorded.id, place, "value", "", None), end)
     return str(end.result)

@@ -5,7 +5,7 @@ from typing import Any
 from uuid import UUID
 
 from tierline.db.database import Database
-from tierline.steps.journal import Attempt
+from tierline.steps.attempts import Attempt
 
 _OF_TASK = """
     SELECT coalesce(sum(capped_usd), 0) FROM tierline.releasable WHERE task_id = :task_id

@@ -5,13 +5,13 @@ import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Any
 from uuid import UUID, uuid4
 
 from opentelemetry.context import Context
 
 from tierline.db.database import Database, record
-from tierline.steps.eval_case import Case, EvalTask
-from tierline.steps.journal import Task
+from tierline.steps.step import Task
 from tierline.traces.context import context_from
 
 # One lapse is usually someone else's crash. From the second, the task runs alone.
@@ -26,6 +26,7 @@ _HAS_PURPOSE = {None: "true", "serve": "purpose = 'serve'", "eval": "purpose = '
 @dataclass(eq=False)
 class Lease:
     task: Task
+    eval_case: dict[str, Any] | None
     fence: int
     workflow_version: int
     policy_version: str
@@ -93,9 +94,9 @@ class Leases:
         limits = (row["total_budget_ms"], row["network_budget_ms"], row["hop_budget"])
         columns = row | {"id": UUID(row["id"]), "has_latency_budget": limits != (None, None, None)}
         fields = {name: columns[name] for name in Task.__dataclass_fields__}
-        case = row["eval_case"]
         return Lease(
-            task=EvalTask(**fields, case=Case(**case)) if case else Task(**fields),
+            task=Task(**fields),
+            eval_case=row["eval_case"],
             fence=row["fence"],
             workflow_version=row["workflow_version"],
             policy_version=row["policy_version"],

@@ -12,7 +12,8 @@ from opentelemetry.sdk.trace import ReadableSpan
 
 from tierline.base.errors import one_line
 from tierline.base.secrets import hide_within
-from tierline.steps.journal import Attempt, Settlement, Step, StepEnd
+from tierline.steps.attempts import Attempt, Settlement
+from tierline.steps.step import Step, StepEnd
 from tierline.traces import messages
 from tierline.traces.attributes import AttributeSorter
 from tierline.traces.tool_spans import gathering_under

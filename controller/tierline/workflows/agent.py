@@ -11,14 +11,15 @@ from pydantic import ValidationError
 from tierline.base.errors import AgentStopped, ToolError, one_line
 from tierline.base.payloads import fingerprint, has_non_finite, with_defaults_fixed
 from tierline.base.validation import describe
-from tierline.steps.model_call import ModelCall, Verdict
+from tierline.steps.model_call import ModelCall, Verdict, unknown_tool, wrong_arguments
+from tierline.steps.model_step import run_model_step
 from tierline.steps.tool import Tool
 from tierline.steps.tool_step import ToolStep
 from tierline.wire.model import Message, ModelAnswer, ModelRequest, ToolCall
-from tierline.workflows.asking import ask_model
 from tierline.workflows.fan_out import Job, run_side_by_side
 from tierline.workflows.output import OutputType, unusable_json
 from tierline.workflows.scope import Scope
+from tierline_policies.routing.reasons import Reason
 
 _MOST_TOOLS_AT_ONCE = 16
 
@@ -52,8 +53,8 @@ class Agent:
                 tools=[tool.spec for tool in self._tools.values()],
             )
             place = self._scope.next_place(self._name)
-            call = ModelCall(request, self._judge, turn, is_checked=self._check is not None)
-            answer = ask_model(self._scope.execution, place, call)
+            call = ModelCall(request, self._verdict_on, turn, is_checked=self._check is not None)
+            answer = run_model_step(self._scope.execution, place, call)
             if not answer.tool_calls:
                 return self._output.parse(answer.text)
             if turn == max_turns:
@@ -83,23 +84,25 @@ class Agent:
             "raise max_turns, or narrow its task"
         )
 
-    def _judge(self, answer: ModelAnswer) -> Verdict:
+    def _verdict_on(self, answer: ModelAnswer) -> Verdict:
         if not answer.tool_calls:
-            return self._output.judge(answer.text, self._check)
+            return self._output.verdict_on(answer.text, self._check)
         kept = []
         for call in answer.tool_calls:
             if call.name not in self._tools:
-                return Verdict(f"it called {call.name!r:.80}, which is not one of its tools")
+                return unknown_tool(call)
             if problem := unusable_json(call.arguments):
-                return Verdict(f"it gave {call.name} wrong arguments ({problem})")
+                return wrong_arguments(call, problem)
             try:
                 arguments = self._tools[call.name].parse_arguments(call.arguments).arguments
             except ValidationError as error:
-                return Verdict(f"it gave {call.name} wrong arguments ({describe(error)})")
+                return wrong_arguments(call, describe(error))
             except Exception as error:
-                return Verdict(f"a validator of {call.name} raised {one_line(error)}")
+                return Verdict(
+                    Reason.SCHEMA, f"a validator of {call.name} raised {one_line(error)}"
+                )
             if has_non_finite(dict(arguments)):
-                return Verdict(f"it gave {call.name} wrong arguments (a number is not finite)")
+                return wrong_arguments(call, "a number is not finite")
             written = json.loads(call.arguments.strip() or "{}")
             fixed = with_defaults_fixed(written, dict(arguments))
             kept.append(

@@ -9,7 +9,7 @@ from contextvars import copy_context
 from typing import Any, ParamSpec, TypeVar, cast
 
 from tierline.base.payloads import fingerprint, refuse_iterators, to_json_value
-from tierline.steps.stray_calls import has_live_context, refuse_if_any_tasks
+from tierline.base.stray_calls import has_live_context, refuse_if_any_tasks
 from tierline.steps.tool import as_tool
 from tierline.steps.tool_call import is_inside_tool
 from tierline.steps.tool_step import ToolStep

@@ -6,28 +6,29 @@ from typing import Any
 
 from tierline.base.limits import load_json
 from tierline.base.validation import schema_problem
-from tierline.steps.model_call import Verdict
+from tierline.steps.model_call import EMPTY, Verdict, off_schema, unknown_tool, wrong_arguments
 from tierline.wire.model import ModelAnswer, ModelRequest
+from tierline_policies.routing.reasons import Reason
 
 # pydantic-ai takes a typed answer as a call of such a tool, and validates it before any use.
 _ANSWER_TOOL = re.compile(r"final_result(_.+)?")
 
 
-def judge(request: ModelRequest, answer: ModelAnswer) -> Verdict:
+def verdict_on(request: ModelRequest, answer: ModelAnswer) -> Verdict:
     schemas = {tool.name: tool.parameters for tool in request.tools}
     for call in answer.tool_calls:
         if call.name not in schemas:
-            return Verdict(f"it called {call.name!r:.80}, which is not one of its tools")
+            return unknown_tool(call)
         if problem := _misfit(call.arguments or "{}", schemas[call.name]):
-            return Verdict(f"it gave {call.name} wrong arguments ({problem})")
+            return wrong_arguments(call, problem)
     if answer.tool_calls:
         return Verdict()
     if request.must_call_tool:
-        return Verdict("it called no tool, and one was required")
+        return Verdict(Reason.NO_TOOL_CALL, "it called no tool, and one was required")
     if not answer.text.strip():
-        return Verdict("it was empty")
+        return EMPTY
     if request.output_schema and (problem := _misfit(answer.text, request.output_schema)):
-        return Verdict(f"it does not fit the schema ({problem})")
+        return off_schema(problem)
     return Verdict()
 
 

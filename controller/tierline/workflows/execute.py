@@ -5,10 +5,9 @@ from typing import Any
 from uuid import UUID
 
 from tierline.base.payloads import to_json_value
-from tierline.steps.eval_case import VERDICT_STEP, case_of
+from tierline.base.stray_calls import calling_as
 from tierline.steps.execution import Execution
-from tierline.steps.journal import WorkflowFault
-from tierline.steps.stray_calls import calling_as
+from tierline.steps.step import WorkflowFault
 from tierline.steps.wait_step import run_value_step
 from tierline.workflows.definition import Workflow
 from tierline.workflows.run import Resolution, Run
@@ -29,14 +28,11 @@ def execute(workflow: Workflow, execution: Execution) -> Completion:
     resolution = Resolution()
     scope = Scope(execution)
     task_input = workflow.parse_input(execution.task.input)
-    case = case_of(execution.task)
     stop_sdk_uploads()
-    with calling_as("eval" if case else "serve", scope.note_fault):
+    with calling_as(execution.task.purpose, scope.note_fault):
         output = scope.run_body(lambda: workflow.function(Run(scope, resolution), task_input))
-    if case:
-        # Judged here, since retention may drop the answers as the task ends.
-        place = scope.next_place(VERDICT_STEP)
-        run_value_step(execution, place, lambda: case.verdict(output, resolution.resolved))
+    for name, value in execution.effects.closing_values(output, resolution.resolved).items():
+        run_value_step(execution, scope.next_place(name), value)
     execution.require_used_up()
     try:
         json_output = to_json_value(output)

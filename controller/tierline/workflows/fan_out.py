@@ -9,7 +9,7 @@ from typing import Any
 from uuid import UUID
 
 from tierline.base.errors import BranchesFailed, one_line
-from tierline.steps.journal import Interrupt, Parked, Step, StepEnd
+from tierline.steps.step import Interrupt, Parked, Step, StepEnd
 from tierline.workflows.scope import Scope
 
 

@@ -11,10 +11,10 @@ from tierline.base.errors import BudgetExceeded, StepError, one_line
 from tierline.base.payloads import fingerprint
 from tierline.steps.blame import FAILED_STEP_HEADER
 from tierline.steps.model_call import ModelCall
+from tierline.steps.model_step import run_model_step
 from tierline.wire import chat_serving
 from tierline.workflows import chat_protocol
 from tierline.workflows.as_step import off_the_loop
-from tierline.workflows.asking import ask_model
 from tierline.workflows.prompt import to_messages
 from tierline.workflows.scope import Scope, current_scope
 
@@ -59,7 +59,7 @@ class StepTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
             return _error(400, str(error) if type(error) is ValueError else one_line(error))
         call = ModelCall(
             wanted,
-            partial(chat_protocol.judge, wanted),
+            partial(chat_protocol.verdict_on, wanted),
             turn=1 + sum(message["role"] == "assistant" for message in wanted.messages),
             can_mend=partial(chat_protocol.can_mend, wanted),
         )
@@ -69,7 +69,7 @@ class StepTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
             scope = self._scope
         try:
             with scope.unordered_place(self._step, call.fingerprint) as place:
-                answer = ask_model(self._scope.execution, place, call)
+                answer = run_model_step(self._scope.execution, place, call)
         except StepError as error:
             reply = _error(402 if isinstance(error, BudgetExceeded) else 503, one_line(error))
             # So that a retry knows which step the task ended on.

@@ -12,7 +12,8 @@ from tierline.base.errors import ConfigError, one_line
 from tierline.base.limits import load_json
 from tierline.base.payloads import has_non_finite, with_defaults_fixed
 from tierline.base.validation import describe
-from tierline.steps.model_call import Verdict
+from tierline.steps.model_call import EMPTY, Verdict, off_schema
+from tierline_policies.routing.reasons import Reason
 
 _FENCE = "```"
 
@@ -47,28 +48,30 @@ class OutputType:
             return text
         return self._adapter.validate_json(self._json_in(text))
 
-    def judge(self, text: str, check: Callable[[Any], object] | None) -> Verdict:
+    def verdict_on(self, text: str, check: Callable[[Any], object] | None) -> Verdict:
         if not text.strip():
-            return Verdict("it was empty")
+            return EMPTY
         if self.schema and (problem := unusable_json(self._json_in(text))):
-            return Verdict(f"it does not fit the schema ({problem})")
+            return off_schema(problem)
         try:
             value = self.parse(text)
             kept = self._with_defaults(text, value)
         except ValidationError as error:
-            return Verdict(f"it does not fit the schema ({describe(error)})")
+            return off_schema(describe(error))
         except Exception as error:
-            return Verdict(f"a validator raised {one_line(error)}")
+            return Verdict(Reason.SCHEMA, f"a validator raised {one_line(error)}")
         if has_non_finite(value):
-            return Verdict("it does not fit the schema (a number is not finite)")
+            return off_schema("a number is not finite")
         if check is None:
             return Verdict(text=kept)
         try:
             passed = _is_a_pass(check(value))
         except Exception as error:
             # An odd answer often breaks a check; the call is paid for either way.
-            return Verdict(f"its check raised {one_line(error)}", check_passed=False)
-        return Verdict(None if passed else "it failed its check", passed, kept)
+            return Verdict(Reason.CHECK, f"its check raised {one_line(error)}", check_passed=False)
+        if passed:
+            return Verdict(check_passed=True, text=kept)
+        return Verdict(Reason.CHECK, "it failed its check", check_passed=False, text=kept)
 
     def _json_in(self, text: str) -> str:
         text = text.strip()

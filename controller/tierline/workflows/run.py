@@ -12,13 +12,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from tierline.base.durations import Duration, to_seconds
 from tierline.base.validation import Minutes, Usd
-from tierline.steps.model_call import ModelCall, Verdict
+from tierline.steps.model_call import ModelCall
+from tierline.steps.model_step import run_model_step
 from tierline.steps.tool import Tool, as_tool
 from tierline.steps.tool_step import ToolStep
 from tierline.steps.wait_step import Question, run_sleep_step, run_value_step, run_wait_step
-from tierline.wire.model import ModelAnswer, ModelRequest
+from tierline.wire.model import ModelRequest
 from tierline.workflows.agent import Agent
-from tierline.workflows.asking import ask_model
 from tierline.workflows.fan_out import run_map
 from tierline.workflows.output import adapter_for_draft, output_type
 from tierline.workflows.prompt import Prompt, to_messages
@@ -126,15 +126,15 @@ class Run:
                 max_output_tokens=_at_least_one("max_output_tokens", max_output_tokens),
                 output_schema=wanted.schema,
             )
-
-            def judge(answer: ModelAnswer) -> Verdict:
-                return wanted.judge(answer.text, check)
-
             place = self._scope.next_place(step)
             call = ModelCall(
-                request, judge, kind=kind, is_checked=check is not None, redacted_as=redacted_as
+                request,
+                lambda answer: wanted.verdict_on(answer.text, check),
+                kind=kind,
+                is_checked=check is not None,
+                redacted_as=redacted_as,
             )
-            return wanted.parse(ask_model(self._scope.execution, place, call).text)
+            return wanted.parse(run_model_step(self._scope.execution, place, call).text)
 
     @overload
     def call(self, tool: Tool[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
@@ -251,11 +251,11 @@ class Run:
 
     def now(self) -> datetime:
         """The time in UTC, and the same again on every replay."""
-        return datetime.fromisoformat(self._fixed("now", lambda: datetime.now(UTC).isoformat()))
+        return datetime.fromisoformat(self._fixed("now", datetime.now(UTC).isoformat()))
 
     def uuid(self) -> UUID:
         """A random id, and the same again on every replay."""
-        return UUID(self._fixed("uuid", lambda: str(uuid4())))
+        return UUID(self._fixed("uuid", str(uuid4())))
 
     def openai_client(
         self, step: str, *, max_output_tokens: int = DEFAULT_MAX_OUTPUT_TOKENS
@@ -285,9 +285,9 @@ class Run:
             said = _yes_or_no("resolved", resolved), _USD.validate_python(value_usd)
             self._resolution.resolved, self._resolution.value_usd = said
 
-    def _fixed(self, name: str, make: Callable[[], str]) -> str:
+    def _fixed(self, name: str, value: str) -> str:
         with self._scope.stepping():
-            return run_value_step(self._scope.execution, self._scope.next_place(name), make)
+            return run_value_step(self._scope.execution, self._scope.next_place(name), value)
 
     def _transport(self, step: str, max_output_tokens: int) -> "StepTransport":
         # Imported here, since the SDK takes a second to load and most workflows never ask.
@@ -315,7 +315,7 @@ def _require_plain_function(check: object) -> None:
     """Before any answer is paid for."""
     if check is not None and (not callable(check) or inspect.iscoroutinefunction(check)):
         raise TypeError(
-            f"check={check!r:.60} cannot judge an answer; pass a plain `def` or a lambda"
+            f"check={check!r:.60} cannot check an answer; pass a plain `def` or a lambda"
         )
 
 

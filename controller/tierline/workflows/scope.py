@@ -13,7 +13,7 @@ from uuid import UUID
 
 from tierline.base.payloads import fingerprint
 from tierline.steps.execution import Execution
-from tierline.steps.journal import Interrupt, Parked, Place, WorkflowFault
+from tierline.steps.step import Interrupt, Parked, Place, WorkflowFault
 from tierline.steps.tool_call import is_inside_tool
 
 T = TypeVar("T")

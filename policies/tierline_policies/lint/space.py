@@ -93,14 +93,14 @@ class Space:
             if mask != self._everything[name]
         }
 
-    def search(self, inside: Sequence[Box], outside: Sequence[Box]) -> Search:
-        """Look for facts that lie in every box of `inside` and in none of `outside`."""
+    def search(self, inside: Sequence[Box], excluded: Sequence[Box]) -> Search:
+        """Look for facts that lie in every box of `inside` and in none of `excluded`."""
         start = dict(self._everything)
         for box in inside:
             start |= {name: start[name] & mask for name, mask in box.items()}
         if not all(start.values()):
             return Search(covered_by=frozenset())
-        pending = [(start, list(range(len(outside))))]
+        pending = [(start, list(range(len(excluded))))]
         used: set[int] = set()
         comparisons = 0
         while pending:
@@ -109,9 +109,9 @@ class Space:
             if comparisons > _MOST_COMPARISONS:
                 return Search()
             overlaps = {
-                index: [name for name, mask in outside[index].items() if region[name] & ~mask]
+                index: [name for name, mask in excluded[index].items() if region[name] & ~mask]
                 for index in candidates
-                if all(region[name] & mask for name, mask in outside[index].items())
+                if all(region[name] & mask for name, mask in excluded[index].items())
             }
             if not overlaps:
                 return Search(gap=region)
@@ -121,7 +121,7 @@ class Space:
             sticking_out = overlaps.pop(chosen)
             pieces = []
             for name in sticking_out:
-                mask = outside[chosen][name]
+                mask = excluded[chosen][name]
                 pieces.append((region | {name: region[name] & ~mask}, list(overlaps)))
                 region = region | {name: region[name] & mask}
             pending += reversed(pieces)

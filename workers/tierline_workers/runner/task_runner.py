@@ -11,11 +11,13 @@ from tierline.base.errors import Unavailable
 from tierline.config.tier import RemoteTier
 from tierline.db.broker import Broker
 from tierline.db.database import Database
-from tierline.learning.stored import PostgresTutor
+from tierline.evals.effects import effects_for
+from tierline.learning.acceptance import acceptance_for
+from tierline.learning.stored import LearnerStore
 from tierline.project.policies import load_policy
 from tierline.project.project import Project
 from tierline.steps.execution import Execution
-from tierline.steps.journal import LeaseLost, Parked, RunnerStopping
+from tierline.steps.step import LeaseLost, Parked, RunnerStopping
 from tierline.tasks.journal import PostgresJournal
 from tierline.tasks.leases import Lease, Leases
 from tierline.tasks.monitor import PostgresMonitor
@@ -45,8 +47,9 @@ class TaskRunner:
         self._leases = leases
         self._stopping = stopping
         self._monitor = PostgresMonitor(database, project.config, leases.runner_id)
-        self._tutor = PostgresTutor(database)
-        repeat(self._tutor.forget_withdrawn_versions, _FORGET_EVERY_S, until=stopping)
+        learners = LearnerStore(database)
+        self._acceptance = partial(acceptance_for, learners)
+        repeat(learners.forget_withdrawn_versions, _FORGET_EVERY_S, until=stopping)
         listen_to_users_spans()
         # A version never changes.
         self._policy = lru_cache(maxsize=64)(partial(load_policy, database))
@@ -63,7 +66,7 @@ class TaskRunner:
         # Either way the lease is no longer renewed, and a sweep takes it from there.
         with suppress(LeaseLost, Unavailable):
             try:
-                # The crew lets a suspect get this far only once it has the runner to itself.
+                # A suspect gets this far only once it has the runner to itself.
                 if not lease.is_suspect or self._leases.note_alone(lease):
                     self._run_to_end(lease)
             except RunnerStopping:
@@ -84,7 +87,8 @@ class TaskRunner:
             journal,
             workflow.data_class,
             monitor=self._monitor,
-            tutor=self._tutor,
+            acceptance=self._acceptance,
+            effects=effects_for(lease),
         )
         try:
             journal.complete(execute(workflow, execution))

@@ -22,7 +22,7 @@ from tierline.wire.model import Engine
 from tierline_workers.celery.worker import repeat
 
 if TYPE_CHECKING:
-    from tierline.learning.trainer import Keeper
+    from tierline.learning.trainer import Trainer
 
 _FOLD_S = 2
 _LEARN_S = 1
@@ -78,16 +78,16 @@ def keep_learning(
     database: Database, project: Project, engines: Mapping[str, Engine], until: threading.Event
 ) -> None:
     @cache
-    def keeper() -> "Keeper":
+    def trainer() -> "Trainer":
         # Imported late, so that a runner with nothing to learn never loads NumPy.
-        from tierline.learning.trainer import Keeper
+        from tierline.learning.trainer import Trainer
 
-        return Keeper(project, database, engines)
+        return Trainer(project, database, engines)
 
     def learn() -> None:
         started_s = time.monotonic()
         if database.value("SELECT EXISTS (SELECT FROM tierline.learners)"):
-            keeper().tend()
+            trainer().run_pending()
         until.wait((time.monotonic() - started_s) * _REST_PER_SECOND_OF_LEARNING)
 
     repeat(learn, _LEARN_S, until)

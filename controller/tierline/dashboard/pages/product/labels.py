@@ -12,8 +12,8 @@ from tierline.dashboard.pages.floor_pages import page_of_learners
 from tierline.dashboard.pages.product.typed_form import label_form, read_label
 from tierline.dashboard.pages.product.words import TONES, messages_in
 from tierline.learning.label_sample import NO_RIGHT_ANSWER, Sample, floors_to_label, not_in_sample
+from tierline.learning.learners import Learner, Setup
 from tierline.learning.status import FloorStatus, floor_statuses
-from tierline.steps.tutor import Learner, Setup
 from tierline_policies.routing.quality import Floor
 
 _NONE_LEFT = "No recent step is left to label. More come as tasks run."

@@ -61,7 +61,7 @@ def refuse_in_eval(message: str) -> None:
         if caller.purpose == "eval":
             _refuse(message, [caller])
     elif _process_purpose() == "eval":
-        # Any of them may have been judged without the call that it made.
+        # Any of them may have been scored without the call that it made.
         _refuse(message, [case for case in list(_live) if case.purpose == "eval"])
 
 

@@ -1,4 +1,4 @@
-"""What a step asks of whatever keeps the learned models, and what it leaves for them to learn."""
+"""Who learns from a step, under which setup, and what a step leaves for it to learn from."""
 
 import json
 from dataclasses import dataclass
@@ -118,34 +118,16 @@ class Example:
     task_id: UUID
     data_classes: list[str]
     text: str
-    embedding: bytes | None
-    embedder: str | None
     is_sampled: bool
     certificate_id: int | None
+    embedding: bytes | None = None
+    embedder: str | None = None
     cheap_answer: str | None = None
     cheap_confidence: float | None = None
     cheap_fingerprint: str | None = None
     is_cut_off: bool = False
     cheap_passed: bool | None = None
     is_served: bool = False
-
-
-class Tutor:
-    """By itself it has learned nothing and keeps nothing; a runner's uses the database."""
-
-    def standing(self, learner: Learner, setup: Setup) -> Standing:
-        """Recent, and quick. Never raises."""
-        return Standing()
-
-    def count_audit(self, setup: Setup, most_per_day: int) -> bool:
-        """False if today's are used up."""
-        return False
-
-    def keep(self, learner: Learner, setup: Setup, example: Example) -> None:
-        """Keeps the first that it is given for a step."""
-
-    def keep_strong_answer(self, step_id: UUID, text: str, tier_fingerprint: str) -> None:
-        """For a step whose example it has."""
 
 
 def conditions_of(rule: Rule) -> str:
