@@ -6,14 +6,15 @@ from uuid import UUID
 
 from tierline.auth.rights import Right
 from tierline.base.errors import NotFound
-from tierline.dashboard.blocks import Block, Column, Empty, Part, Row, Table
+from tierline.dashboard.blocks import Block, Empty, Part, badge, paged
 from tierline.dashboard.page import Action, Page, Visit
 from tierline.dashboard.pages.floor_pages import page_of_learners
 from tierline.dashboard.pages.product.typed_form import label_form, read_label
-from tierline.dashboard.pages.product.words import TONES, messages_in
+from tierline.dashboard.words import messages_in
 from tierline.learning.label_sample import NO_RIGHT_ANSWER, Sample, floors_to_label, not_in_sample
 from tierline.learning.learners import Learner, Setup
 from tierline.learning.status import FloorStatus, floor_statuses
+from tierline.reports.columns import Column, Row, Table
 from tierline_policies.routing.quality import Floor
 
 _NONE_LEFT = "No recent step is left to label. More come as tasks run."
@@ -75,13 +76,13 @@ def show(visit: Visit) -> list[Block]:
         Column("labels_needed", "Needs about", "count", blank="Not on course"),
         "floor",
         *([Column("when", "Rule", "code")] if has_twins else []),
-        Column("state", tone=lambda row: TONES.get(row["state"])),
+        badge("state"),
         "sample_labels",
         "census_labels",
     )
     about = "Choose a step to label. A certified floor still uses labels, to notice drift."
     table = Table("floors", "Floors", rows, columns, about=about, most_rows=500)
-    return [Part("product/paged.html", {"table": table, "links": links}, [table])]
+    return [paged(table, links)]
 
 
 def _own_sample(visit: Visit) -> tuple[Learner, Sample]:
