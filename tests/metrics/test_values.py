@@ -168,23 +168,23 @@ def test_a_wrong_shape_is_told_from_other_rejections(books, scrape):
     def calling(name, arguments):
         return {"text": "", "tool_calls": [ToolCall(id="1", name=name, arguments=arguments)]}
 
-    for flow, answer, is_schema_error in [
-        ("typed", {"text": '{"n": "one"}'}, True),
-        ("typed", {"text": '{"n": 3}'}, True),
-        ("typed", {"text": '{"n": 2}'}, False),
-        ("typed", {"text": ""}, False),
-        ("typed", {"text": '{"n":', "finish_reason": "length"}, False),
-        ("agent", calling("double", '{"number": 1}'), True),
-        ("agent", calling("double", '{"number": {"n": 3}}'), True),
-        ("agent", calling("triple", "{}"), True),
-        ("client", calling("double", "{}"), True),
-        ("client", calling("triple", "{}"), True),
-        ("client", {"text": "[]"}, True),
+    for flow, answer, rejection in [
+        ("typed", {"text": '{"n": "one"}'}, "schema"),
+        ("typed", {"text": '{"n": 3}'}, "schema"),
+        ("typed", {"text": '{"n": 2}'}, "check"),
+        ("typed", {"text": ""}, "empty"),
+        ("typed", {"text": '{"n":', "finish_reason": "length"}, "cut_off"),
+        ("agent", calling("double", '{"number": 1}'), "schema"),
+        ("agent", calling("double", '{"number": {"n": 3}}'), "schema"),
+        ("agent", calling("triple", "{}"), "schema"),
+        ("client", calling("double", "{}"), "schema"),
+        ("client", calling("triple", "{}"), "schema"),
+        ("client", {"text": "[]"}, "schema"),
     ]:
         with answering(**answer):
             run_flow(books, flow)
-        query = "SELECT state, is_schema_error FROM tierline.attempts ORDER BY started_at DESC"
-        assert books.sql(query)[0] == {"state": "rejected", "is_schema_error": is_schema_error}
+        query = "SELECT state, rejection FROM tierline.attempts ORDER BY started_at DESC"
+        assert books.sql(query)[0] == {"state": "rejected", "rejection": rejection}
     assert scrape()("schema_errors_total", tier="frontier") == 8
 
 

@@ -12,13 +12,14 @@ from tierline.wire.model import ModelAnswer
 from tierline_policies.routing.decision import decide
 from tierline_policies.routing.facts import Facts, TierFacts
 from tierline_policies.routing.policy import Policy
+from tierline_policies.routing.reasons import Reason
 
 _ROWS_AT_ONCE = 500
 _FILES_TEXTS = "SELECT text FROM tierline.examples WHERE learner_id = :learner AND task_id IS NULL"
 _STORED_STEPS = """
     SELECT s.id, s.task_id, s.prompt_fingerprint, s.facts, s.decision, s.request,
            (SELECT json_agg(a ORDER BY started_at) FROM (
-                SELECT tier, state, answer, tier_fingerprint, score, check_passed, is_schema_error,
+                SELECT tier, state, answer, tier_fingerprint, score, check_passed, rejection,
                        purpose, started_at
                 FROM tierline.attempts WHERE task_id = s.task_id AND step_id = s.id
                   AND role = 'answer' AND state IN ('accepted', 'rejected')) a) AS attempts
@@ -109,7 +110,8 @@ def _stored_example(
     if (cheap := attempts.get(learner.cheap_tier)) is None:
         return None
     answer = ModelAnswer.model_validate(cheap["answer"])
-    is_unfit = cheap["is_schema_error"] or answer.finish_reason not in ("stop", "tool_calls")
+    is_off_schema = cheap["rejection"] == Reason.SCHEMA
+    is_unfit = is_off_schema or answer.finish_reason not in ("stop", "tool_calls")
     return learner, example | {
         "cheap_answer": written(answer),
         "cheap_confidence": cheap["score"] if learner.kind == "confidence" else None,

@@ -111,6 +111,7 @@ class Settlement:
 @dataclass(frozen=True)
 class PastAnswer:
     id: UUID
+    rejection: Reason | None
     tier: str
     role: Role
     answer: Any

@@ -80,8 +80,9 @@ class LiveRoute:
         answer = self._last_answer = ModelAnswer.model_validate(past.answer)
         if past.problem is None:
             return self._conclude(ask, past.id, answer, self._step.call.check(answer))
-        cut_short = CUT_SHORT.get(answer.finish_reason)
-        return Verdict(cut_short.reason if cut_short else Reason.CHECK, past.problem)
+        # Attempts from before reasons were stored have only their words.
+        likely = CUT_SHORT.get(answer.finish_reason, Verdict(Reason.CHECK))
+        return Verdict(past.rejection or likely.reason, past.problem)
 
     def _buy(self, ask: Ask, role: Role) -> StepEnd | Verdict:
         acceptance, call, tier = self._acceptance, self._step.call, ask.tier

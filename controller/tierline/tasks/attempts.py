@@ -140,7 +140,7 @@ class PostgresAttempts:
             "is_tiers_fault": settlement.is_tiers_fault,
             "score": settlement.score,
             "check_passed": settlement.check_passed,
-            "is_schema_error": settlement.rejection is Reason.SCHEMA,
+            "rejection": settlement.rejection,
             "tier_fingerprint": identity and tier_fingerprint(identity),
             **vars(settlement.timing),
             **(charge or {}),
@@ -163,6 +163,7 @@ class PostgresAttempts:
         self._write_as_owner(
             "conclude_attempt",
             attempt_id=attempt_id,
+            rejection=rejection and rejection.value,
             problem=storable(problem) if rejection else None,
             result=end and payload(end.result),
         )

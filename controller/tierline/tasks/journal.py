@@ -16,6 +16,7 @@ from tierline.steps.journal import PersonsWork, Recorded, Signal
 from tierline.steps.step import LeaseLost, Step, StepEnd, WorkflowFault
 from tierline.tasks.attempts import PostgresAttempts, step_columns
 from tierline.workflows.execute import Completion
+from tierline_policies.routing.reasons import Reason
 
 
 class PostgresJournal(PostgresAttempts):
@@ -28,8 +29,9 @@ class PostgresJournal(PostgresAttempts):
         query = """
             SELECT s.id, scope, position, path, kind, fingerprint, result, error, s.finished_at,
                    CASE WHEN s.finished_at IS NULL THEN (
-                       SELECT json_agg(json_build_array(a.id, tier, role, answer, problem)
-                                       ORDER BY a.started_at)
+                       SELECT json_agg(
+                           json_build_array(a.id, rejection, tier, role, answer, problem)
+                           ORDER BY a.started_at)
                        FROM tierline.attempts a WHERE a.task_id = s.task_id AND step_id = s.id
                          AND state IN ('rejected', 'judging'))
                    END AS answers
@@ -44,7 +46,10 @@ class PostgresJournal(PostgresAttempts):
                 row["kind"],
                 row["fingerprint"],
                 StepEnd(row["result"], row["error"]) if row["finished_at"] else None,
-                [PastAnswer(UUID(id), *rest) for id, *rest in row["answers"] or []],
+                [
+                    PastAnswer(UUID(id), rejection and Reason(rejection), *rest)
+                    for id, rejection, *rest in row["answers"] or []
+                ],
             )
             for row in rows
         }

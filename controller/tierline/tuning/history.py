@@ -27,6 +27,7 @@ from tierline_policies.replay.history import (
 from tierline_policies.routing.decision import Decision
 from tierline_policies.routing.facts import Facts, TierFacts
 from tierline_policies.routing.policy import Policy, Rule
+from tierline_policies.routing.reasons import Reason
 
 Row = Mapping[str, Any]
 
@@ -35,8 +36,8 @@ MOST_TASKS = 10_000
 _STEPS_FOR_EACH_TASK = 5
 _MOST_ANSWER_CHARACTERS = 200_000_000
 _BATCH = 250
-# Faults of an answer that no column shows.
-_FAULTS = ("it was empty", "it called no tool")
+# These find no fault in the answer itself.
+_DOUBTS = (Reason.UNSURE, Reason.UNPROVEN, Reason.JUDGE, Reason.UNJUDGED)
 
 _TASKS = """
     SELECT t.policy_version, t.outcome, l.reworked, coalesce(l.cost_usd, 0)::float AS cost_usd,
@@ -51,8 +52,8 @@ _TASKS = """
                 SELECT name, path, scope, kind, started_at, error IS NOT NULL AS has_failed,
                        facts::text, decision::text, (
                     SELECT json_agg(a ORDER BY a.started_at) FROM (
-                        SELECT tier, model, role, purpose, state, score, check_passed, problem,
-                               is_schema_error, answer, on_critical_path, started_at, c.*,
+                        SELECT tier, model, role, purpose, state, score, check_passed,
+                               rejection, answer, on_critical_path, started_at, c.*,
                                a.input_tokens, a.cached_input_tokens, a.output_tokens, inference_ms,
                                coalesce(queue_ms + network_ms + inference_ms, 0) AS ms
                         FROM tierline.attempts a, LATERAL (
@@ -328,11 +329,14 @@ class _TaskReader:
 
 def _was_doubted(row: Row, step: PastStep) -> bool:
     """Whether a rejected answer had no fault but its score, or a floor not yet certified."""
-    if row["is_schema_error"] or row["check_passed"] is False:
+    if row["rejection"]:
+        return row["rejection"] in _DOUBTS
+    # The rest is for attempts from before reasons were stored.
+    if row["check_passed"] is False:
         return False
     if (answer := row["answer"]) is not None:
         is_whole = answer.get("finish_reason", "stop") in ("stop", "tool_calls")
-        return is_whole and bool(_text(answer)) and not (row["problem"] or "").startswith(_FAULTS)
+        return is_whole and bool(_text(answer))
     threshold = step.decision.min_confidence.get(row["tier"])
     if threshold is None:
         return bool(row["check_passed"] or (step.rule and step.rule.floor))

@@ -72,40 +72,39 @@ BEGIN
     RETURN run.id;
 END $$;
 
+-- A call that was not let through leaves no attempt. `p_refusal` is what `open_attempt` answers.
+CREATE OR REPLACE FUNCTION tierline.note_eval_refusal(p_task_id uuid, p_refusal jsonb)
+RETURNS void LANGUAGE sql AS $$
+    UPDATE tierline.eval_cases SET refusal = CASE
+        WHEN p_refusal ->> 'status' = 'failing' THEN 'down'
+        WHEN p_refusal ->> 'status' <> 'exceeded' OR (p_refusal -> 'is_overflow_cap')::boolean THEN NULL
+        WHEN p_refusal ? 'caps_version' THEN 'cap'
+        WHEN is_capped_by_run THEN 'task_budget' END
+    WHERE task_id = p_task_id AND refusal IS NULL
+$$;
+
 -- Why a case's end says nothing of the target's quality, or null. It quotes no text of the case.
 -- A fault counts even if another tier then answered, which is not the target that was asked for.
 CREATE OR REPLACE FUNCTION tierline.why_unscored(task tierline.tasks, ended tierline.eval_cases)
 RETURNS text LANGUAGE plpgsql AS $$
-DECLARE
-    words text;
-    down text := format('a tier was down for %s; see `tierline show %s`', ended.name, task.id);
 BEGIN
     IF task.state = 'cancelled' THEN
         RETURN format('%s was cancelled; run the eval again', ended.name);
     END IF;
-    -- A call that was not let through leaves no attempt, only its refusal's words.
-    FOR words IN
-        SELECT error ->> 'message' FROM tierline.steps
-        WHERE task_id = task.id AND error ->> 'type' IN ('BudgetExceeded', 'TierUnavailable', 'AnswerRejected')
-        UNION ALL SELECT concat(reason, ' ', problem) FROM tierline.attempts WHERE task_id = task.id
-    LOOP
-        IF words ~ 'is left of the (daily|monthly) cap' THEN
-            RETURN format('%s met a cap; see `tierline budget list`, and raise it', ended.name);
-        ELSIF words LIKE '%is left of the task''s budget%' AND ended.is_capped_by_run THEN
-            RETURN format('%s did not fit its part, $%s, of what was left of the run''s cap; '
-                          'raise `budget_usd`, or lower `concurrency`', ended.name, round(task.budget_usd, 6));
-        ELSIF words LIKE '%could not serve: it has failed % times in a row%' THEN
-            RETURN down;
-        END IF;
-    END LOOP;
-    IF EXISTS (
+    IF ended.refusal = 'cap' THEN
+        RETURN format('%s met a cap; see `tierline budget list`, and raise it', ended.name);
+    ELSIF ended.refusal = 'task_budget' THEN
+        RETURN format('%s did not fit its part, $%s, of what was left of the run''s cap; '
+                      'raise `budget_usd`, or lower `concurrency`', ended.name, round(task.budget_usd, 6));
+    END IF;
+    IF ended.refusal = 'down' OR EXISTS (
         SELECT FROM (SELECT DISTINCT ON (step_id, tier) state, error_code FROM tierline.attempts
                      WHERE task_id = task.id AND tier IS NOT NULL
                      ORDER BY step_id, tier, started_at DESC) last
         -- These three are about the request, and would come again.
         WHERE state = 'failed' AND error_code NOT IN ('bad_request', 'context_overflow', 'unsupported'))
     THEN
-        RETURN down;
+        RETURN format('a tier was down for %s; see `tierline show %s`', ended.name, task.id);
     END IF;
     RETURN NULL;
 END $$;

@@ -19,7 +19,7 @@ BEGIN
         NEW.tier,
         jsonb_build_object(
             'calls:' || NEW.state, (NEW.state <> 'judging')::integer,
-            'schema_errors', NEW.is_schema_error::integer,
+            'schema_errors', (NEW.rejection IS NOT DISTINCT FROM 'schema')::integer,
             'first_answers', is_first_answer::integer,
             'escalations', (is_first_answer AND NEW.state = 'rejected')::integer,
             'input_tokens', NEW.input_tokens * has_times::integer,

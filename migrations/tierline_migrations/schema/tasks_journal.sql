@@ -113,6 +113,9 @@ BEGIN
     END IF;
     answer := coalesce(answer, tierline.hold(task, given.hold_usd, given.is_overflow));
     IF answer ->> 'status' <> 'held' THEN
+        IF task.purpose = 'eval' THEN
+            PERFORM tierline.note_eval_refusal(task.id, answer);
+        END IF;
         RETURN answer || jsonb_build_object('hold_usd', given.hold_usd::text);
     END IF;
     PERFORM tierline.begin_step(task.id, p_step, p_request);
@@ -197,7 +200,7 @@ BEGIN
     UPDATE tierline.attempts SET
         state = given.state, tier_fingerprint = given.tier_fingerprint, answer = p_answer,
         score = given.score, check_passed = given.check_passed, problem = given.problem,
-        is_schema_error = given.is_schema_error,
+        rejection = given.rejection,
         error_code = given.error_code, input_tokens = given.input_tokens,
         cached_input_tokens = given.cached_input_tokens, output_tokens = given.output_tokens,
         queue_ms = given.queue_ms, network_ms = given.network_ms,
@@ -237,7 +240,8 @@ END $$;
 
 -- A judge's ruling on an answer that was settled as `judging`. With no problem, it ends the step.
 CREATE OR REPLACE FUNCTION tierline.conclude_attempt(
-    p_task_id uuid, p_fence integer, p_attempt_id uuid, p_problem text, p_result json
+    p_task_id uuid, p_fence integer, p_attempt_id uuid, p_rejection text, p_problem text,
+    p_result json
 ) RETURNS boolean LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_bitmapscan = off
 SET jit = off AS $$
@@ -247,7 +251,7 @@ BEGIN
     IF NOT tierline.lock_owned_task(p_task_id, p_fence) THEN
         RETURN false;
     END IF;
-    UPDATE tierline.attempts SET problem = p_problem,
+    UPDATE tierline.attempts SET rejection = p_rejection, problem = p_problem,
         state = CASE WHEN p_problem IS NULL THEN 'accepted' ELSE 'rejected' END
     WHERE id = p_attempt_id AND state = 'judging' RETURNING * INTO attempt;
     IF NOT FOUND THEN

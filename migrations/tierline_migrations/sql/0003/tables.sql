@@ -59,3 +59,14 @@ CREATE TABLE tierline.config_folders (
 ALTER TABLE tierline.runners ADD COLUMN purpose text CHECK (purpose IN ('serve', 'eval'));
 
 CREATE INDEX tasks_eval_queue ON tierline.tasks (queue_rank) WHERE state = 'queued' AND purpose = 'eval';
+
+-- Why an answer was rejected, as a `Reason`. Null on most that were before this revision.
+ALTER TABLE tierline.attempts ADD rejection text;
+UPDATE tierline.attempts SET rejection = CASE
+    WHEN is_schema_error THEN 'schema' WHEN problem = 'it was empty' THEN 'empty' ELSE 'no_tool_call' END
+WHERE state = 'rejected'
+  AND (is_schema_error OR problem IN ('it was empty', 'it called no tool, and one was required'));
+ALTER TABLE tierline.attempts DROP is_schema_error;
+
+-- The `Reason` of the first call that was not let through, for a cause that is not the target's.
+ALTER TABLE tierline.eval_cases ADD refusal text;
