@@ -60,8 +60,8 @@ def test_odd_text_and_labels_are_stored_safely(cluster, model):
         (f'"prompt_tokens": {2**63}, "completion_tokens": 5', "estimated"),
         ('"prompt_tokens": NaN, "completion_tokens": 5', "estimated"),
         ('"prompt_tokens": 10, "completion_tokens": -5', "estimated"),
-        ('"prompt_tokens": 10, "completion_tokens": 5, "cost": 1e9999', "computed"),
-        ('"prompt_tokens": 10, "completion_tokens": 5, "cost": NaN', "computed"),
+        ('"prompt_tokens": 10, "completion_tokens": 5, "cost": 1e9999', "estimated"),
+        ('"prompt_tokens": 10, "completion_tokens": 5, "cost": NaN', "estimated"),
         ('"prompt_tokens": 10, "completion_tokens": 5, "cost": 1e-99999', "reported"),
     ],
 )

@@ -39,9 +39,10 @@ from tierline.tables.sheet import Column, read_sheet
 from tierline.tables.table import TableOptions
 from tierline.tables.text import decode
 from tierline.traces.tracer import new_root
-from tierline.wire.chat_stream import Completion, sse_data
+from tierline.wire.chat_stream import Completion
 from tierline.wire.confidence import ConfidenceMeter
 from tierline.wire.model import Timing
+from tierline.wire.sse import sse_data
 from tierline.workflows.output import OutputType
 from tierline_policies.lint.given_facts import fact_names, read_value
 from tierline_policies.routing.answers import comparable
