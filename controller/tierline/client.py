@@ -7,7 +7,7 @@ import os
 import random
 import time
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from typing import Any, Self
 from urllib.parse import quote
@@ -17,16 +17,16 @@ import httpx2
 
 from tierline.base.backoff import retry_after_s
 from tierline.base.errors import (
+    STATUS_OF,
     ConfigError,
     Conflict,
     InvalidRequest,
+    Overloaded,
     TaskFailed,
     TierlineError,
     Unavailable,
 )
-from tierline.base.http_statuses import STATUS_OF
 from tierline.base.json_output import FINAL_STATES
-from tierline.base.limits import Overloaded
 from tierline.base.payloads import to_json_value
 from tierline.base.stray_calls import refuse_in_eval
 from tierline.config import environment
@@ -160,47 +160,36 @@ class Client:
             content = None if body is None else json.dumps(to_json_value(body))
         except ValueError as error:
             raise InvalidRequest(f"JSON cannot hold a value ({error}); mend it") from None
+        with self._request(method, path, content=content, params=query) as response:
+            response.read()
+        return response
+
+    @contextmanager
+    def _request(self, method: str, path: str, **options: Any) -> Iterator[httpx2.Response]:
+        """A successful response, with its body unread."""
         give_up_s = time.monotonic() + self._patience_s
         while True:
             try:
-                response = self._http.request(method, path, content=content, params=query)
-                _raise_for_error(response)
-                return response
+                with self._http.stream(method, path, **options) as response:
+                    _raise_for_error(response)
+                    yield response
+                return
             except httpx2.TransportError as error:
-                raise self._unreachable(error) from None
+                raise Unavailable(
+                    f"cannot reach Tierline at {self.url} ({error or type(error).__name__}); "
+                    f"start it with `tierline up`, or check {environment.URL}"
+                ) from None
             except Overloaded as refusal:
-                self._wait_out(refusal, give_up_s)
-
-    def _wait_out(self, refusal: Overloaded, give_up_s: float) -> None:
-        if time.monotonic() + refusal.retry_after_s > give_up_s:
-            raise refusal
-        self._warn_of_wait(refusal)
-        # So that those who were refused together do not come back together.
-        time.sleep(refusal.retry_after_s * random.uniform(1, 1.2))
+                if time.monotonic() + refusal.retry_after_s > give_up_s:
+                    raise
+                self._warn_of_wait(refusal)
+                # So that those who were refused together do not come back together.
+                time.sleep(refusal.retry_after_s * random.uniform(1, 1.2))
 
     def _warn_of_wait(self, cause: Unavailable) -> None:
         if time.monotonic() >= self._warn_at_s:
             self._warn_at_s = time.monotonic() + _WARN_EVERY_S
             log.warning("waiting, since %s", cause)
-
-    def _stream(self, path: str, headers: dict[str, str]) -> Iterator[bytes]:
-        give_up_s = time.monotonic() + self._patience_s
-        while True:
-            try:
-                with self._http.stream("GET", path, headers=headers) as response:
-                    _raise_for_error(response)
-                    yield from response.iter_bytes()
-                return
-            except httpx2.TransportError as error:
-                raise self._unreachable(error) from None
-            except Overloaded as refusal:
-                self._wait_out(refusal, give_up_s)
-
-    def _unreachable(self, error: Exception) -> Unavailable:
-        return Unavailable(
-            f"cannot reach Tierline at {self.url} ({error or type(error).__name__}); "
-            f"start it with `tierline up`, or check {environment.URL}"
-        )
 
 
 class TaskHandle:
@@ -272,9 +261,11 @@ class TaskHandle:
 
         def pieces() -> Iterator[bytes]:
             nonlocal reached_s
-            for piece in self._client._stream(path, {"Last-Event-ID": str(last_id)}):
-                reached_s = time.monotonic()
-                yield piece
+            headers = {"Last-Event-ID": str(last_id)}
+            with self._client._request("GET", path, headers=headers) as response:
+                for piece in response.iter_bytes():
+                    reached_s = time.monotonic()
+                    yield piece
 
         while True:
             try:

@@ -15,7 +15,7 @@ from tierline.db.database import record
 from tierline.steps.step import LeaseLost
 from tierline.tasks.leases import sweep
 from tierline.wire.model import EngineError, ModelAnswer
-from tierline_workers.runner.task_threads import Crew
+from tierline_workers.runner.task_threads import TaskThreads
 
 
 @pytest.fixture(scope="module")
@@ -165,13 +165,13 @@ def test_wake_ups_that_are_missed_together_each_get_a_thread(is_behind_a_suspect
     def run(job):
         hold_up() if job.is_suspect else may_end.wait(30)
 
-    crew = Crew(SimpleNamespace(claim=claim), run, 3, threading.Event())
+    threads = TaskThreads(SimpleNamespace(claim=claim), run, 3, threading.Event())
     woken = 1 if is_behind_a_suspect else 3
-    assert all(crew.wake() for _ in range(woken))
+    assert all(threads.wake() for _ in range(woken))
     eventually(lambda: len(waiting) == woken)
     jobs += (late := [Mock(is_suspect=False) for _ in range(3)])
-    assert not any(crew.wake() for _ in late)
+    assert not any(threads.wake() for _ in late)
     go_on.set()
-    eventually(lambda: crew.held == set(late), timeout_s=20)
+    eventually(lambda: threads.held == set(late), timeout_s=20)
     may_end.set()
-    crew.join()
+    threads.join()

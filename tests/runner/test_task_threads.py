@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.cluster import eventually
 from tierline.base.errors import Unavailable
-from tierline_workers.runner.task_threads import Crew
+from tierline_workers.runner.task_threads import TaskThreads
 
 
 class Job:
@@ -32,60 +32,60 @@ def queue():
     return queue
 
 
-def start(queue, crew, job):
+def start(queue, threads, job):
     queue.jobs.append(job)
-    assert crew.wake()
-    eventually(lambda: job in crew.held or job in queue.released)
+    assert threads.wake()
+    eventually(lambda: job in threads.held or job in queue.released)
     return job
 
 
 def test_a_task_that_comes_just_after_an_empty_claim_is_not_left_for_the_sweep(queue):
-    crew, late = Crew(queue, Job.run, 1, threading.Event()), Job()
+    threads, late = TaskThreads(queue, Job.run, 1, threading.Event()), Job()
 
     def arrive():
         queue.after_claim = lambda: None
         queue.jobs.append(late)
-        assert not crew.wake()
+        assert not threads.wake()
 
     queue.after_claim = arrive
-    crew.wake()
+    threads.wake()
     assert late.started.wait(30)
     late.may_end.set()
-    crew.join()
-    assert crew.free_threads == 1
+    threads.join()
+    assert threads.free_threads == 1
 
 
 def test_a_suspect_runs_alone_and_a_second_is_handed_back(queue):
-    crew = Crew(queue, Job.run, 4, threading.Event())
-    ordinary = start(queue, crew, Job())
+    threads = TaskThreads(queue, Job.run, 4, threading.Event())
+    ordinary = start(queue, threads, Job())
     both_claiming = threading.Barrier(2)
     queue.after_claim = lambda: both_claiming.wait(30)
     queue.jobs += (suspects := [Job(is_suspect=True), Job(is_suspect=True)])
-    assert crew.wake() and crew.wake()
+    assert threads.wake() and threads.wake()
     [handed_back] = eventually(lambda: queue.released)
     [suspect] = set(suspects) - {handed_back}
     queue.after_claim = lambda: None
     queue.jobs.append(later := Job())
-    assert not crew.wake() and not suspect.started.wait(0.2)
+    assert not threads.wake() and not suspect.started.wait(0.2)
 
     ordinary.may_end.set()
     assert suspect.started.wait(30) and not later.started.wait(0.2)
     suspect.may_end.set()
     assert later.started.wait(30)
     later.may_end.set()
-    crew.join()
-    assert crew.free_threads == 4
+    threads.join()
+    assert threads.free_threads == 4
 
 
 def test_a_suspect_that_is_waiting_its_turn_is_handed_back_at_a_stop(queue):
-    crew = Crew(queue, Job.run, 2, stopping := threading.Event())
-    ordinary = start(queue, crew, Job())
-    suspect = start(queue, crew, Job(is_suspect=True))
+    threads = TaskThreads(queue, Job.run, 2, stopping := threading.Event())
+    ordinary = start(queue, threads, Job())
+    suspect = start(queue, threads, Job(is_suspect=True))
     suspect.may_end.set()
     stopping.set()
-    eventually(lambda: suspect not in crew.held)
+    eventually(lambda: suspect not in threads.held)
     ordinary.may_end.set()
-    crew.join()
+    threads.join()
     assert queue.released == [suspect] and not suspect.started.is_set()
 
 
@@ -94,8 +94,8 @@ def test_a_failure_costs_no_thread(queue, error):
     def fail(job):
         raise error
 
-    crew = Crew(queue, fail, 1, threading.Event())
+    threads = TaskThreads(queue, fail, 1, threading.Event())
     queue.jobs.append(Job())
-    crew.wake()
-    crew.join()
-    assert (crew.free_threads, crew.held) == (1, set())
+    threads.wake()
+    threads.join()
+    assert (threads.free_threads, threads.held) == (1, set())

@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive, Scope
 
-from tierline.base.limits import Overloaded
+from tierline.base.errors import Overloaded
 
 _PATIENCE_S = 120
 # Let through whatever else is held, so that large bodies cannot keep ordinary ones out.

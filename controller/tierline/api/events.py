@@ -12,9 +12,8 @@ from redis import Redis
 from tierline.api.batching import Batcher
 from tierline.api.feed import Event, Feed
 from tierline.auth.keys import Keyring
-from tierline.base.errors import Unavailable
+from tierline.base.errors import Overloaded, Unavailable
 from tierline.base.json_output import to_json
-from tierline.base.limits import Overloaded
 from tierline.config.model import Config
 from tierline.db.broker import BROKER_ERRORS
 from tierline.db.database import Database

@@ -14,8 +14,8 @@ from tierline.api.responses import refusal_for, refuse
 from tierline.api.rights import OPEN_PATHS
 from tierline.auth.keys import FIRST_ADMIN, Keyring, digest_of
 from tierline.auth.rights import Caller
-from tierline.base.errors import Unavailable
-from tierline.base.limits import MAX_BODY_BYTES, Overloaded, shape_problem
+from tierline.base.errors import Overloaded, Unavailable
+from tierline.base.limits import MAX_BODY_BYTES, shape_problem
 
 log = logging.getLogger(__name__)
 

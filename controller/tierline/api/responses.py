@@ -10,10 +10,8 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from tierline.api import otlp
-from tierline.base.errors import TierlineError
-from tierline.base.http_statuses import STATUS_OF
+from tierline.base.errors import STATUS_OF, Overloaded, TierlineError
 from tierline.base.json_output import to_json
-from tierline.base.limits import Overloaded
 from tierline.base.validation import describe_details
 
 

@@ -1,6 +1,7 @@
 """Errors that users see. Each message is one line that names the cause and the fix."""
 
 import difflib
+import math
 from collections.abc import Iterable
 from typing import Any
 from uuid import UUID
@@ -42,6 +43,14 @@ class Unavailable(TierlineError):
     """Tierline, its database or its broker cannot be reached; trying again may help."""
 
 
+class Overloaded(Unavailable):
+    """A limit that waiting lifts. Nothing was done, so the request may be sent again."""
+
+    def __init__(self, message: str, retry_after_s: float = 1) -> None:
+        super().__init__(message)
+        self.retry_after_s = max(math.ceil(retry_after_s), 1)
+
+
 class TaskFailed(TierlineError):
     """The task whose result was asked for failed or was cancelled."""
 
@@ -81,6 +90,17 @@ class BranchesFailed(StepError):
         """In the items' order, with None for each that raised."""
         self.errors = errors
         """By the item's index."""
+
+
+# In HTTP. The server reads it one way, and the client the other.
+STATUS_OF: dict[type[TierlineError], int] = {
+    Forbidden: 403,
+    NotFound: 404,
+    Conflict: 409,
+    InvalidRequest: 422,
+    Overloaded: 429,
+    Unavailable: 503,
+}
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:

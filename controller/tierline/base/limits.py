@@ -1,12 +1,10 @@
-"""The fixed limits on JSON from users and models, and the errors for passing any limit."""
+"""The fixed limits on JSON from users and models."""
 
 import json
 import math
 import re
 from itertools import accumulate
 from typing import Any
-
-from tierline.base.errors import Unavailable
 
 MAX_BODY_BYTES = 16 * 2**20
 # pydantic stops at 200, and Python's own recursion not far beyond.
@@ -19,14 +17,6 @@ MAX_DIGITS = 400
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _BRACKET = re.compile(r"[][{}]")
 _LONG_NUMBER = re.compile(rf"(?<![0-9])[0-9]{{{MAX_DIGITS + 1}}}")
-
-
-class Overloaded(Unavailable):
-    """A limit that waiting lifts. Nothing was done, so the request may be sent again."""
-
-    def __init__(self, message: str, retry_after_s: float = 1) -> None:
-        super().__init__(message)
-        self.retry_after_s = max(math.ceil(retry_after_s), 1)
 
 
 def count_values(text: str) -> int:

@@ -16,8 +16,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tierline.auth.change_log import acting_as
 from tierline.auth.keys import Keyring, digest_of
 from tierline.auth.sign_ins import use_link
-from tierline.base.errors import Forbidden, InvalidRequest, NotFound, TierlineError, Unavailable
-from tierline.base.http_statuses import STATUS_OF
+from tierline.base.errors import (
+    STATUS_OF,
+    Forbidden,
+    InvalidRequest,
+    NotFound,
+    TierlineError,
+    Unavailable,
+)
 from tierline.base.text import storable
 from tierline.dashboard.assets import serve_asset
 from tierline.dashboard.blocks import Block, Chart, tables_in

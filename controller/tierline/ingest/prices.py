@@ -1,4 +1,4 @@
-"""Prices an outside call: as it reports, as a configured tier, or from the catalogue."""
+"""Prices an ingested call: as it reports, as a configured tier, or from the catalogue."""
 
 import ipaddress
 import re

@@ -12,7 +12,8 @@ from tierline.api.bodies import Bodies, replaying
 from tierline.api.responses import refusal_for
 from tierline.api.rights import OPEN_PATHS
 from tierline.auth.keys import digest_of
-from tierline.base.limits import MAX_BODY_BYTES, Overloaded
+from tierline.base.errors import Overloaded
+from tierline.base.limits import MAX_BODY_BYTES
 from tierline.dashboard.app import is_for_the_api
 from tierline.dashboard.sessions import cookie_name
 

@@ -6,8 +6,7 @@ from uuid import UUID, uuid4
 
 from pydantic import Field
 
-from tierline.base.errors import Conflict, InvalidRequest
-from tierline.base.limits import Overloaded
+from tierline.base.errors import Conflict, InvalidRequest, Overloaded
 from tierline.base.payloads import fingerprint, to_json_value
 from tierline.base.validation import Name, Strict, Usd
 from tierline.db.database import Database, payload, record

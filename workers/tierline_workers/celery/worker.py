@@ -1,6 +1,5 @@
 """Starts a Celery worker in this process."""
 
-import logging
 import os
 import signal
 import socket
@@ -12,8 +11,6 @@ from typing import Any
 
 from celery import Celery, bootsteps, signals
 from celery.exceptions import SecurityWarning
-
-log = logging.getLogger(__name__)
 
 
 def worker_name(role: str) -> str:
@@ -76,21 +73,3 @@ def between_tasks(app: Celery, queue: str, wants_more: Callable[[], bool], every
                 (consumer.cancel_task_queue if is_taking else consumer.add_task_queue)(queue)
 
     app.steps["consumer"].add(Intake)
-
-
-def repeat(action: Callable[[], None], every_s: float, until: threading.Event) -> None:
-    """Runs `action` now and then on a thread of its own, which no failure ends."""
-
-    def loop() -> None:
-        last_problem = None
-        while not until.is_set():
-            try:
-                action()
-                last_problem = None
-            except Exception as error:
-                if str(error) != last_problem:
-                    log.warning("%s failed: %s", action.__name__, error)
-                last_problem = str(error)
-            until.wait(every_s)
-
-    threading.Thread(target=loop, name=action.__name__, daemon=True).start()

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tierline.base.errors import Unavailable
+from tierline.base.periodic import repeat
 from tierline.db.broker import Broker
 from tierline.db.database import Database
 from tierline.project.project import Project
 from tierline.steps.tool_call import count_abandoned_calls
 from tierline.tasks.leases import Leases
 from tierline_workers.celery.watchdog import exit_unless_called_again
-from tierline_workers.celery.worker import repeat
 from tierline_workers.runner.task_runner import TaskRunner
-from tierline_workers.runner.task_threads import Crew
+from tierline_workers.runner.task_threads import TaskThreads
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Leaseholder:
         )
         self.stopping = threading.Event()
         self.tasks = TaskRunner(project, database, broker, self.leases, self.stopping)
-        self.threads = Crew(self.leases, self.tasks.run, settings.threads, self.stopping)
+        self.threads = TaskThreads(self.leases, self.tasks.run, settings.threads, self.stopping)
         self._recycle_at_s: float | None = None
 
     @contextmanager

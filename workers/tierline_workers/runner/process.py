@@ -7,23 +7,26 @@ from contextlib import suppress
 from typing import Any
 
 from tierline.base.gc_tuning import collect_by_the_clock
+from tierline.base.periodic import repeat
 from tierline.db.broker import BROKER_ERRORS, SUBMIT, WAKE, Broker
 from tierline.db.database import Database, outlast_outage
+from tierline.evals.schedule import keep_evals
 from tierline.project.project import Project
 from tierline.server.startup import require_tiers_in_force
 from tierline.tasks.broker_messages import refuse_message, submit_message
 from tierline.tasks.leases import sweep, unpark_due_tasks
 from tierline_workers.celery.transport import use_own_transport
-from tierline_workers.celery.worker import repeat, run_worker, worker_name
+from tierline_workers.celery.worker import run_worker, worker_name
 from tierline_workers.runner.eval_runner import EvalProcess
 from tierline_workers.runner.leaseholder import Leaseholder
 from tierline_workers.runner.span_exporter import SpanExporter
-from tierline_workers.runner.upkeep import keep_books, keep_counters, keep_learning, keep_schedule
+from tierline_workers.runner.upkeep import keep_books, keep_counters, keep_learning
 from tierline_workers.runner.webhooks import WebhookSender
 
 log = logging.getLogger(__name__)
 
 _SWEEP_S = 1
+_EVALS_S = 2
 _OUTBOX_POLL_S = 0.5
 _INTAKE_THREADS = 4
 _MOST_PASSES = 8
@@ -90,7 +93,7 @@ class Runner:
         keep_learning(
             self._database, self._project, self._holder.tasks.engines, until=self._stopping
         )
-        keep_schedule(self._database, self._broker, self._project, until=self._stopping)
+        repeat(keep_evals, _EVALS_S, self._stopping, self._database, self._broker, self._project)
         for sender in self._senders:
             repeat(sender.send_due, _OUTBOX_POLL_S, until=self._stopping)
 

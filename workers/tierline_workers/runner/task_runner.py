@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from opentelemetry import context
 
 from tierline.base.errors import Unavailable
+from tierline.base.periodic import repeat
 from tierline.config.tier import RemoteTier
 from tierline.db.broker import Broker
 from tierline.db.database import Database
@@ -25,7 +26,6 @@ from tierline.traces.tool_spans import listen_to_users_spans
 from tierline.wire.model import Engine
 from tierline.workflows.execute import execute
 from tierline_workers.celery.drafts import DraftWriter
-from tierline_workers.celery.worker import repeat
 from tierline_workers.runner.local_engine import LocalEngine
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from tierline.tasks.leases import Lease, Leases
 log = logging.getLogger(__name__)
 
 
-class Crew:
+class TaskThreads:
     def __init__(
         self, leases: Leases, run: Callable[[Lease], None], threads: int, stopping: threading.Event
     ) -> None:

@@ -6,20 +6,19 @@ from collections.abc import Mapping
 from functools import cache
 from typing import TYPE_CHECKING
 
+from tierline.base.periodic import repeat
 from tierline.canary.canaries import watch_canary
 from tierline.config.model import Config
 from tierline.db.broker import Broker
 from tierline.db.database import Database
-from tierline.evals.schedule import keep_evals
 from tierline.ledger.bookkeeping import fold_changes, resolve_silent_tasks
-from tierline.ledger.hardware import local_today, note_workers, post_hardware
+from tierline.ledger.hardware import note_workers
 from tierline.metrics.counting import count_observations, keep_starts
 from tierline.metrics.labels import Labels
 from tierline.project.project import Project
-from tierline.retention.expiry import expire
 from tierline.retention.redis_erasure import revoke_warm_prompts
+from tierline.server.upkeep import expire_content, post_hardware_to_yesterday
 from tierline.wire.model import Engine
-from tierline_workers.celery.worker import repeat
 
 if TYPE_CHECKING:
     from tierline.learning.trainer import Trainer
@@ -30,12 +29,7 @@ _REST_PER_SECOND_OF_LEARNING = 2
 _COUNT_WORKERS_S = 1
 _POST_HARDWARE_S = 300
 _EXPIRE_S = 10
-_TEND_WARM_PROMPTS_S = 1
-# Between batches, so that a backlog leaves the database to the tasks most of the time.
-_EXPIRY_PAUSE_S = 0.25
-# So that calls which were running at midnight have been settled.
-_AFTER_MIDNIGHT_S = 900
-_DAY_S = 86_400
+_REVOKE_WARM_PROMPTS_S = 1
 
 
 def keep_books(database: Database, broker: Broker, config: Config, until: threading.Event) -> None:
@@ -52,24 +46,18 @@ def keep_books(database: Database, broker: Broker, config: Config, until: thread
     def post_past_days() -> None:
         # Workers may have been alive through a night in which no runner was.
         count_workers()
-        post_hardware(database, local_today(database, ago_s=_DAY_S + _AFTER_MIDNIGHT_S))
+        post_hardware_to_yesterday(database)
 
-    def expire_content() -> None:
-        expire(database, pause=lambda: until.wait(_EXPIRY_PAUSE_S))
-
-    def tend_warm_prompts() -> None:
-        revoke_warm_prompts(database, broker.redis)
-
-    def judge_canary() -> None:
+    def check_canary() -> None:
         while watch_canary(database) and not until.is_set():
             pass
 
-    repeat(judge_canary, _FOLD_S, until)
-    repeat(expire_content, _EXPIRE_S, until)
+    repeat(check_canary, _FOLD_S, until)
+    repeat(expire_content, _EXPIRE_S, until, database, until)
     repeat(fold, _FOLD_S, until)
     repeat(post_past_days, _POST_HARDWARE_S, until)
     if any(not tier.is_learned for tier in config.worker_tiers.values()):
-        repeat(tend_warm_prompts, _TEND_WARM_PROMPTS_S, until)
+        repeat(revoke_warm_prompts, _REVOKE_WARM_PROMPTS_S, until, database, broker.redis)
     if pools:
         repeat(count_workers, _COUNT_WORKERS_S, until)
 
@@ -91,15 +79,6 @@ def keep_learning(
         until.wait((time.monotonic() - started_s) * _REST_PER_SECOND_OF_LEARNING)
 
     repeat(learn, _LEARN_S, until)
-
-
-def keep_schedule(
-    database: Database, broker: Broker, project: Project, until: threading.Event
-) -> None:
-    def tend_evals() -> None:
-        keep_evals(database, broker, project)
-
-    repeat(tend_evals, _FOLD_S, until)
 
 
 def keep_counters(
