@@ -5,7 +5,8 @@
 The API, Redis, a runner and Postgres are real. Both tiers are stand-ins: scripted servers with a
 number of slots, whose calls last as long as their token counts imply, at example prices. Arrivals
 and calls are sped up alike, and times are given on the trace's clock, so Tierline's own time is
-counted as many times over. The stretch, the slots and the budget follow from the trace alone.
+counted as many times over. The stretch, the slots and the budget follow from the trace alone:
+1,268 calls, five times as fast, which load the own tier's 29 slots fully. The API is 0.3 s away.
 """
 
 import argparse

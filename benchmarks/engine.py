@@ -5,6 +5,10 @@
 Five-step tasks stream from an instant loopback server, on one process each and one Postgres with
 fsync on. Stacks take turns in each round, and a ratio is within its round. Added time is a
 lone step's, less the median of the same call with nothing recorded.
+
+Tierline's tasks come as Celery messages, with the journal, a policy, a task budget, a tenant's cap,
+the ledger, spans and the finance sums. Postgres shares the cores, and memory leaves it and Redis
+out. The SDK's stream opens a connection for each call, and raw lines do not.
 """
 
 import argparse

@@ -1,6 +1,20 @@
 """Runs tasks under seeded faults, and checks that no task and no cent was lost.
 
 python -m benchmarks.faults [--seed N] [--tasks N] [--rounds N] [--seconds N] [--keep FOLDER]
+
+It starts Postgres, Redis, two APIs, four runners, two llama.cpp model workers and a scripted model
+server, all on loopback, and stops by itself. Tasks have model steps, tools, escalations, sleeps,
+signals and maps, some are cancelled, and one tenant's cap runs out. tests/faults/faults.py has each
+kind of fault. The seed fixes the tasks and the order of faults, but not what each happens to hit.
+`runner.lease` is the default; `step_timeout` is 30 s and tiers' `timeout` 5 s, so hangs play out.
+
+Tierline's records are compared with five that it does not write: the submitter's list, the model
+server's bill, and the logs of the tool, the workflows and the model workers. An estimate must lie
+between its bill and its hold, and be for a call whose end nobody heard. One runner, model worker
+and API are never killed, and may grow by 5% from the run's second quarter to its last.
+
+The time to go on after a lost runner ends when the workflow runs again; for a task that has lost
+two runners, at its claim; and for one that only the killable runners can take, when it is queued.
 """
 
 import argparse

@@ -5,7 +5,8 @@
 Two databases get a synthetic month, one with a tenth of the other's tasks. Each task has five model
 steps, each with its attempt and charge, spread over 20 tenants, 5 features and 2 tiers. Rows are
 loaded in bulk, and summed by the product's own fold. The same new tasks and late outcomes then go
-through the real step loop into each database in turn.
+through the real step loop into each database in turn. Reports are timed with 100 new tasks and 50
+late outcomes not yet folded. Loading takes about half an hour.
 """
 
 import argparse

@@ -6,6 +6,7 @@ FOLDER holds gsm8k_responses.csv and contaminated_prompts.jsonl, from lm-sys/Rou
 The questions are OpenAI's GSM8K. RouteLLM's exclusions and its grades are kept, though its grader
 mishandles decimals. The record has no confidence and no finish reason, so the gate gets neither.
 
+The gate is fitted in five folds and five shuffles, and intervals are resampled by question.
 APGR is the area under the share of the weak-to-strong gap recovered, against the share of strong
 calls; random is 0.5. RouteLLM's 0.622 is context and no rival: its router neither trained on these
 questions nor saw the weak answer.

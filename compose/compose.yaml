@@ -1,4 +1,4 @@
-# Tierline on one Docker host. docs/deployment.md says what to set.
+# Tierline on one Docker host. docs/operators/deployment.md says what to set.
 name: tierline
 
 x-urls:

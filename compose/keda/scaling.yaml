@@ -1,4 +1,4 @@
-# Scales the Deployments of workers.yaml. docs/machines.md gives the reasons and what to change.
+# Scales the Deployments of workers.yaml. docs/operators/deployment.md says what to change.
 # Each trigger asks for its query's value over its threshold, rounded up; the largest wins.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject

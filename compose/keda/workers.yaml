@@ -1,5 +1,5 @@
 # Runners and a CPU pool on Kubernetes, for scaling.yaml to scale. Neither sets `replicas`, which
-# each `kubectl apply` would put back. docs/machines.md lists what must exist first.
+# each `kubectl apply` would put back. docs/operators/deployment.md lists what must exist first.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

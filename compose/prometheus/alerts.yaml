@@ -41,7 +41,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The first token of {{ $labels.tier }} takes at least twice as long as usual.
-          runbook_url: docs/monitoring.md#tierlinefirsttokendoubled
+          runbook_url: docs/operators/monitoring.md#tierlinefirsttokendoubled
 
       - alert: TierlineTokensPerSecondFell
         expr: |
@@ -52,7 +52,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Calls to {{ $labels.tier }} decode at under 70% of their usual speed.
-          runbook_url: docs/monitoring.md#tierlinetokenspersecondfell
+          runbook_url: docs/operators/monitoring.md#tierlinetokenspersecondfell
 
       - alert: TierlineWorkerCrashLooping
         # Starts that keep coming. A deployment's come together, however many there are.
@@ -64,7 +64,7 @@ groups:
         annotations:
           summary: >-
             A {{ with $labels.tier }}model worker of {{ . }}{{ else }}runner{{ end }} keeps restarting.
-          runbook_url: docs/monitoring.md#tierlineworkercrashlooping
+          runbook_url: docs/operators/monitoring.md#tierlineworkercrashlooping
 
       - alert: TierlineQualityFell
         # 1.5 / sqrt(n) is at least three standard errors of a share of n.
@@ -77,7 +77,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A much smaller share of {{ $labels.workflow }} is resolved than usual.
-          runbook_url: docs/monitoring.md#tierlinequalityfell
+          runbook_url: docs/operators/monitoring.md#tierlinequalityfell
 
       - alert: TierlineQualityAlertRaised
         # Tierline has tested the evidence already, so there is no `for`. Replicas are merged first:
@@ -88,7 +88,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Tierline raised a quality alert, with the cause {{ $labels.cause }}.
-          runbook_url: docs/monitoring.md#tierlinequalityalertraised
+          runbook_url: docs/operators/monitoring.md#tierlinequalityalertraised
 
       - alert: TierlineReworkRose
         # By the day, since a help desk's news often comes in one daily batch.
@@ -100,7 +100,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: People rework over twice their usual share of {{ $labels.workflow }}.
-          runbook_url: docs/monitoring.md#tierlinereworkrose
+          runbook_url: docs/operators/monitoring.md#tierlinereworkrose
 
       - alert: TierlineSchemaErrorsRose
         expr: |
@@ -117,7 +117,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Many more of the answers of {{ $labels.tier }} miss their schema than usual.
-          runbook_url: docs/monitoring.md#tierlineschemaerrorsrose
+          runbook_url: docs/operators/monitoring.md#tierlineschemaerrorsrose
 
       - alert: TierlineLatencyTargetMissed
         expr: |
@@ -128,7 +128,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: More tasks of {{ $labels.workflow }} break their latency budget than its target allows.
-          runbook_url: docs/monitoring.md#tierlinelatencytargetmissed
+          runbook_url: docs/operators/monitoring.md#tierlinelatencytargetmissed
 
       - alert: TierlineCapNearlyUsed
         expr: |
@@ -139,7 +139,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A cap for this {{ $labels.per }} is at least 90% spent.
-          runbook_url: docs/monitoring.md#tierlinecapnearlyused
+          runbook_url: docs/operators/monitoring.md#tierlinecapnearlyused
 
       - alert: TierlineNoRunner
         # A team that only sends traces has no runner, and needs none.
@@ -148,7 +148,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No runner is alive, so no task runs.
-          runbook_url: docs/monitoring.md#tierlinenorunner
+          runbook_url: docs/operators/monitoring.md#tierlinenorunner
 
       - alert: TierlineNoModelWorker
         expr: max by (job, tier) (tierline_model_workers) == 0
@@ -156,7 +156,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No model worker serves {{ $labels.tier }}.
-          runbook_url: docs/monitoring.md#tierlinenomodelworker
+          runbook_url: docs/operators/monitoring.md#tierlinenomodelworker
 
       - alert: TierlineTierFailing
         # A tier stays marked until a call succeeds, which on an idle one may be never.
@@ -167,7 +167,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Every call to {{ $labels.tier }} fails.
-          runbook_url: docs/monitoring.md#tierlinetierfailing
+          runbook_url: docs/operators/monitoring.md#tierlinetierfailing
 
       - alert: TierlineBacklogStuck
         expr: |
@@ -177,7 +177,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: What is sent to {{ $labels.exporter }}{{ $labels.webhook }} piles up.
-          runbook_url: docs/monitoring.md#tierlinebacklogstuck
+          runbook_url: docs/operators/monitoring.md#tierlinebacklogstuck
 
       - alert: TierlineMetricsUnreadable
         expr: |
@@ -187,4 +187,4 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Metrics cannot be read from {{ or $labels.source "any API" }}, so other alerts are blind.
-          runbook_url: docs/monitoring.md#tierlinemetricsunreadable
+          runbook_url: docs/operators/monitoring.md#tierlinemetricsunreadable

@@ -1,4 +1,4 @@
-# Prometheus for Tierline. docs/monitoring.md says how to run it.
+# Prometheus for Tierline. docs/operators/monitoring.md says how to run it.
 global:
   scrape_interval: 30s
   # Long enough for the API to find that both Postgres and Redis are away.

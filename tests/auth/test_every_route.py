@@ -2,12 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from uuid import uuid4
 
 import pytest
 from fastapi import FastAPI
 
+from tests.support import manual
 from tests.support.books import ask
 from tierline.api.rights import OPEN_PATHS, require_declared_rights, right_of
 from tierline.auth.keys import revoke_key
@@ -17,7 +17,7 @@ from tierline.dashboard.pages import SECTIONS
 from tierline.project.policies import current_version
 from tierline.tasks.broker_messages import submit_message
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "access.md").read_text()
+MANUAL = manual.read("operators/security", "Roles")
 # It is in the other tenant's name, and in its steps, keys, features and messages.
 MARK = "zebra"
 # Said again here, so that a route which declares too weak a right is caught.

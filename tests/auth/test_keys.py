@@ -3,9 +3,7 @@ import json
 import os
 import pwd
 import re
-import shlex
 import socket
-from pathlib import Path
 from unittest.mock import patch
 
 import psycopg
@@ -15,6 +13,7 @@ from starlette.testclient import TestClient
 
 from tests.auth.site import ADMIN_KEY
 from tests.ingest.spans import Trace, as_request, calls_of, task_of
+from tests.support import manual
 from tests.support.books import ask
 from tests.support.cluster import eventually, free_port
 from tierline import Client, ConfigError, Forbidden, InvalidRequest, NotFound
@@ -24,7 +23,6 @@ from tierline.db.database import Database
 from tierline.project import policies
 from tierline.server.app import create_app
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "access.md").read_text()
 ME = f"{pwd.getpwuid(os.getuid()).pw_name}@{socket.gethostname()}"
 
 
@@ -33,8 +31,7 @@ def changes(site, *flags):
 
 
 def test_the_manuals_commands_make_list_and_revoke_a_key(site):
-    script = re.search(r"```sh\n(.*?)```", MANUAL, re.S)[1]
-    lines = [shlex.split(line, comments=True)[1:] for line in script.splitlines()]
+    lines = manual.commands(manual.blocks("operators/security", "sh")[0])
     made, listed, revoked, log = (site.books.cli(*line) for line in lines)
     key = made.stdout.strip()
     assert re.search(r"desk +submit +acme", listed.stdout)

@@ -1,13 +1,12 @@
 import json
 import re
-import shlex
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import yaml
 
+from tests.support import manual
 from tests.support.books import Books, ask
 from tierline.base.errors import Conflict
 from tierline.canary.canaries import promote_canary, read_canary, watch_canary
@@ -294,7 +293,7 @@ def test_mistakes_get_one_line(trial):
 
 def test_the_manuals_examples_run(trial):
     (trial.folder / "mine.yaml").write_text(CANDIDATE)
-    page = (Path(__file__).parents[2] / "docs" / "canary.md").read_text()
-    for line in "".join(re.findall(r"```sh\n(.*?)```", page, re.S)).splitlines():
-        done = trial.cli(*shlex.split(line, comments=True)[1:])
+    scripts = manual.blocks("engineers/trying-changes", "sh", "Run a canary")
+    for line in manual.commands("".join(scripts)):
+        done = trial.cli(*line)
         assert done.exit_code == 0, (line, done.stderr)

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from tests.compose.stand_in import COMPOSE, DOCKERFILE, FOLDER, ROOT, SERVICES, USER
+from tests.support import manual
 from tests.support.cluster import clean_environment
 from tests.support.conda_programs import conda_program
 from tierline.config.model import RunnerSettings
@@ -92,7 +93,7 @@ def test_both_prometheus_configs_differ_only_in_address_and_key():
 
 
 def test_the_manuals_gpu_tier_is_the_one_that_the_profile_serves():
-    [example] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)
+    [example] = manual.blocks("operators/deployment", "yaml")
     tier = ConfigFile.model_validate(yaml.safe_load(example)).tiers["gpu"]
     model, *flags = SERVICES["vllm"]["command"]
     assert (tier.model, tier.base_url) == (model, "http://vllm:8000/v1")

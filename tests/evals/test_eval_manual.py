@@ -7,32 +7,27 @@ from pathlib import Path
 import yaml
 
 from tests.evals import flows
+from tests.support import manual
 from tests.support.cluster import run_cli
 from tests.support.model_server import ModelServer
 from tierline.local.servers import discard
 
-PAGE = (Path(__file__).parents[2] / "docs" / "evals.md").read_text()
-
 
 def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.M | re.S)
-
-
-def commands(script):
-    return [line.partition("#")[0].split()[1:] for line in script.splitlines()]
+    return manual.blocks("engineers/trying-changes", language, "Run an eval")
 
 
 def test_the_examples_run(evals):
     [settings] = yaml.safe_load(blocks("yaml")[0])["evals"].values()
     content = re.sub(r"(?m)^(\w+),.*,(b|d)\w+$", r"\1,\2,\2", blocks("csv")[0]).replace(",d", ",a")
     evals.define(content, **settings | {"tools": json.loads(blocks("json")[0])})
-    printed = [evals.cli(*command) for command in commands(blocks("sh")[0])]
+    printed = [evals.cli(*command) for command in manual.commands(blocks("sh")[0])]
     assert [done.exit_code for done in printed] == [0] * 5
     assert "3/3" in printed[3].stdout
 
 
 def test_the_ci_job_starts_its_own_services_and_catches_a_regression(evals, tmp_path_factory):
-    save, check = commands(blocks("sh")[1])
+    save, check = manual.commands(blocks("sh")[1])
     evals.define(gate={"max_drop": 0})
     assert evals.cli(*(word for word in save if word != "--up")).exit_code == 0
 

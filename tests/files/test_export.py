@@ -3,16 +3,14 @@
 import csv
 import io
 import os
-import re
-import shlex
 import zipfile
 from datetime import date, datetime
 from decimal import Decimal
-from pathlib import Path
 
 import pytest
 from openpyxl import Workbook, load_workbook
 
+from tests.support import manual
 from tests.support.books import Books, ask
 from tests.support.ledgers import HOSTILE, fill_with_every_kind
 from tierline.base.errors import Unavailable
@@ -21,8 +19,6 @@ from tierline.files.exports.cells import make_cell
 from tierline.files.exports.ledger import Ledger
 from tierline.files.exports.output import save_csv
 from tierline.reports.selection import Selection
-
-DOCS = (Path(__file__).parents[2] / "docs" / "exports.md").read_text()
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +47,8 @@ def records(sheet):
 
 
 def test_the_examples_in_the_docs(books):
-    for command in re.search(r"```sh\n(.*?)```", DOCS, re.S)[1].splitlines():
-        assert books.cli(*shlex.split(command)[1:]).exit_code == 0
+    for command in manual.commands(*manual.blocks("finance/month-end", "sh", "Export")):
+        assert books.cli(*command).exit_code == 0
     chargeback = (books.folder / "chargeback.csv").read_bytes()
     assert chargeback.startswith(
         b"\xef\xbb\xbfmonth,tenant,unpriced_charges,cost_usd,late_cost_usd\r\n"

@@ -1,7 +1,5 @@
 import io
 import json
-import re
-import shlex
 from datetime import UTC, date, datetime
 from itertools import permutations
 from pathlib import Path
@@ -10,9 +8,8 @@ from uuid import uuid4
 import openpyxl
 import pytest
 
+from tests.support import manual
 from tierline.tasks.submissions import Submission, submit
-
-DOCS = (Path(__file__).parents[2] / "docs" / "tables.md").read_text()
 
 
 class Desk:
@@ -124,9 +121,9 @@ def test_bad_rows_and_unknown_tasks_are_named_and_lose_no_other(desk):
 
 def test_the_example_in_the_docs(desk, tierline):
     desk.backdate()
-    file, command, printed = re.findall(r"```\w+\n(.*?)```", DOCS.split("## Outcomes")[1], re.S)[:3]
+    file, command, printed = manual.blocks("finance/month-end", under="Import outcomes")
     Path("desk.csv").write_text(file)
-    result = tierline(*shlex.split(command.replace("\\\n", ""))[1:], "--tenant", desk.tenant)
+    result = tierline(*manual.commands(command)[0], "--tenant", desk.tenant)
     assert result.output == printed
     assert desk.outcomes() == ["resolved", "unresolved", "pending"]
 

@@ -1,10 +1,10 @@
 import json
 import re
-from pathlib import Path
 
 import pytest
 
-DOCS = (Path(__file__).parents[2] / "docs" / "tables.md").read_text()
+from tests.support import manual
+
 HEADER = "month,currency,per_usd\n"
 
 
@@ -25,7 +25,7 @@ def listed(tierline):
 
 
 def test_the_example_in_the_docs_and_the_same_saved_another_way(tierline, listed):
-    file, _, printed = re.findall(r"```\w+\n(.*?)```", DOCS.split("## Exchange")[1], re.S)[:3]
+    file, _, printed = manual.blocks("finance/month-end", under="Show another currency")
     assert tierline("rates", "import", file=file).output == printed
     other = "Period;CCY;Rate\nMar 2026;jpy;149,50\n31.03.2026;EUR;0,920\n"
     assert tierline("rates", "import", file=other).output == "0 added, 2 unchanged.\n"

@@ -6,11 +6,11 @@ import shlex
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime
 from decimal import Decimal
-from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
 
+from tests.support import manual
 from tests.support.books import Books, ask
 from tests.support.ledgers import charge
 from tierline.base.errors import InvalidRequest
@@ -18,7 +18,6 @@ from tierline.files.bills import ModelNames, model_in, read_bill
 from tierline.files.reconciliation import pick_side, reconcile
 from tierline.tables.table import TableOptions
 
-DOCS = (Path(__file__).parents[2] / "docs" / "exports.md").read_text().split("## Reconciling")[1]
 HEADER = "day,model,cost\n"
 ZONE = ZoneInfo("UTC")
 
@@ -54,7 +53,7 @@ def test_the_example_in_the_docs(books):
     charge(books, "2020-03-02 23:59:59.999Z", 1, basis="estimated")
     charge(books, "2020-03-03 00:00Z", 2)
     charge(books, "2020-03-04 00:00Z", 9)
-    file, command, printed = re.findall(r"```\w+\n(.*?)```", DOCS, re.S)
+    file, command, printed = manual.blocks("finance/month-end", under="Reconcile a provider's bill")
     (books.folder / "bill.csv").write_text(file)
     done = books.cli(*shlex.split(command)[1:])
     assert re.sub("\u2500+", "", done.output).split() == printed.split()
@@ -62,7 +61,7 @@ def test_the_example_in_the_docs(books):
 
 
 def test_the_names_in_the_docs_match_and_others_do_not():
-    table = DOCS.split("| In the file")[1].split("###")[0]
+    table = manual.read("reference/files", "Providers' bills").split("| In the file")[1]
     pairs = re.findall(r"^\| `(.+)` \| `(.+)` \|$", table.replace("\\|", "|"), re.M)
     others = ["gpt-4.1-mini", "gpt-4o-2024-08-06", "gpt-4.1-2025-04-14"]
     names = ModelNames([*others, *(ours for _, ours in pairs)], {"Mine, input": "gpt-4.1-mini"})

@@ -3,7 +3,6 @@
 import asyncio
 import gzip
 import json
-import re
 import subprocess
 import sys
 from decimal import Decimal
@@ -21,6 +20,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 from tests.ingest.spans import Trace, as_protobuf, as_request, task_of
+from tests.support import manual
 from tests.support.cluster import KEY, Cluster, eventually
 from tests.support.model_server import Answer, ModelServer, refusal
 from tierline.api.otlp import MAX_TRACES_BYTES
@@ -28,11 +28,11 @@ from tierline.db.database import Database
 from tierline.db.migrate import migrate
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
-PAGE = Path(__file__).parents[2] / "docs" / "outside-agents.md"
 
 
 def examples(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGE.read_text(), re.M | re.S)
+    section = "Send traces from an agent that runs elsewhere"
+    return manual.blocks("product/existing-agents", language, section)
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 from tests.metrics.promtool import find_promtool
 from tests.metrics.scraping import Scrape, api, open_broker
+from tests.support import manual
 from tests.support.books import Books, ask
 from tierline.cli.main import cli
 
@@ -18,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "compose" / "prometheus"
 RULES = yaml.safe_load((FOLDER / "alerts.yaml").read_text())["groups"][0]["rules"]
 ALERTS = {rule["alert"]: rule for rule in RULES if "alert" in rule}
-MANUAL = (ROOT / "docs" / "monitoring.md").read_text()
+MANUAL = manual.read("operators/monitoring")
 TIER, FLOW = {"tier": "local"}, {"workflow": "triage"}
 _numbers = count()
 
@@ -234,7 +235,7 @@ def test_each_alert_fires_when_it_should_and_only_then(promtool, tmp_path):
 
 
 def test_the_manuals_queries_are_valid(promtool, exported, tmp_path):
-    queries = re.search(r"```promql\n(.*?)```", MANUAL, re.S)[1]
+    [queries] = manual.blocks("operators/monitoring", "promql")
     assert set(re.findall(r"tierline_\w+", queries)) <= {sample.name for sample in exported.samples}
     rules = [{"record": f"q{n}", "expr": query} for n, query in enumerate(queries.splitlines())]
     (tmp_path / "q.yaml").write_text(yaml.safe_dump({"groups": [{"name": "q", "rules": rules}]}))
@@ -259,11 +260,12 @@ def test_rules_name_only_what_is_exported(exported):
 
 def test_the_manual_has_every_metric_and_a_runbook_for_each_alert(exported):
     names = {f.name + "_total" * (f.type == "counter") for f in exported.families}
-    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", MANUAL, re.M)))
+    table = manual.read("reference/api", "Metrics")
+    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (`.*?) \|", table, re.M)))
     assert {f"tierline_{name}" for name in listed} == names
     assert re.findall(r"^### (Tierline\w+)", MANUAL, re.M) == list(ALERTS)
     for name, rule in ALERTS.items():
-        assert rule["annotations"]["runbook_url"] == f"docs/monitoring.md#{name.lower()}"
+        assert rule["annotations"]["runbook_url"] == f"docs/operators/monitoring.md#{name.lower()}"
     for command in set(re.findall(r"`tierline ([^`]+)`", MANUAL)):
         done = CliRunner().invoke(cli, [*shlex.split(command), "--help"])
         assert done.exit_code == 0, (command, done.output)

@@ -4,11 +4,11 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
 
+from tests.support import manual
 from tests.support.cluster import SMALL_MODEL, run_cli
 from tests.support.pools import EMBEDDING_MODEL
 from tierline.engines.registry import ConfigFile
@@ -19,8 +19,7 @@ from tierline_workers.model_worker.thread_choice import (
     thread_counts,
 )
 
-PAGE = (Path(__file__).parents[2] / "docs/model-pools.md").read_text()
-[EXAMPLE] = re.findall(r"^```yaml\n(.*?)^```", PAGE, re.M | re.S)
+[EXAMPLE] = manual.blocks("engineers/models", "yaml", "Size the pool")
 HEAVY = {"celery", "fastapi", "httpx2", "llama_cpp", "numpy", "openai", "opentelemetry", "psutil"}
 HEAVY |= {"psycopg", "pydantic", "redis", "rich", "sqlalchemy", "tierline_workers", "yaml"}
 

@@ -1,5 +1,4 @@
 import json
-import re
 import shlex
 from decimal import Decimal
 from pathlib import Path
@@ -7,16 +6,17 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from tests.support import manual
 from tests.support.books import Books, api_tier, ask
 from tests.support.model_server import PRICE
 from tierline.cli.main import cli
 from tierline.planning import sample
 from tierline.planning.inputs import GROUPS
 
-MANUAL = (Path(__file__).parents[2] / "docs/planning.md").read_text()
+MANUAL = manual.read("reference/commands", "tierline plan")
 STORED, FROM_FLAGS = (
     [shlex.split(line)[2:] for line in block.splitlines()]
-    for block in re.findall(r"^```sh\n(.*?)^```", MANUAL, re.M | re.S)
+    for block in manual.blocks("finance/hardware", "sh", "CPU, GPU or API?")
 )
 TIMING = {"queue_ms": 0, "network_ms": 0, "first_token_ms": 500, "inference_ms": 1500}
 
@@ -101,7 +101,7 @@ def test_speeds_come_from_a_bench_result(alone):
 
 def test_the_manual_names_every_input():
     for each in (each for group in GROUPS.values() for each in group):
-        assert f"--{each.name}`" in MANUAL or f"`{each.name.partition('-')[2]}`" in MANUAL
+        assert f"`--{each.name} " in MANUAL
 
 
 @pytest.fixture(scope="module")

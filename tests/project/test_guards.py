@@ -3,11 +3,11 @@
 import json
 import re
 from importlib.resources import files
-from pathlib import Path
 
 import pytest
 import yaml
 
+from tests.support import manual
 from tierline.config.shipped import shipped_text
 from tierline.project.project import Project
 from tierline_policies.lint.given_facts import facts_from
@@ -15,7 +15,6 @@ from tierline_policies.routing.decision import decide
 from tierline_policies.routing.facts import TierFacts
 from tierline_policies.routing.policy import Policy
 
-ROOT = Path(__file__).parents[2]
 BY_THE_HOUR = {"price": {"usd_per_hour": 1}}
 STRONG = {"route": "frontier"}
 CASCADE = {"route": ["local", "frontier"]}
@@ -54,10 +53,9 @@ def shipped():
     for file in (files("tierline") / "demo/project").iterdir():
         if file.name.endswith(".yaml"):
             yield file.name, file.read_text()
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
-        for example in re.findall(r"^```yaml\n(.*?)^```", page.read_text(), re.M | re.S):
-            if "rules" in yaml.safe_load(example):
-                yield page.name, example
+    for name, example in manual.every_block("yaml"):
+        if "rules" in yaml.safe_load(example):
+            yield name, example
 
 
 @pytest.mark.parametrize(("name", "text"), list(shipped()), ids=lambda value: value[:16])

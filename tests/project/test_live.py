@@ -1,18 +1,16 @@
 """The commands beside a running API and runner."""
 
 import json
-import re
 import shlex
-from pathlib import Path
 
 import pytest
 
+from tests.support import manual
 from tests.support.cluster import Cluster, eventually
 from tests.support.model_server import Answer, ModelServer
 from tierline_policies.routing.conditions import When
 
-ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/policies.md").read_text()
+PAGE = "engineers/policies"
 FLOWS = """\
 from tierline import workflow
 
@@ -67,7 +65,7 @@ def test_a_past_step_is_explained(cluster, server, run):
 
 
 def test_the_manuals_commands_run(cluster, run):
-    script = "".join(re.findall(r"^```sh\n(.*?)^```", PAGE, re.M | re.S))
+    script = "".join(manual.blocks(PAGE, "sh"))
     printed = ""
     for line in script.replace("$TASK_ID", cluster.run("answer", {})["id"]).splitlines():
         command, _, file = line.removeprefix("tierline ").partition(" > ")
@@ -78,10 +76,11 @@ def test_the_manuals_commands_run(cluster, run):
 
 
 def test_the_manuals_policies_pass_the_check_and_every_condition_is_there(desk):
-    for example in re.findall(r"^```yaml\n(.*?)^```", PAGE, re.M | re.S):
+    for example in manual.blocks(PAGE, "yaml"):
         desk.write("policy.yaml", example)
         desk.run("policy", "check")
-    assert [name for name in When.model_fields if f"`{name}`" not in PAGE] == []
+    conditions = manual.read("reference/configuration", "When")
+    assert [name for name in When.model_fields if f"`{name}`" not in conditions] == []
 
 
 def test_the_report_warns_of_a_bill_above_its_hold(cluster, server, run):

@@ -1,10 +1,11 @@
 import json
-import re
 from pathlib import Path
 
 import pytest
 import yaml
 from jsonschema import Draft202012Validator
+
+from tests.support import manual
 
 ROOT = Path(__file__).parents[2]
 
@@ -18,8 +19,7 @@ def validator(name):
 @pytest.mark.parametrize("name", ["config", "policy"])
 def test_the_published_copy_is_current(desk, name):
     file = f"schemas/{name}.schema.json"
-    fix = f"run `tierline schema {name} > {file}`"
-    assert desk.run("schema", name) == (ROOT / file).read_text(), fix
+    assert desk.run("schema", name) == (ROOT / file).read_text(), "run scripts/write-reference"
 
 
 def test_the_docs_and_templates_are_valid(desk):
@@ -27,8 +27,7 @@ def test_the_docs_and_templates_are_valid(desk):
     least = yaml.safe_load((desk.folder / "tierline.yaml").read_text())
     files = [*ROOT.glob("controller/**/*.yaml"), *ROOT.glob("policies/**/*.yaml")]
     texts = [file.read_text() for file in files]
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        texts += re.findall(r"^```yaml\n(.*?)^```", page.read_text(), re.M | re.S)
+    texts += [example for _, example in manual.every_block("yaml")]
     # An editor checks a date as the text that it is in JSON.
     examples = [json.loads(json.dumps(yaml.safe_load(text), default=str)) for text in texts]
     policies = [example for example in examples if "rules" in example]

@@ -1,9 +1,7 @@
 import json
 import random
 import re
-import shlex
 import threading
-from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -11,6 +9,7 @@ import yaml
 from fastapi.testclient import TestClient
 from pydantic import BaseModel, ValidationError, field_validator
 
+from tests.support import manual
 from tests.support.books import _Engine, ask
 from tests.support.cluster import eventually
 from tierline import Client, Conflict, NotFound, Run, StepError, TaskFailed, tool, workflow
@@ -27,7 +26,6 @@ from tierline.wire.model import EngineError, ModelAnswer, Usage
 from tierline_workers.runner.upkeep import keep_books
 
 MARK = "Zebediah"
-PAGE = (Path(__file__).parents[2] / "docs" / "retention.md").read_text()
 RULES = [{"route": ["cheap", "frontier"], "repairs": 1}]
 EVERYWHERE = {
     *("tasks.input", "tasks.output", "tasks.error", "tasks.traceback"),
@@ -175,8 +173,8 @@ def figures(books):
     return {r["table_name"]: books.sql(rows.format(r["table_name"])) for r in books.sql(query)}
 
 
-def examples(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.M | re.S)
+def examples(section, language):
+    return manual.blocks("operators/data", language, section)
 
 
 def queued(books):
@@ -229,7 +227,7 @@ def test_erasing_a_tenant_leaves_no_trace_and_spares_the_others(talks, client):
 
 
 def test_each_part_expires_on_its_own_schedule(talks, client):
-    talks.configure(**yaml.safe_load(examples("yaml")[0]))
+    talks.configure(**yaml.safe_load(examples("Limit how long text is kept", "yaml")[0]))
     done, _ = plant(talks, client)
     add_span(talks, None, MARK)
     waiting = start(talks, "Octavia")
@@ -255,7 +253,7 @@ def test_each_part_expires_on_its_own_schedule(talks, client):
 
 
 def test_task_end_keeps_nothing_past_it_but_the_output_if_asked(talks, client):
-    talks.configure(**yaml.safe_load(examples("yaml")[1]))
+    talks.configure(**yaml.safe_load(examples("Limit how long text is kept", "yaml")[1]))
     done, failed = plant(talks, client)
     client.task(failed).signal("note", {"text": f"Late {MARK}"})
     add_span(talks, done, MARK)
@@ -312,7 +310,10 @@ def test_no_finance_figure_changes(talks, client):
 def test_every_reader_says_that_the_content_is_gone(talks, client):
     done, failed = plant(talks, client)
     for task_id in (done, failed):
-        exec(examples("python")[0], {"client": client, "task_id": task_id})
+        exec(
+            examples("Erase a task or a tenant", "python")[0],
+            {"client": client, "task_id": task_id},
+        )
     with pytest.raises(Conflict, match=r"completed, but its output is gone \(erased on 2"):
         client.task(done).result()
     with pytest.raises(TaskFailed, match=r"failed: KeyError \(its text is gone: erased"):
@@ -380,7 +381,7 @@ def test_the_command_asks_and_leaves_unfinished_tasks(talks, client):
         client._send("DELETE", "/v1/tenants/a%00/content")
     assert found(talks) == EVERYWHERE
 
-    by_key, by_tenant = (shlex.split(line)[1:] for line in examples("sh")[0].splitlines())
+    by_key, by_tenant = manual.commands(*examples("Erase a task or a tenant", "sh"))
     assert talks.cli(*by_key).stdout == "Erased the content of 1 task and 1 refused message.\n"
     partly = talks.cli("erase", "--tenant", "acme", "--yes")
     assert (partly.exit_code, partly.stdout) == (1, "Erased the content of 1 task.\n")
@@ -392,7 +393,7 @@ def test_the_command_asks_and_leaves_unfinished_tasks(talks, client):
 
 def test_space_is_reused_and_compacting_gives_it_back(books):
     books.configure(retention={"content": "1h"})
-    run, compact = (shlex.split(line)[1:] for line in examples("sh")[1].splitlines())
+    run, compact = manual.commands(*examples("Free disk space", "sh"))
     noise = random.Random(0)
 
     def size_mb():

@@ -1,18 +1,15 @@
 """The templates and the manual's example pass their own tests."""
 
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
 
+from tests.support import manual
 from tests.support.cluster import run_cli
 from tierline.engines.registry import ConfigFile
 from tierline_policies.routing.policy import Policy
-
-PAGE = Path(__file__).parents[2] / "docs" / "existing-agents.md"
 
 
 def assert_tests_pass(folder):
@@ -41,6 +38,6 @@ def test_an_unknown_template_is_told_the_known_ones(tmp_path):
 
 
 def test_the_manuals_existing_agent_passes_its_test(tmp_path):
-    blocks = re.findall(r"^```python\n(.*?)^```", PAGE.read_text(), re.M | re.S)
+    blocks = manual.blocks("product/existing-agents", "python", "Run it inside a workflow")
     (tmp_path / "test_example.py").write_text("\n\n".join(blocks))
     assert_tests_pass(tmp_path)

@@ -1,12 +1,11 @@
 """`policy replay` and `policy tune` on tasks that the real step loop ran."""
 
 import json
-import re
-from pathlib import Path
 
 import pytest
 from pytest import approx
 
+from tests.support import manual
 from tests.support.books import CHEAP_PRICE, api_tier
 from tests.support.model_server import PRICE
 from tests.support.school import School
@@ -198,10 +197,7 @@ def test_tune_writes_a_checked_policy_and_applies_nothing(busy):
 
 
 def test_the_manuals_commands_run(busy):
-    page = (Path(__file__).parents[2] / "docs" / "tuning.md").read_text()
     busy.write(routed("cheap", "frontier", min_confidence=0.8), "mine.yaml")
-    commands = re.findall(r"^tierline (policy (?:replay|tune) .*)", page, re.M)
-    assert commands
-    for command in commands:
-        done = busy.cli(*command.split())
+    for command in manual.commands(manual.blocks("engineers/trying-changes", "sh")[0]):
+        done = busy.cli(*command)
         assert done.exit_code == 0, done.output

@@ -1,7 +1,6 @@
-"""Runs the commands of docs/backup.md, each on what the one before left."""
+"""Runs the commands of docs/operators/data.md, each on what the one before left."""
 
 import os
-import re
 import stat
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import psycopg
 import pytest
 from click.testing import CliRunner
 
+from tests.support import manual
 from tests.support.cluster import clean_environment, new_database
 from tests.upgrade.dumps import (
     REVISIONS,
@@ -28,9 +28,8 @@ from tierline.cli.main import cli
 from tierline.local import postgres
 from tierline.local.servers import PrivateServers, discard
 
-PAGE = (Path(__file__).parents[2] / "docs" / "backup.md").read_text()
-UP_BACKUP, UP_RESTORE, OWN_BACKUP, OWN_RESTORE, COMPOSE_BACKUP, COMPOSE_RESTORE = re.findall(
-    r"^```sh\n(.*?)^```", PAGE, re.M | re.S
+UP_BACKUP, UP_RESTORE, OWN_BACKUP, OWN_RESTORE, COMPOSE_BACKUP, COMPOSE_RESTORE = manual.blocks(
+    "operators/data", "sh", "Back up and restore"
 )
 # Runs here what Compose would run in the container, and nothing else.
 DOCKER = 'docker() { if [[ "$*" == "compose exec -T postgres "* ]]; then "${@:5}"; fi; }\n'

@@ -54,7 +54,8 @@ def create_finance_role(database: Database, name: str, *, new_password: bool) ->
             cause = str(error).partition("\n")[0]
             raise ConfigError(
                 f"cannot make role '{name}' ({cause}); "
-                "run this as a role with CREATEROLE, or grant it by hand as docs/finance.md shows"
+                "run this as a role with CREATEROLE, "
+                "or grant it by hand as docs/finance/costs.md shows"
             ) from None
     url = database.engine.url.set(drivername="postgresql", username=name, password=password)
     return url.difference_update_query(["user", "password"]).render_as_string(hide_password=False)

@@ -71,7 +71,7 @@ def _private_url(state_dir: Path) -> str | None:
     if in_use and not (url and is_private_url(state_dir, programs.POSTGRES, in_use)):
         raise ConfigError(
             f"this is for the private Postgres of `tierline up`, and {name} names another; "
-            "use pg_dump and pg_restore on that one, as docs/backup.md shows"
+            "use pg_dump and pg_restore on that one, as docs/operators/data.md shows"
         )
     return url
 
