@@ -21,7 +21,7 @@ from tierline.local.servers import PrivateServers, is_private_url
 from tierline.retention.carry_over import carry_over
 
 Say = Callable[[str], None]
-_DRAFT = "restoring"
+_STAGING = "restoring"
 
 
 def back_up(state_dir: Path, path: Path, say: Say) -> None:
@@ -45,20 +45,20 @@ def restore(state_dir: Path, path: Path, say: Say, *, replace: bool) -> int:
             )
         server, _, name = url.rpartition("/")
         with closing(Database(f"{server}/postgres")) as postgres:
-            postgres.rows(f"DROP DATABASE IF EXISTS {_DRAFT} (FORCE)")
-            postgres.rows(f"CREATE DATABASE {_DRAFT}")
+            postgres.rows(f"DROP DATABASE IF EXISTS {_STAGING} (FORCE)")
+            postgres.rows(f"CREATE DATABASE {_STAGING}")
             try:
-                _load(state_dir, f"{server}/{_DRAFT}", path)
-                _keep_erasures(url, f"{server}/{_DRAFT}", say)
+                _load(state_dir, f"{server}/{_STAGING}", path)
+                _keep_erasures(url, f"{server}/{_STAGING}", say)
                 postgres.rows("DROP DATABASE IF EXISTS replaced (FORCE)")
                 # One transaction, so that a crash leaves one database or the other in place.
                 postgres.rows(
                     f"DO $$ BEGIN ALTER DATABASE {name} RENAME TO replaced; "
-                    f"ALTER DATABASE {_DRAFT} RENAME TO {name}; END $$"
+                    f"ALTER DATABASE {_STAGING} RENAME TO {name}; END $$"
                 )
                 postgres.rows("DROP DATABASE replaced (FORCE)")
             finally:
-                postgres.rows(f"DROP DATABASE IF EXISTS {_DRAFT} (FORCE)")
+                postgres.rows(f"DROP DATABASE IF EXISTS {_STAGING} (FORCE)")
         return _count_tasks(url)
 
 
@@ -83,16 +83,18 @@ def _postgres_alone(state_dir: Path, say: Say) -> Iterator[str]:
 
 
 def _dump(state_dir: Path, url: str, path: Path) -> None:
-    draft = Path(f"{path}.{os.getpid()}.new")
+    staging = Path(f"{path}.{os.getpid()}.new")
     try:
-        with open(draft, "wb", opener=open_private) as file:
+        with open(staging, "wb", opener=open_private) as file:
             try:
-                if problem := _run(state_dir, url, "pg_dump", "--format=custom", f"--file={draft}"):
+                if problem := _run(
+                    state_dir, url, "pg_dump", "--format=custom", f"--file={staging}"
+                ):
                     raise ConfigError(f"cannot back up ({problem}); check the disk's free space")
                 os.fsync(file.fileno())
-                draft.replace(path)
+                staging.replace(path)
             finally:
-                draft.unlink(missing_ok=True)
+                staging.unlink(missing_ok=True)
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}; choose another path") from None
 
