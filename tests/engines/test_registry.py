@@ -44,7 +44,7 @@ def test_a_new_engine_is_read_described_checked_and_called(config_file, server, 
     assert "refuses the key" in json.loads(capsys.readouterr().out)[2]
 
     server.respond = lambda request: Raw(200, {"generated_text": request["inputs"].upper()})
-    engine = project.config.remote_tiers["it"].connect(project.credentials("it"))
+    engine = project.config.remote_tiers["it"].connect(project.secrets.credentials("it"))
     assert ask(engine, "hello").text == "HELLO"
     assert server.requests[0]["parameters"]["watermark"]
 

@@ -57,12 +57,12 @@ def test_a_tier_sends_the_headers_that_it_names(server, tmp_path, monkeypatch):
     tier = server.tier(headers={"OpenAI-Project": "desk"}, headers_env={"authorization": "LOGIN"})
     (tmp_path / "tierline.yaml").write_text(json.dumps({"tiers": {"paid": tier}}))
     with pytest.raises(ConfigError, match="LOGIN is not set"):
-        Project(tmp_path).check_secrets()
+        Project(tmp_path).secrets.check()
     monkeypatch.setenv("LOGIN", "Basic ZGVzazpvcGVuLXNlc2FtZQ")
     project = Project(tmp_path)
     call(
         project.config.tiers["paid"].connect(
-            Credentials("sk-own", project.credentials("paid").headers)
+            Credentials("sk-own", project.secrets.credentials("paid").headers)
         )
     )
     sent = {name.lower(): value for name, value in server.headers[0].items()}

@@ -181,7 +181,7 @@ def test_a_secret_in_the_config_is_not_repeated(models, tmp_path, mistake):
     tier = yaml.safe_dump({"tiers": {"paid": models.tier()}})
     (tmp_path / "tierline.yaml").write_text(f"{tier}    {mistake}\n")
     with pytest.raises(ConfigError, match=r"tierline.yaml:\d+") as raised:
-        Project(tmp_path).check_secrets()
+        Project(tmp_path).secrets.check()
     assert_hidden([PASTED_KEY, WRONG], {"error": str(raised.value)})
 
 

@@ -37,7 +37,7 @@ def _check_local(project: Project, name: str) -> str:
 def _check_remote(project: Project, name: str) -> str:
     tier = project.config.remote_tiers[name]
     try:
-        tier.check(project.credentials(name))
+        tier.check(project.secrets.credentials(name))
     except EngineError as error:
         key, problem = (
             "base_url",

@@ -42,6 +42,15 @@ class Secrets:
                     # The last word, as in `Bearer KEY`.
                     note_secret(unquote(value).strip().rpartition(" ")[2])
 
+    def check(self) -> None:
+        """Only runners need them."""
+        for name in self._config.remote_tiers:
+            self.credentials(name)
+        for name in self._config.webhooks:
+            self.webhook_secret(name)
+        for name in self._config.traces.export:
+            self.exporter_headers(name)
+
     def credentials(self, tier_name: str) -> Credentials:
         tier, place = self._config.remote_tiers[tier_name], ("tiers", tier_name)
         fix = "export it, or remove `api_key_env` if no key is needed"

@@ -73,7 +73,7 @@ def _check_rules(project: Project) -> list[Finding]:
 
 
 def _check_secret(project: Project, webhook: str) -> str:
-    project.webhook_secret(webhook)
+    project.secrets.webhook_secret(webhook)
     return "its secret is set"
 
 

@@ -82,7 +82,7 @@ def running_stack(
     """Yields once tasks can run. Everything that it started has stopped when it ends."""
     # Mistakes come out before the slow parts start.
     project.check()
-    project.check_secrets()
+    project.secrets.check()
     state_dir = environment.state_dir(project.path)
     with ExitStack() as running:
         running.enter_context(project_lock(state_dir))

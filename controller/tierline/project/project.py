@@ -14,7 +14,6 @@ from tierline.config.environment import find_config
 from tierline.config.model import Config
 from tierline.config.secrets import Secrets
 from tierline.config.shipped import SHIPPED, shipped_path, shipped_text
-from tierline.config.tier import Credentials
 from tierline.config.yaml_file import YamlFile
 from tierline.engines.registry import ConfigFile
 from tierline.project.workflow_modules import import_workflows
@@ -36,8 +35,8 @@ class Project:
         self.path = self.file.path.resolve()
         self.folder = self.file.path.parent.resolve()
         self.config: Config = self.file.parse(ConfigFile)
-        self._secrets = Secrets(self.file, self.config)
-        self._secrets.note_all()
+        self.secrets = Secrets(self.file, self.config)
+        self.secrets.note_all()
         self._check_names()
         self._check_prices()
 
@@ -164,24 +163,6 @@ class Project:
                     raise ConfigError(f"{workflow.where}: {self.unknown_data_class(name)}")
                 catalog.add(workflow)
         return catalog
-
-    def check_secrets(self) -> None:
-        """Only runners need them. Raises ConfigError."""
-        for name in self.config.remote_tiers:
-            self.credentials(name)
-        for name in self.config.webhooks:
-            self.webhook_secret(name)
-        for name in self.config.traces.export:
-            self.exporter_headers(name)
-
-    def credentials(self, tier_name: str) -> Credentials:
-        return self._secrets.credentials(tier_name)
-
-    def webhook_secret(self, name: str) -> bytes:
-        return self._secrets.webhook_secret(name)
-
-    def exporter_headers(self, name: str) -> dict[str, str]:
-        return self._secrets.exporter_headers(name)
 
     def region_bar_on(self, task: Mapping[Any, Any], region: str | None) -> str | None:
         """Why a stored task's text may not go to `region`, or None if it may."""

@@ -35,7 +35,7 @@ class SpanExporter:
         self._exporter = project.config.traces.export[name]
         own = {"content-type": "application/x-protobuf", "content-encoding": "gzip"}
         self._http = httpx2.Client(
-            headers=project.exporter_headers(name) | own,
+            headers=project.secrets.exporter_headers(name) | own,
             timeout=_TIMEOUT_S,
             trust_env=may_use_proxy(self._exporter.url),
         )

@@ -55,7 +55,7 @@ class TaskRunner:
         self._policy = lru_cache(maxsize=64)(partial(load_policy, database))
         drafts = DraftWriter(broker.redis, project.config)
         self.engines: dict[str, Engine] = {
-            name: tier.connect(project.credentials(name), drafts)
+            name: tier.connect(project.secrets.credentials(name), drafts)
             if isinstance(tier, RemoteTier)
             else LocalEngine(name, broker, stopping)
             for name, tier in project.config.tiers.items()

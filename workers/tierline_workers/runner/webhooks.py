@@ -32,7 +32,7 @@ class WebhookSender:
         self._database = database
         self._name = name
         self._webhook = project.config.webhooks[name]
-        self._secret = project.webhook_secret(name)
+        self._secret = project.secrets.webhook_secret(name)
         self._http = httpx2.Client(timeout=_TIMEOUT_S, trust_env=may_use_proxy(self._webhook.url))
 
     def send_due(self) -> None:

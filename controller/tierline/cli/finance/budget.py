@@ -10,7 +10,7 @@ from tierline.base.errors import InvalidRequest
 from tierline.cli.display import print_listing, print_rows, say
 from tierline.cli.options import json_option
 from tierline.db.migrate import open_database
-from tierline.ledger import release as doubts
+from tierline.ledger import doubts
 from tierline.ledger.budgets import list_caps, note_configs_caps, publish_caps
 from tierline.project.configs import is_deployed, note_applied
 from tierline.project.project import Project
