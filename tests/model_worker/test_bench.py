@@ -63,7 +63,7 @@ def test_it_times_the_manuals_tier(tmp_path):
 
 def test_its_advice_for_a_named_model_is_a_config(tmp_path):
     done = run_cli("bench", "--model", EMBEDDING_MODEL, cwd=tmp_path)
-    assert "knee" in done.stdout, done.stderr
+    assert "enough" in done.stdout, done.stderr
     tier = yaml.safe_load(done.stdout.split("\n\n")[2])["tiers"]["learned"]
     config = ConfigFile.model_validate({"tiers": {"it": tier | {"price": {"usd_per_hour": 1}}}})
     assert (config.tiers["it"].engine, config.tiers["it"].threads) == ("learned", 1)

@@ -58,7 +58,7 @@ def _print_runs(models: list[dict[str, Any]]) -> None:
         *(Column("name", "Tier" if models[0]["tier"] else "Model"), "threads"),
         *(Column("input_tokens", "Prompt tokens"), "prefill_tokens_per_s"),
         *("decode_tokens_per_s", "first_token_ms", "step_ms"),
-        Column("enough", " ", "text", text=lambda r: "knee" * (r["threads"] == r["enough"])),
+        Column("enough", " ", "text", text=lambda r: "enough" * (r["threads"] == r["enough"])),
     )
     print_rows(rows, columns)
 
