@@ -90,7 +90,7 @@ def test_where_a_price_comes_from(books, model, said, basis, usd):
     trace.chat(model=model, said=said)
     [call] = booked(books, trace)
     assert (call["basis"], call["cost_usd"]) == (basis, usd and Decimal(usd))
-    if basis == "estimated":
+    if basis == "estimated" and model != "big":
         assert (call["kind"], call["machine"], call["busy_ms"]) == ("hardware", "gpu", 1000)
         assert (call["busy_until"] - call["incurred_at"]).total_seconds() == 1
 

@@ -52,7 +52,11 @@ FORMS = {
     "decimal": lambda spans: _json(spans, lambda i: str(int(i, 16))),
     "array": lambda spans: json.dumps([as_request([span]) for span in spans]).encode(),
     "lines": lambda spans: b"\r\n".join([b'{"resourceLogs": []}', *(_json([s]) for s in spans)]),
-    "tempo": lambda spans: _json(spans).replace(b"resourceSpans", b"batches"),
+    "tempo": lambda spans: (
+        _json(spans)
+        .replace(b"resourceSpans", b"batches")
+        .replace(b"scopeSpans", b"instrumentationLibrarySpans")
+    ),
     "utf-16": lambda spans: _json(spans).decode().encode("utf-16"),
     "gzip": lambda spans: gzip.compress(_json(spans)),
     "protobuf": lambda spans: as_protobuf(spans).SerializeToString(),

@@ -12,6 +12,8 @@ from tierline.base.text import storable
 from tierline.ingest.delivery import DEEPEST_VALUE, KINDS, STATUSES, Delivery
 
 RESOURCE_KEYS = ("resourceSpans", "resource_spans", "batches")
+# OTLP has dropped the last, but the traces that people export from Tempo still have it.
+_SCOPE_KEYS = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans")
 _DEEPEST_JSON = 100
 _BRACKET_OR_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|[][{}]', re.S)
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -56,11 +58,11 @@ def _without_depths(text: str) -> str:
 
 def read_request(request: Any, into: Delivery) -> None:
     for of_resource in _list(request, *RESOURCE_KEYS):
-        scopes = _list(of_resource, "scopeSpans", "scope_spans")
+        scopes = _list(of_resource, *_SCOPE_KEYS)
         resource = _pairs(_object(of_resource.get("resource")).get("attributes"), 0)
         for of_scope in scopes:
             spans = _list(of_scope, "spans")
-            scope = _object(of_scope.get("scope")).get("name")
+            scope = _object(_first(of_scope, "scope", "instrumentationLibrary")).get("name")
             for span in spans:
                 _read_span(_object(span), resource, _text(scope), into)
 
