@@ -221,9 +221,7 @@ def floors_to_label(
         fewest=FEWEST_STEPS,
         most=RECENT_STEPS,
     )
-    floors = [
-        (Learner.model_validate(dict(r)), Setup.model_validate(r["definition"])) for r in rows
-    ]
+    floors = [(Learner.model_validate(r), Setup.model_validate(r["definition"])) for r in rows]
     return [
         (learner, setup)
         for learner, setup in floors

@@ -92,7 +92,7 @@ def floor_statuses(
     """A tenant's include those that it shares. The rest are not read, since each takes time."""
     statuses = []
     for row in database.rows(_LEARNERS, tenant=tenant or None, ids=learner_ids):
-        learner = Learner.model_validate(dict(row))
+        learner = Learner.model_validate(row)
         setups = database.rows(
             f"""
             SELECT s.*, steps, newest,
@@ -195,7 +195,7 @@ def _counts(stored: StoredSetup) -> dict[str, int]:
         after=stored.state["drifted_after"],
         **stored.keys,
     )
-    return dict(counts)
+    return counts
 
 
 def _obstacles(

@@ -52,7 +52,7 @@ def import_stored(
     for start in range(0, len(tasks), _ROWS_AT_ONCE):
         task_ids = [task["id"] for task in tasks[start : start + _ROWS_AT_ONCE]]
         for step in database.rows(_STORED_STEPS, task_ids=task_ids, step=target.step):
-            found = _stored_example(project, policy, target, dict(step))
+            found = _stored_example(project, policy, target, step)
             if found and found[0].id not in from_files:
                 rows = database.rows(_FILES_TEXTS, learner=found[0].id)
                 from_files[found[0].id] = {row["text"] for row in rows}

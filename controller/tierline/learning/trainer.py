@@ -60,7 +60,7 @@ class Trainer:
             row, problem, is_done = claimed[0], None, False
             done.append(row["id"])
             try:
-                is_done = self._update(Learner.model_validate(dict(row)), row)
+                is_done = self._update(Learner.model_validate(row), row)
             except (EngineError, ConfigError, Unavailable) as error:
                 problem = str(error)
             except Exception as error:

@@ -45,7 +45,7 @@ def learners(database: Database, name: str | None, tenant: str | None) -> list[L
         raise NotFound(f"nothing has been learned for tenant '{tenant}'; leave out --tenant")
     return [
         LearnerEntry(
-            Learner.model_validate(dict(row)),
+            Learner.model_validate(row),
             row["is_paused"],
             row["problem"],
             _versions(database, row["id"]),

@@ -11,7 +11,7 @@ from tierline.db.database import Database
 from tierline.db.queries import Row
 from tierline.project.policy_sources import Found, PolicySources
 from tierline.project.project import Project
-from tierline.steps.model_facts import misfit
+from tierline.steps.model_facts import config_facts
 from tierline_policies.lint.given_facts import fact_names, facts_from, read_value
 from tierline_policies.lint.space import Value
 from tierline_policies.routing.decision import Decision, decide
@@ -81,15 +81,8 @@ def _given_facts(project: Project, pairs: Sequence[str]) -> Facts:
         raise InvalidRequest(project.unknown_data_class(facts.data_class))
     declared = project.catalog.newest(facts.workflow).data_class if "workflow" in given else None
     classes = config.data_classes(facts.data_class, declared)
-    tiers = {
-        name: TierFacts(
-            bar=config.tier_bar(name, facts.tenant, classes)
-            or misfit(tier, facts.input_tokens, facts.images),
-            is_hardware=tier.is_hardware,
-            is_learned=tier.is_learned,
-        )
-        for name, tier in config.tiers.items()
-    }
+    configured = config_facts(config, facts.tenant, classes, facts.input_tokens, facts.images)
+    tiers = {name: TierFacts(**fields) for name, fields in configured.items()}
     as_submitted: dict[str, Value] = {
         "feature": facts.workflow,
         "has_choices": given.get("kind", "classify") == "classify",

@@ -20,7 +20,8 @@ CUT_SHORT = {
 class Acceptance:
     """One step's: its caller's check, its thresholds and its judge. A feature extends it.
 
-    The methods are in the order in which a route calls them for each answer.
+    By itself it heeds no `floor` or `gate`, for which learning has a subclass. The methods are
+    in the order in which a route calls them for each answer.
     """
 
     def __init__(self, step: ModelStep) -> None:

@@ -1,7 +1,9 @@
 """Gathers the facts that a policy decides a model step on."""
 
 from dataclasses import replace
+from typing import Any
 
+from tierline.config.model import Config
 from tierline.config.tier import Tier
 from tierline.steps.attempts import Allowance
 from tierline.steps.context import StepContext
@@ -20,15 +22,13 @@ def gather_facts(context: StepContext, place: Place, call: ModelCall, classes: l
     if task.has_latency_budget or "budget_left_usd" in context.policy.facts_tested:
         allowance = context.attempts.allowance(place)
     legs = _legs(context, place, request, size) if task.has_latency_budget else []
+    configured = config_facts(config, task.tenant, classes, size.likely_tokens, size.images > 0)
     tiers = {}
     for name, tier in config.tiers.items():
         load = context.engines[name].load()
         depth = context.monitor.calls_in_flight(name) / (load.instances or tier.instances)
         tiers[name] = TierFacts(
-            bar=config.tier_bar(name, task.tenant, classes)
-            or misfit(tier, size.likely_tokens, size.images > 0),
-            is_hardware=tier.is_hardware,
-            is_learned=tier.is_learned,
+            **configured[name],
             queue_depth=depth,
             server_queue_depth=load.server_queue_depth,
             kv_cache_use=load.kv_cache_use,
@@ -56,6 +56,20 @@ def gather_facts(context: StepContext, place: Place, call: ModelCall, classes: l
         left=allowance.path,
         tiers=tiers,
     )
+
+
+def config_facts(
+    config: Config, tenant: str, classes: list[str], input_tokens: int, images: bool
+) -> dict[str, dict[str, Any]]:
+    """For each tier, the fields of its `TierFacts` that the config settles."""
+    return {
+        name: {
+            "bar": config.tier_bar(name, tenant, classes) or misfit(tier, input_tokens, images),
+            "is_hardware": tier.is_hardware,
+            "is_learned": tier.is_learned,
+        }
+        for name, tier in config.tiers.items()
+    }
 
 
 def misfit(tier: Tier, input_tokens: int, images: bool) -> str | None:

@@ -12,7 +12,7 @@ from tierline.config.model import Config
 from tierline.config.tier import Tier
 from tierline.db.queries import Queries
 from tierline.reports.selection import GROUP, Selection
-from tierline.steps.model_facts import misfit
+from tierline.steps.model_facts import config_facts
 from tierline_policies.replay.history import (
     Call,
     History,
@@ -311,18 +311,11 @@ class _TaskReader:
 
     def _todays_facts(self, stored: str) -> Facts:
         facts, config = Facts.model_validate_json(stored), self._config
-        classes = [name for name in (facts.data_class, facts.other_data_class) if name]
-        classes = classes or config.data_classes(None, None)
+        classes = facts.data_classes or config.data_classes(None, None)
+        configured = config_facts(config, facts.tenant, classes, facts.input_tokens, facts.images)
         tiers = {
-            name: facts.tiers.get(name, TierFacts()).model_copy(
-                update={
-                    "bar": config.tier_bar(name, facts.tenant, classes)
-                    or misfit(tier, facts.input_tokens, facts.images),
-                    "is_hardware": tier.is_hardware,
-                    "is_learned": tier.is_learned,
-                }
-            )
-            for name, tier in config.tiers.items()
+            name: facts.tiers.get(name, TierFacts()).model_copy(update=fields)
+            for name, fields in configured.items()
         }
         return facts.model_copy(update={"tiers": tiers, "data_class": next(iter(classes), None)})
 
