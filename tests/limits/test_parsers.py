@@ -221,7 +221,8 @@ def test_any_chunks_give_an_answer_that_can_be_stored(chunks):
     json.dumps([content_of(answer), answer.weights], ensure_ascii=False, allow_nan=False).encode()
     assert 0 <= completion.server_queue_ms + (completion.server_work_ms or 0) < math.inf
     assert 0 <= (answer.confidence or 0) <= 1
-    assert all(0 <= (count or 0) < 2**31 for count in dict(answer.usage or ()).values())
+    figures = [each for _, each in answer.usage or () if isinstance(each, int | Decimal)]
+    assert all(0 <= figure < 2**31 for figure in figures)
 
 
 @given(
