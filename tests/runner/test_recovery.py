@@ -169,7 +169,7 @@ def test_tasks_outlast_restarts_of_postgres_and_redis(start_cluster, server, tmp
         servers.redis.stop()
         assert cluster.http.get(f"/v1/tasks/{handle.id}").status_code == 503
         cluster.write("outage.open", "")
-        eventually(lambda: "store.database: cannot reach Postgres" in cluster.log("runner"))
+        eventually(lambda: "db.database: cannot reach Postgres" in cluster.log("runner"))
         time.sleep(max(stopped_s + 4.5 - time.monotonic(), 0))  # past the lease
         servers.postgres.start()
         later = cluster.client.submit("echo", {"sent": "with no broker"})
