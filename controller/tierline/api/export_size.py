@@ -4,13 +4,12 @@ protobuf has no limit on the number of fields, and builds them all before any ca
 of gzip can be 30 million empty spans, and gigabytes. So they are counted on the wire first.
 """
 
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, TracesData
 
-from tierline.ingest.delivery import Delivery, TooLarge
+from tierline.ingest.delivery import TooLarge
 
 MAX_SPANS = 100_000
 MAX_FIELDS = 3_000_000
@@ -18,15 +17,11 @@ MAX_FIELDS = 3_000_000
 _HARMLESS_BYTES = 2 * 2**20
 _FIXED_BYTES = {1: 8, 5: 4}
 _FIX = "send smaller batches"
-_TOO_MANY_SPANS = f"it has over {MAX_SPANS:,} spans; {_FIX}"
 
 
-@dataclass
-class LimitedDelivery(Delivery):
-    def add(self, *span: Any, **named: Any) -> None:
-        if len(self.spans) + self.rejected >= MAX_SPANS:
-            raise TooLarge(_TOO_MANY_SPANS)
-        super().add(*span, **named)
+def require_few_spans(count: int) -> None:
+    if count > MAX_SPANS:
+        raise TooLarge(f"it has over {MAX_SPANS:,} spans; {_FIX}")
 
 
 def require_few_fields(body: bytes, *, is_protobuf: bool) -> None:
@@ -50,9 +45,8 @@ def _count_protobuf(body: bytes) -> int:
                 at = _varint(body, at, end)[1]
             elif tag & 7 == 2:
                 size, at = _varint(body, at, end)
-                spans += inner.get(tag >> 3) is Span.DESCRIPTOR
-                if spans > MAX_SPANS:
-                    raise TooLarge(_TOO_MANY_SPANS)
+                if inner.get(tag >> 3) is Span.DESCRIPTOR:
+                    require_few_spans(spans := spans + 1)
                 if size and tag >> 3 in inner:
                     # The rest of this message waits, so the list grows only with depth.
                     stop = min(at + size, end)

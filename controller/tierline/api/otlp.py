@@ -11,13 +11,13 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from starlette.datastructures import Headers
 from starlette.responses import Response
 
-from tierline.api.export_size import LimitedDelivery, require_few_fields
+from tierline.api.export_size import require_few_fields, require_few_spans
 from tierline.api.rights import TraceSender
 from tierline.base.errors import InvalidRequest, Unavailable
 from tierline.config.model import Config
 from tierline.db.database import Database
 from tierline.ingest.booking import Bookings
-from tierline.ingest.delivery import TooLarge, gunzip
+from tierline.ingest.delivery import Delivery, TooLarge, gunzip
 from tierline.ingest.otlp_json import json_documents, read_request
 from tierline.ingest.otlp_protobuf import read_protobuf
 
@@ -49,12 +49,13 @@ def receive_traces(app: FastAPI, config: Config, database: Database) -> None:
     ) -> ExportTraceServiceResponse:
         body = gunzip(body, MAX_TRACES_BYTES) if is_packed else body
         require_few_fields(body, is_protobuf=media_type == _PROTOBUF)
-        delivery = LimitedDelivery()
+        delivery = Delivery()
         if media_type == _PROTOBUF:
             read_protobuf(body, delivery)
         else:
             for document in json_documents(body):
                 read_request(document, delivery)
+        require_few_spans(len(delivery.spans) + delivery.rejected)
         bookings.book(delivery.spans, tenant=tenant, reject=delivery.reject)
         response = ExportTraceServiceResponse()
         if delivery.rejected:

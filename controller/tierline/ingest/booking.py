@@ -233,9 +233,9 @@ class _Booking:
 
         for task_id, group in members.items():
             if group:
-                rows = task_rows(task_id, *named[task_id], group, self._prices)
-                self._rows["tasks"].append(rows.task)
-                self._rows["calls"] += rows.calls
+                task, calls = task_rows(task_id, *named[task_id], group, self._prices)
+                self._rows["tasks"].append(task)
+                self._rows["calls"] += calls
             else:
                 heirs = (is_in.get(trace_id) for trace_id, was in was_in.items() if was == task_id)
                 self._rows["merged"].append(

@@ -3,27 +3,18 @@
 import hashlib
 import re
 import zlib
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any
 
+from tierline.db.queries import Row
 from tierline.ingest.calls import Call, find_calls
 from tierline.ingest.outline import Tree
 from tierline.ingest.prices import Prices, charge_of, fee_of
 from tierline.ingest.timing import time_task
 from tierline.tasks.submissions import DEFAULT_TENANT
 
-Row = dict[str, Any]
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # Left out of a charge's checksum, which so stays as schema 0002 stored it.
 _NO_DETAILS = re.compile(r", details=(None|\{\})")
-
-
-@dataclass
-class TaskRows:
-    task: Row
-    calls: list[Row]
-    """Each is a step, its one attempt and, if it has a `basis`, its charge."""
 
 
 def moment(epoch_us: int) -> datetime:
@@ -36,7 +27,10 @@ def tenant_and_key(tree: Tree) -> tuple[str, str]:
     return tenant, labels.get("key") or tree.trace_id
 
 
-def task_rows(task_id: str, tenant: str, key: str, trees: list[Tree], prices: Prices) -> TaskRows:
+def task_rows(
+    task_id: str, tenant: str, key: str, trees: list[Tree], prices: Prices
+) -> tuple[Row, list[Row]]:
+    """The task and its calls. A call is a step, its attempt and, with a `basis`, its charge."""
     trees = sorted(trees, key=lambda tree: (tree.roots[0].start_us, tree.trace_id))
     labels = {name: label for tree in reversed(trees) for name, label in tree.labels.items()}
     workflow = labels.get("workflow") or labels.get("default_workflow") or labels.get("service")
@@ -56,7 +50,7 @@ def task_rows(task_id: str, tenant: str, key: str, trees: list[Tree], prices: Pr
         "trace_id": trees[0].trace_id,
         "span_id": trees[0].roots[0].id,
     }
-    return TaskRows(task, [_call_row(task_id, call, prices) for call in calls])
+    return task, [_call_row(task_id, call, prices) for call in calls]
 
 
 def _call_row(task_id: str, call: Call, prices: Prices) -> Row:

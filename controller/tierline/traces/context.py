@@ -1,6 +1,5 @@
 """W3C trace context, as it comes with a submission and goes on with each call."""
 
-from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -19,7 +18,3 @@ def context_from(traceparent: str | None, tracestate: str | None = None) -> Cont
     """A malformed header starts a new trace, as the specification says."""
     given = {"traceparent": traceparent, "tracestate": tracestate}
     return _W3C.extract({name: text for name, text in given.items() if text}, Context())
-
-
-def span_context_from(traceparent: str | None, tracestate: str | None) -> trace.SpanContext:
-    return trace.get_current_span(context_from(traceparent, tracestate)).get_span_context()

@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
-from tierline.traces.context import span_context_from
+from tierline.traces.context import context_from
 
 _ids = RandomIdGenerator()
 # Our own provider, so that a user's sampler or exporter cannot drop a span that bears cost.
@@ -22,7 +22,7 @@ tracer = _provider.get_tracer("tierline")
 
 def new_root(traceparent: str | None = None, tracestate: str | None = None) -> dict[str, Any]:
     """The ids of a task's span, as columns of `tierline.tasks`."""
-    parent = span_context_from(traceparent, tracestate)
+    parent = trace.get_current_span(context_from(traceparent, tracestate)).get_span_context()
     return {
         "trace_id": trace.format_trace_id(parent.trace_id or _ids.generate_trace_id()),
         "span_id": trace.format_span_id(_ids.generate_span_id()),
