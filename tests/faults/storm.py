@@ -182,7 +182,7 @@ class Storm:
                     verdicts = list(check_invariants(database, self.size.lease_s))
                     alarms = [verdict.detail for verdict in verdicts if not verdict.ok]
                     took_s = time.monotonic() - started_s
-                    skipped = sum(verdict.was_skipped for verdict in verdicts)
+                    skipped = sum(v.detail.startswith("not checked") for v in verdicts)
                     self.examinations.append(
                         {"alarms": alarms, "skipped": skipped, "took_s": took_s}
                     )

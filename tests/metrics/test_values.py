@@ -16,8 +16,7 @@ from tierline.base.errors import ConfigError
 from tierline.db.broker import Broker
 from tierline.db.database import Database
 from tierline.ledger.bookkeeping import fold_changes
-from tierline.metrics.counting import count_observations
-from tierline.metrics.labels import Labels
+from tierline.metrics.counting import Labels, count_observations
 from tierline.wire.model import EngineError, ModelAnswer, Timing, ToolCall, Usage
 from tierline_workers.model_worker.process import run_model_worker
 from tierline_workers.model_worker.processor import this_processor

@@ -87,12 +87,8 @@ def start_canary(
 
 def set_share(database: Database, share: float) -> int:
     """Returns the canary's id."""
-    return _running(
-        database.value(
-            "UPDATE tierline.canaries SET share = :share WHERE state = 'running' RETURNING id",
-            share=share,
-        )
-    )
+    query = "UPDATE tierline.canaries SET share = :share WHERE state = 'running' RETURNING id"
+    return _running(database.value(query, share=share))
 
 
 def running_id(database: Database) -> int:

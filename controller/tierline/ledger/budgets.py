@@ -9,12 +9,6 @@ from tierline.db.database import Database, record
 from tierline.db.queries import Row
 
 
-def adopt_caps(database: Database, budgets: Sequence[Budget]) -> None:
-    """At a start. Only caps that have changed in the file count, so a restart undoes no apply."""
-    if note_configs_caps(database, budgets):
-        publish_caps(database, budgets)
-
-
 def note_configs_caps(database: Database, budgets: Sequence[Budget]) -> bool:
     """Whether they differ from what the deployed config last had."""
     query = """

@@ -47,7 +47,6 @@ _ABOVE_HOLDS = """
         SELECT hold_usd FROM tierline.attempts WHERE id = c.attempt_id) END), 0)
 """
 _RESTORE = "if rows were changed by hand, restore them from a backup; if not, report this as a bug"
-_SKIPPED = "not checked"
 _RESTART = "see why the runners' logs say `_sweep failed`, and restart them"
 
 
@@ -218,10 +217,6 @@ class Verdict(NamedTuple):
     ok: bool
     detail: str
 
-    @property
-    def was_skipped(self) -> bool:
-        return self.detail.startswith(_SKIPPED)
-
 
 def check_invariants(
     database: Database, lease_s: float, *, is_thorough: bool = False
@@ -230,7 +225,7 @@ def check_invariants(
     for invariant in _INVARIANTS:
         broken = _find_broken(database, invariant, lease_s, is_thorough)
         if broken is None:
-            detail = f"{_SKIPPED}, as it takes over {_PATIENCE_S} s; run `tierline doctor --all`"
+            detail = f"not checked, as it takes over {_PATIENCE_S} s; run `tierline doctor --all`"
         elif broken:
             more = "; and more" if len(broken) > _MOST_NAMED else ""
             detail = f"{'; '.join(broken[:_MOST_NAMED])}{more}. To mend it: {invariant.fix}"

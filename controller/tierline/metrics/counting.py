@@ -2,10 +2,22 @@
 
 from tierline.db.broker import Broker
 from tierline.db.database import Database, record
-from tierline.metrics.labels import Labels
+from tierline.project.project import Project
 
+OTHER = "other"
 FIRST_TOKEN_BOUNDS_S = [0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 20, 60, 120]
 _OBSERVATIONS_AT_ONCE = 5000
+
+
+class Labels:
+    """Every value that a label may take."""
+
+    def __init__(self, project: Project) -> None:
+        self.workflows = [*dict.fromkeys([*project.catalog.versions(), OTHER])]
+        self.tiers = [*dict.fromkeys([*project.config.tiers, OTHER])]
+        self.payees = [*dict.fromkeys([*self.tiers, "none"])]
+        """Tiers, and one for the charges of tools and people."""
+        self.pools = list(project.config.worker_tiers)
 
 
 def count_observations(database: Database, labels: Labels) -> bool:

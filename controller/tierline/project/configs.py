@@ -1,6 +1,8 @@
 """The configs that have been in force, and how a project's folder stands to them."""
 
 import socket
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from tierline.base.errors import ConfigError
@@ -11,10 +13,15 @@ from tierline.db.database import Database, record
 from tierline.project.parts import Parts, config_following, edited_at, parts_of
 from tierline.project.policies import activations, file_version
 from tierline.project.project import Project
-from tierline.project.staleness import Snapshot, is_stale
 
 # Each new container is a new folder.
 _FOLDERS_KEPT_FOR = timedelta(days=90)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    parts: Parts
+    edited_at: datetime
 
 
 def outdated_parts(database: Database, project: Project) -> list[str]:
@@ -39,8 +46,40 @@ def outdated_parts(database: Database, project: Project) -> list[str]:
         part: sum(row["adopted_at"] < at for row in rows) - 1
         for part, at in _last_applied(database, project, folder.parts).items()
     }
-    is_old = is_stale(folder, changed, history, at_last_start, applied_at, applied_in)
+    is_old = changed and _is_stale(folder, changed, history, at_last_start, applied_at, applied_in)
     return changed if is_old else []
+
+
+def _is_stale(
+    folder: Snapshot,
+    changed: Collection[str],
+    history: Sequence[Snapshot],
+    at_last_start: Snapshot | None,
+    applied_at: Mapping[str, datetime],
+    applied_in: Mapping[str, int],
+) -> bool:
+    """`changed` are the parts that it would change; `applied_at`, when a command last set some.
+
+    `applied_in` is the place in `history` at which a command last applied the folder's own value.
+    Files' times alone would not do, since a checkout or a copy makes old files look new.
+    """
+    live = history[-1]
+    if at_last_start:
+        before = at_last_start.parts
+        if any(before.get(part) == folder.parts[part] for part in changed):
+            return True
+        if all(before.get(part) == live.parts.get(part) for part in changed):
+            return folder.edited_at < at_last_start.edited_at
+    if folder.edited_at < max(applied_at.get(part, live.edited_at) for part in changed):
+        return True
+    held_by = {
+        part: [age for age, past in enumerate(history) if past.parts.get(part) == value]
+        for part, value in folder.parts.items()
+    }
+    # A value that was replaced is set back on purpose only in a folder that has something later.
+    latest_news = max((ages[0] for ages in held_by.values() if ages), default=0)
+    last_held = {part: max([*held_by[part], applied_in.get(part, -1)]) for part in changed}
+    return any(age >= latest_news for age in last_held.values())
 
 
 def describe_outdated(project: Project, outdated: list[str]) -> str:

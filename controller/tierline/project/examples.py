@@ -20,14 +20,11 @@ Example = tuple[str, str]
 def read_examples(folder: Path, given: ExampleFile) -> tuple[Example, ...]:
     """Raises InvalidRequest."""
     path = folder / given.file
-    try:
-        changed_ns = path.stat().st_mtime_ns if path.is_file() else 0
-        return _read(path, changed_ns, given.text, given.label, given.encoding)
-    except InvalidRequest as error:
-        raise InvalidRequest(_with_keys(str(error))) from None
+    changed_ns = path.stat().st_mtime_ns if path.is_file() else 0
+    return _read(path, changed_ns, given.text, given.label, given.encoding)
 
 
-def _with_keys(message: str) -> str:
+def with_keys(message: str) -> str:
     """The config has keys where a command has flags."""
     message = re.sub(r"--column (text|label)=HEADER", r"`\1: HEADER`", message)
     return message.replace("--encoding", "`encoding: NAME`")
@@ -40,7 +37,7 @@ def _read(
     options = TableOptions(encoding, headers={"text": text, "label": label})
     sheet = read_sheet(path, _COLUMNS, options)
     for note in (note for note in sheet.notes if "--encoding" in note):
-        logging.getLogger(__name__).warning("%s: %s", path, _with_keys(note))
+        logging.getLogger(__name__).warning("%s: %s", path, with_keys(note))
     if sheet.problems:
         raise InvalidRequest(f"{path}:{sheet.problems[0].line}: {sheet.problems[0].message}")
     return tuple((row.values["text"], comparable(row.values["label"])) for row in sheet.rows)

@@ -2,17 +2,20 @@
 
 import logging
 import socket
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from itertools import groupby
+from typing import Any, Literal
 
 from tierline.base.errors import Conflict, InvalidRequest, NotFound
 from tierline.base.text import storable
 from tierline.db.database import Database, record
 from tierline.db.queries import Queries
-from tierline.project.policy_history import Activation, Source, changes, version_before
 from tierline_policies.routing.policy import Policy
 
 log = logging.getLogger(__name__)
+Source = Literal["start", "apply", "rollback"]
 
 _CANARIES_AS_CHANGES = """
     SELECT version, 'canary' AS source, started_at AS activated_at, false AS in_force,
@@ -32,6 +35,15 @@ _LAST_CHANGE_IF_ROLLED_BACK = """
         SELECT FROM tierline.policy_activations
         WHERE activated_at > c.started_at AND version <> c.baseline_version)
 """
+
+
+@dataclass(frozen=True)
+class Activation:
+    version: str
+    source: Source
+    """`start` also says that this is what the config's file then held."""
+    activated_at: datetime
+    note: str | None
 
 
 def adopt_file(database: Queries, policy: Policy, *, is_shipped: bool = False) -> None:
@@ -153,7 +165,7 @@ def rollback_target(database: Queries) -> str | None:
     version: str | None = database.value(
         "SELECT baseline_version FROM tierline.canaries WHERE state = 'running'"
     )
-    return version or version_before(activations(database))
+    return version or _version_before(activations(database))
 
 
 def undoable_to(database: Queries) -> str | None:
@@ -194,6 +206,23 @@ def activations(database: Queries) -> list[Activation]:
         "SELECT version, source, activated_at, note FROM tierline.policy_activations ORDER BY id"
     )
     return [Activation(**row) for row in rows]
+
+
+def changes(entries: Sequence[Activation]) -> list[Activation]:
+    """Without the entries that repeat the version in force."""
+    return [next(run) for _, run in groupby(entries, key=lambda entry: entry.version)]
+
+
+def _version_before(entries: Sequence[Activation]) -> str | None:
+    """A rollback forgets the versions that it passes, so the next one goes further back."""
+    trail: list[str] = []
+    for change in changes(entries):
+        if change.source == "rollback" and change.version in trail:
+            while trail[-1] != change.version:
+                trail.pop()
+        else:
+            trail.append(change.version)
+    return trail[-2] if len(trail) > 1 else None
 
 
 def stored_versions(database: Queries) -> list[str]:

@@ -14,9 +14,8 @@ from tierline.config.yaml_file import YamlFile
 from tierline.db.database import Database
 from tierline.db.migrate import open_database
 from tierline.project.configs import is_deployed
-from tierline.project.names_in_use import with_stored_names
 from tierline.project.policies import current_version, find_version, load_policy
-from tierline.project.policy_check import Problem, check_policy
+from tierline.project.policy_check import Problem, check_policy, with_stored_names
 from tierline.project.project import PolicyFile, Project
 from tierline_policies.lint.usage import Usage
 from tierline_policies.routing.policy import Policy

@@ -41,14 +41,10 @@ class Project:
         self._check_prices()
 
     def _check_names(self) -> None:
-        named: list[tuple[Location, str | None]] = [
-            (["default_data_class"], self.config.default_data_class)
-        ]
+        self._check_data_class(["default_data_class"], self.config.default_data_class)
         for index, rule in enumerate(self.config.redactions):
-            named += [(["redactions", index, key], getattr(rule, key)) for key in ("of", "to")]
-        for location, name in named:
-            if name and name not in self.config.residency:
-                raise self.file.error(location, self.unknown_data_class(name))
+            self._check_data_class(["redactions", index, "of"], rule.of)
+            self._check_data_class(["redactions", index, "to"], rule.to)
         for tenant, access in self.config.tenants.items():
             for index, tier in enumerate(access.tiers):
                 if tier not in self.config.tiers:
@@ -56,6 +52,10 @@ class Project:
                         f"tier '{tier}' is not under `tiers`; {suggest(tier, self.config.tiers)}"
                     )
                     raise self.file.error(["tenants", tenant, "tiers", index], message)
+
+    def _check_data_class(self, location: Location, name: str | None) -> None:
+        if name and name not in self.config.residency:
+            raise self.file.error(location, self.unknown_data_class(name))
 
     def _check_prices(self) -> None:
         tiers, machines = self.config.tiers, self.config.machines
@@ -96,12 +96,12 @@ class Project:
 
     def examples(self, key: str) -> tuple[tuple[str, str], ...]:
         """Texts and their labels. Raises ConfigError."""
-        from tierline.project.examples import read_examples
+        from tierline.project.examples import read_examples, with_keys
 
         try:
             return read_examples(self.folder, self.config.learning.examples[key])
         except InvalidRequest as error:
-            raise self.file.error(["learning", "examples", key], str(error)) from None
+            raise self.file.error(["learning", "examples", key], with_keys(str(error))) from None
 
     @property
     def policy(self) -> Policy:

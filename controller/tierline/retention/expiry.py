@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
-from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -29,21 +28,16 @@ def retention_in_force(database: Database) -> dict[str, timedelta | None]:
 
 def expire(database: Database, pause: Callable[[], bool] = lambda: False) -> Counter[str]:
     """Tasks by part, and `strays`: rows of no task. `pause` follows a round, and may end it."""
-    kept_for = retention_in_force(database)
-    batches = {
-        part: partial(database.call, "expire_tasks", part=part)
-        for part in PARTS
-        if kept_for[part] is not None
-    }
-    if batches:
-        batches["strays"] = partial(database.call, "expire_strays")
+    parts = [part for part, length in retention_in_force(database).items() if length is not None]
     expired: Counter[str] = Counter()
-    while True:
+    while parts:
         # In turns, so that a backlog of one part holds up no other.
-        taken = {name: batch(most=_TASKS_AT_ONCE) for name, batch in batches.items()}
+        taken = {p: database.call("expire_tasks", part=p, most=_TASKS_AT_ONCE) for p in parts}
+        taken["strays"] = database.call("expire_strays", most=_TASKS_AT_ONCE)
         expired.update(taken)
-        if all(count < _TASKS_AT_ONCE for count in taken.values()) or pause():
-            return expired
+        if max(taken.values()) < _TASKS_AT_ONCE or pause():
+            break
+    return expired
 
 
 def content_gone(database: Database, task_id: UUID) -> dict[str, Any] | None:

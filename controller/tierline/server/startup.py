@@ -7,7 +7,7 @@ from tierline.config.shipped import SHIPPED
 from tierline.db.database import Database
 from tierline.db.migrate import one_start_at_a_time, open_database
 from tierline.ledger.bookkeeping import adopt_prices
-from tierline.ledger.budgets import adopt_caps, publish_caps
+from tierline.ledger.budgets import note_configs_caps, publish_caps
 from tierline.project import configs
 from tierline.project.policies import adopt_file, apply_policy, current_version, load_policy
 from tierline.project.project import Project
@@ -54,7 +54,9 @@ def _put_into_force(database: Database, project: Project) -> None:
     subscribe(database, project.config.webhooks)
     subscribe_exporters(database, project.config.traces.export)
     adopt_retention(database, project.config.retention)
-    adopt_caps(database, project.config.budgets)
+    # Only caps that have changed in the file count, so a restart undoes no apply.
+    if note_configs_caps(database, project.config.budgets):
+        publish_caps(database, project.config.budgets)
     if project.has_policy:
         adopt_file(database, project.policy, is_shipped=project.config.policy in SHIPPED)
 

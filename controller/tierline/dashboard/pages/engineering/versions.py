@@ -10,7 +10,7 @@ from tierline.dashboard.blocks import Block, Empty, Part
 from tierline.dashboard.page import Page, Visit
 from tierline.project import policies as stored
 from tierline.project.configs import is_deployed
-from tierline.project.policy_history import changes
+from tierline.project.policies import changes
 from tierline.project.policy_text import as_yaml, diff_lines
 from tierline.project.project import Project
 from tierline_policies.routing.policy import Policy
