@@ -60,14 +60,13 @@ def obtain_redis(work_dir):
 )
 def test_with_no_installer_the_error_gives_the_command(machine, monkeypatch, platform, line):
     monkeypatch.setattr(programs.sys, "platform", platform)
-    postgres = programs.describe()[0]
-    assert not postgres.ok
-    assert line in postgres.detail
+    with pytest.raises(ConfigError, match=line):
+        programs.describe(programs.POSTGRES)
 
 
 def test_a_start_with_no_installer_fails_in_one_line(machine, state_dir):
     with pytest.raises(ConfigError, match=r"^Redis 6.2 or later is not installed; run `.*redis.*$"):
-        PrivateServers(state_dir, postgres=False).start()
+        PrivateServers(state_dir, postgres=False).__enter__()
 
 
 def test_old_versions_count_as_not_installed(machine):
@@ -95,7 +94,8 @@ def test_a_link_to_postgres_is_followed_to_its_tools(machine):
 
 def test_describing_installs_nothing(machine):
     installer = script(machine / "mamba", INSTALLER)
-    assert all(found.ok and "with mamba" in found.detail for found in programs.describe())
+    for kind in (programs.POSTGRES, programs.REDIS):
+        assert "with mamba" in programs.describe(kind)
     assert list(machine.iterdir()) == [installer]
 
 

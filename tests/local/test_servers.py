@@ -14,8 +14,9 @@ from tests.local.support import eventually, family, kill_9, sql, survivors
 from tierline.base.errors import ConfigError, Unavailable
 from tierline.local import conda
 from tierline.local.datadir import find_data_dir
-from tierline.local.programs import POSTGRES, REDIS
-from tierline.local.servers import PrivateServers, describe, discard, external_url
+from tierline.local.postgres import data_major
+from tierline.local.programs import POSTGRES, REDIS, describe
+from tierline.local.servers import PrivateServers, discard, external_url
 
 
 def mode(path):
@@ -31,12 +32,11 @@ def shared_dir(tmp_path_factory):
 def servers(shared_dir):
     old_umask = os.umask(0)  # Privacy must not depend on the user's umask.
     try:
-        started = PrivateServers(shared_dir)
-        started.start()
+        started = PrivateServers(shared_dir).__enter__()
     finally:
         os.umask(old_umask)
     yield started
-    started.stop()
+    started.__exit__()
     discard(shared_dir)
 
 
@@ -92,7 +92,7 @@ def test_files_are_closed_and_passwords_hidden(servers, shared_dir):
 
 def test_data_in_use_is_neither_shared_nor_discarded(servers, shared_dir):
     with pytest.raises(ConfigError, match=rf"already running \(pid {os.getpid()}\)"):
-        PrivateServers(shared_dir).start()
+        PrivateServers(shared_dir).__enter__()
     with pytest.raises(ConfigError, match="already running"):
         discard(shared_dir)
     assert sql(servers.database_url, "SELECT 1") == 1
@@ -111,9 +111,8 @@ def test_revive_restarts_killed_servers_even_with_a_busy_backend(servers):
     assert redis.from_url(servers.broker_url).ping()
 
 
-def test_revive_leaves_a_stopped_server_alone(servers):
+def test_a_stopped_server_starts_again(servers):
     servers.redis.stop()
-    servers.revive()
     assert servers.redis.pid is None
     servers.redis.start()
     assert redis.from_url(servers.broker_url).ping()
@@ -179,14 +178,15 @@ def test_a_failed_start_names_the_cause_and_leaves_nothing_running(state_dir, mo
     with (cluster / "postgresql.conf").open("a") as config:
         config.write("no_such_setting = 1\n")
     with pytest.raises(Unavailable, match=r"did not start .*contains errors.*postgres\.log$"):
-        PrivateServers(state_dir).start()
+        PrivateServers(state_dir).__enter__()
     assert set(psutil.Process().children()) == before
 
     (cluster / "PG_VERSION").write_text("99\n")
     monkeypatch.setattr(conda, "find_installer", lambda: None)
     with pytest.raises(ConfigError, match="data needs Postgres 99"):
-        PrivateServers(state_dir).start()
-    assert not describe(state_dir)[0].ok
+        PrivateServers(state_dir).__enter__()
+    with pytest.raises(ConfigError, match="data needs Postgres 99"):
+        describe(POSTGRES, data_major(cluster.parent))
 
 
 def test_a_damaged_data_id_never_becomes_a_path(tmp_path):

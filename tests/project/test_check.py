@@ -114,8 +114,8 @@ def test_findings_come_as_json(desk):
 
 def test_findings_stop_no_start_and_doctor_lists_them(desk, monkeypatch):
     monkeypatch.setattr(diagnosis, "_check_tiers", lambda project: [])
-    monkeypatch.setattr(diagnosis.servers, "describe", lambda folder: [None, None])
+    monkeypatch.setattr(diagnosis, "describe", lambda kind, major: "installed")
     desk.policy("policy.yaml", REST, REST)
     Project().check()
-    [fault] = [finding for finding in diagnosis.diagnose() if finding and not finding.ok]
+    [fault] = [finding for finding in diagnosis.diagnose() if not finding.ok]
     assert "policy.yaml:4: rule 2 can never match" in fault.detail

@@ -6,10 +6,10 @@ import shutil
 import stat
 import subprocess
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from tierline.base.errors import ConfigError
+from tierline.local.logs import Say
 
 ACCOUNT_NAME = "tierline-servers"
 _ADMIN_PATH = "/usr/sbin:/sbin:/usr/bin:/bin"
@@ -20,7 +20,7 @@ def is_root() -> bool:
     return os.geteuid() == 0
 
 
-def server_account(say: Callable[[str], None]) -> Account | None:
+def server_account(say: Say) -> Account | None:
     """The account, created on first use; None for a normal user, who runs the servers."""
     if not is_root():
         return None

@@ -2,8 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -16,11 +15,11 @@ from tierline.db.database import Database
 from tierline.db.migrate import migrate
 from tierline.db.revisions import current_revision
 from tierline.local import datadir, programs
+from tierline.local.logs import Say
 from tierline.local.postgres import data_major, remembered_url
 from tierline.local.servers import PrivateServers, is_private_url
 from tierline.retention.carry_over import carry_over
 
-Say = Callable[[str], None]
 _STAGING = "restoring"
 
 
@@ -30,14 +29,15 @@ def back_up(state_dir: Path, path: Path, say: Say) -> None:
         raise ConfigError("this project has no database yet; `tierline up` makes one")
     if is_running(state_dir):
         return _dump(state_dir, url, path)
-    with _postgres_alone(state_dir, say) as url:
-        return _dump(state_dir, url, path)
+    with project_lock(state_dir), PrivateServers(state_dir, redis=False, say=say) as servers:
+        return _dump(state_dir, servers.database_url, path)
 
 
 def restore(state_dir: Path, path: Path, say: Say, *, replace: bool) -> int:
     """Returns the number of tasks. What was there goes only once the backup has loaded."""
     _private_url(state_dir)
-    with _postgres_alone(state_dir, say) as url:
+    with project_lock(state_dir), PrivateServers(state_dir, redis=False, say=say) as servers:
+        url = servers.database_url
         if not replace and (count := _count_tasks(url)):
             raise Conflict(
                 f"this project already has {count:,} tasks; "
@@ -64,8 +64,7 @@ def restore(state_dir: Path, path: Path, say: Say, *, replace: bool) -> int:
 
 def _private_url(state_dir: Path) -> str | None:
     """Raises ConfigError if the project uses another Postgres."""
-    data_dir = datadir.find_data_dir(state_dir)
-    url = remembered_url(data_dir) if data_dir else None
+    url = remembered_url(datadir.find_data_dir(state_dir))
     name = environment.DATABASE_URL
     in_use = os.environ.get(name) or (url and environment.saved_settings(state_dir).get(name))
     if in_use and not (url and is_private_url(state_dir, programs.POSTGRES, in_use)):
@@ -76,27 +75,19 @@ def _private_url(state_dir: Path) -> str | None:
     return url
 
 
-@contextmanager
-def _postgres_alone(state_dir: Path, say: Say) -> Iterator[str]:
-    with project_lock(state_dir), PrivateServers(state_dir, redis=False, say=say) as servers:
-        yield servers.database_url
-
-
 def _dump(state_dir: Path, url: str, path: Path) -> None:
     staging = Path(f"{path}.{os.getpid()}.new")
     try:
         with open(staging, "wb", opener=open_private) as file:
-            try:
-                if problem := _run(
-                    state_dir, url, "pg_dump", "--format=custom", f"--file={staging}"
-                ):
-                    raise ConfigError(f"cannot back up ({problem}); check the disk's free space")
-                os.fsync(file.fileno())
-                staging.replace(path)
-            finally:
-                staging.unlink(missing_ok=True)
+            if problem := _run(state_dir, url, "pg_dump", "--format=custom", f"--file={staging}"):
+                raise ConfigError(f"cannot back up ({problem}); check the disk's free space")
+            os.fsync(file.fileno())
+        staging.replace(path)
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}; choose another path") from None
+    finally:
+        with suppress(OSError):
+            staging.unlink()
 
 
 def _load(state_dir: Path, url: str, path: Path) -> None:
@@ -134,8 +125,7 @@ def _count_tasks(url: str) -> int:
 
 def _run(state_dir: Path, url: str, tool: str, *arguments: str) -> str | None:
     """What went wrong, if anything."""
-    data_dir = datadir.find_data_dir(state_dir)
-    server = programs.find(programs.POSTGRES, data_major(data_dir) if data_dir else None)
+    server = programs.find(programs.POSTGRES, data_major(datadir.find_data_dir(state_dir)))
     if server is None or not (program := server.path.with_name(tool)).exists():
         raise ConfigError(f"{tool} is not beside this project's Postgres; install its client tools")
     password = urlsplit(url).password or ""

@@ -4,14 +4,13 @@ import fcntl
 import os
 import shutil
 import stat
-from collections.abc import Callable
 from pathlib import Path
 
 from tierline.base.errors import ConfigError, Unavailable
 from tierline.base.state_dir import cache_dir, open_private, try_lock
 from tierline.local.account import is_open_to_others, is_root, make_open_dir
 from tierline.local.children import Children, Command
-from tierline.local.logs import Log
+from tierline.local.logs import Log, Say
 
 _ROOT_CACHE = Path("/var/cache/tierline")
 # A conda prefix has its own path compiled in, so it cannot be built aside and renamed.
@@ -20,8 +19,8 @@ _COMPLETE = ".tierline-complete"
 
 def find_installer() -> str | None:
     # `micromamba` and `conda` are often shell functions, which leave these variables behind.
-    names = ["micromamba", os.environ.get("MAMBA_EXE"), "mamba", "conda"]
-    for name in [*names, os.environ.get("CONDA_EXE")]:
+    env = os.environ
+    for name in ("micromamba", env.get("MAMBA_EXE"), "mamba", "conda", env.get("CONDA_EXE")):
         if name and (path := shutil.which(name)):
             return path
     return None
@@ -39,9 +38,7 @@ def installed_bin_dirs(package: str) -> list[Path]:
     return [marker.parent / "bin" for marker in markers]
 
 
-def install(
-    installer: str, spec: str, folder: str, children: Children, log: Log, say: Callable[[str], None]
-) -> None:
+def install(installer: str, spec: str, folder: str, children: Children, log: Log, say: Say) -> None:
     """Install `spec` in a folder of the cache, unless another process gets there first."""
     prefix = programs_dir() / folder
     try:
@@ -80,12 +77,8 @@ def _create(installer: str, spec: str, prefix: Path, children: Children, log: Lo
             f"{Path(installer).name} could not install {spec} "
             f"({log.last_line('critical', 'Error')}); check the network and {log.path}"
         )
-    _make_readable(prefix)
-    (prefix / _COMPLETE).touch()
-
-
-def _make_readable(prefix: Path) -> None:
-    """Let the servers' account run these programs, and nobody but their owner change them."""
+    # The servers' account may run these programs, and nobody but their owner change them.
     for path in [prefix, *prefix.rglob("*")]:
         if not path.is_symlink():
             path.chmod(0o755 if path.stat().st_mode & stat.S_IXUSR else 0o644)
+    (prefix / _COMPLETE).touch()

@@ -7,12 +7,12 @@ may not be able to enter the project, and a user's folder is never opened up to 
 import os
 import re
 import secrets
-from collections.abc import Callable
 from pathlib import Path
 
 from tierline.base.errors import ConfigError
 from tierline.base.state_dir import write_private
 from tierline.local.account import Account, is_open_to_others, is_root, make_open_dir
+from tierline.local.logs import Say
 
 SYSTEM_DATA_DIR = Path("/var/lib/tierline")
 _ID_FILE = "data-id"
@@ -34,7 +34,7 @@ def find_data_dir(state_dir: Path) -> Path | None:
     return data_dir if data_dir.is_dir() and not _original(state_dir, data_id) else None
 
 
-def prepare_data_dir(state_dir: Path, account: Account | None, say: Callable[[str], None]) -> Path:
+def prepare_data_dir(state_dir: Path, account: Account | None, say: Say) -> Path:
     data_dir = find_data_dir(state_dir)
     if account is None:
         (state_dir / "data").mkdir(mode=0o700, exist_ok=True)
@@ -61,7 +61,7 @@ def forget(state_dir: Path) -> None:
     (state_dir / _ID_FILE).unlink(missing_ok=True)
 
 
-def _allot(state_dir: Path, say: Callable[[str], None]) -> Path:
+def _allot(state_dir: Path, say: Say) -> Path:
     if old_id := _data_id(state_dir):
         original = _original(state_dir, old_id)
         why = (

@@ -14,9 +14,11 @@ from tierline.config import environment
 from tierline.db.broker import Broker
 from tierline.db.database import Database
 from tierline.db.revisions import current_revision, require_current_schema
-from tierline.ledger.invariants import check_invariants
-from tierline.local import servers
-from tierline.local.programs import POSTGRES, REDIS, Finding
+from tierline.ledger.invariants import Verdict, check_invariants
+from tierline.local.datadir import find_data_dir
+from tierline.local.postgres import data_major
+from tierline.local.programs import POSTGRES, REDIS, describe
+from tierline.local.servers import external_url
 from tierline.project.configs import describe_outdated, outdated_parts
 from tierline.project.policies import current_version, load_policy
 from tierline.project.policy_check import check_policy
@@ -27,13 +29,13 @@ from tierline.tasks.leases import stranded_versions
 from tierline.traces.outbox import failing_exporters
 
 
-def diagnose(*, is_thorough: bool = False) -> Iterator[Finding]:
+def diagnose(*, is_thorough: bool = False) -> Iterator[Verdict]:
     try:
         project = Project()
     except TierlineError as error:
-        yield Finding("config", False, str(error))
+        yield Verdict("config", False, str(error))
         return
-    yield Finding("config", True, str(project.path))
+    yield Verdict("config", True, str(project.path))
     if project.has_policy:
         yield _check("policy file", lambda: project.policy.version)
         yield _check("workflows", partial(_list_workflows, project))
@@ -43,33 +45,33 @@ def diagnose(*, is_thorough: bool = False) -> Iterator[Finding]:
         yield _check(f"webhook {name}", partial(_check_secret, project, name))
 
     state_dir = environment.state_dir(project.path)
-    external = [servers.external_url(state_dir, kind) for kind in (POSTGRES, REDIS)]
-    if is_running(state_dir) or all(external):
+    private = [kind for kind in (POSTGRES, REDIS) if not external_url(state_dir, kind)]
+    if is_running(state_dir) or not private:
         yield from _check_services(project, is_thorough)
         return
-    for url, finding in zip(external, servers.describe(state_dir), strict=True):
-        if not url:
-            yield finding
-    yield Finding("services", True, "not running; `tierline up` starts them")
+    for kind in private:
+        major = data_major(find_data_dir(state_dir)) if kind is POSTGRES else None
+        yield _check(kind.name, partial(describe, kind, major))
+    yield Verdict("services", True, "not running; `tierline up` starts them")
 
 
-def _check(name: str, look: Callable[[], str]) -> Finding:
+def _check(name: str, look: Callable[[], str]) -> Verdict:
     try:
-        return Finding(name, True, look())
+        return Verdict(name, True, look())
     except TierlineError as error:
-        return Finding(name, False, str(error))
+        return Verdict(name, False, str(error))
 
 
 def _list_workflows(project: Project) -> str:
     return ", ".join(f"{w.name} v{w.version}" for w in project.catalog)
 
 
-def _check_rules(project: Project) -> list[Finding]:
+def _check_rules(project: Project) -> list[Verdict]:
     try:
         problems = check_policy(project, project.policy_file)
     except TierlineError:
         return []  # The policy or the workflows do not load, which has been said.
-    return [Finding("policy", not problem.is_fault, str(problem)) for problem in problems]
+    return [Verdict("policy", not problem.is_fault, str(problem)) for problem in problems]
 
 
 def _check_secret(project: Project, webhook: str) -> str:
@@ -77,28 +79,18 @@ def _check_secret(project: Project, webhook: str) -> str:
     return "its secret is set"
 
 
-def _check_tiers(project: Project) -> Iterator[Finding]:
+def _check_tiers(project: Project) -> Iterator[Verdict]:
     command = worker_command("check-tiers", project.file.path)
     checked = subprocess.run(command, capture_output=True, text=True, check=False)
     for line in checked.stdout.splitlines():
         name, ok, detail = json.loads(line)
-        yield Finding(f"tier {name}", ok, detail)
+        yield Verdict(f"tier {name}", ok, detail)
     if checked.returncode:
         last_line = checked.stderr.strip().rpartition("\n")[2] or f"status {checked.returncode}"
-        yield Finding("tiers", False, f"the check crashed ({last_line}); install Tierline again")
+        yield Verdict("tiers", False, f"the check crashed ({last_line}); install Tierline again")
 
 
-def _check_books(project: Project, database: Database, is_thorough: bool) -> Iterator[Finding]:
-    try:
-        for verdict in check_invariants(
-            database, project.config.runner.lease, is_thorough=is_thorough
-        ):
-            yield Finding(*verdict)
-    except TierlineError as error:
-        yield Finding("invariants", False, str(error))
-
-
-def _check_services(project: Project, is_thorough: bool) -> Iterator[Finding]:
+def _check_services(project: Project, is_thorough: bool) -> Iterator[Verdict]:
     database = Database(environment.setting(environment.DATABASE_URL))
     broker = Broker(environment.setting(environment.BROKER_URL))
 
@@ -141,8 +133,12 @@ def _check_services(project: Project, is_thorough: bool) -> Iterator[Finding]:
     reachable = [_check("Postgres", postgres), _check("Redis", redis)]
     yield from reachable
     if reachable[0].ok:
-        yield from _check_books(project, database, is_thorough)
-    if all(finding.ok for finding in reachable):
+        lease_s = project.config.runner.lease
+        try:
+            yield from check_invariants(database, lease_s, is_thorough=is_thorough)
+        except TierlineError as error:
+            yield Verdict("invariants", False, str(error))
+    if all(verdict.ok for verdict in reachable):
         yield _check("config in force", config_in_force)
         yield _check("policy in force", policy_in_force)
         yield _check("workers", workers)
@@ -151,7 +147,7 @@ def _check_services(project: Project, is_thorough: bool) -> Iterator[Finding]:
             detail = (
                 f"{row['count']} deliveries are being retried ({row['problem']}); check its `url`"
             )
-            yield Finding(f"webhook {row['webhook']}", False, detail)
+            yield Verdict(f"webhook {row['webhook']}", False, detail)
         for row in failing_exporters(database):
             detail = f"{row['count']} spans wait ({row['problem']}); check its `url` and headers"
-            yield Finding(f"exporter {row['name']}", False, detail)
+            yield Verdict(f"exporter {row['name']}", False, detail)

@@ -21,11 +21,8 @@ class Endpoint:
     password: str = field(repr=False)
 
 
-def endpoint_path(data_dir: Path, server_name: str) -> Path:
-    return data_dir / f"{server_name.lower()}.json"
-
-
-def read_endpoint(path: Path) -> Endpoint | None:
+def read_endpoint(data_dir: Path, server_name: str) -> Endpoint | None:
+    path = _path(data_dir, server_name)
     try:
         return Endpoint(**json.loads(path.read_text()))
     except FileNotFoundError:
@@ -36,13 +33,13 @@ def read_endpoint(path: Path) -> Endpoint | None:
         ) from error
 
 
-def settle_endpoint(path: Path) -> Endpoint:
-    """The endpoint remembered in `path`, with a new port if the old one has been taken."""
-    endpoint = read_endpoint(path)
+def settle_endpoint(data_dir: Path, server_name: str) -> Endpoint:
+    """The remembered one, with a new port if the old one has been taken."""
+    endpoint = read_endpoint(data_dir, server_name)
     if endpoint and is_free(endpoint.port):
         return endpoint
     endpoint = Endpoint(_free_port(), endpoint.password if endpoint else secrets.token_hex(24))
-    write_private(path, json.dumps(asdict(endpoint)))
+    write_private(_path(data_dir, server_name), json.dumps(asdict(endpoint)))
     return endpoint
 
 
@@ -52,6 +49,10 @@ def is_free(port: int) -> bool:
     except OSError:
         return False
     return True
+
+
+def _path(data_dir: Path, server_name: str) -> Path:
+    return data_dir / f"{server_name.lower()}.json"
 
 
 def _free_port() -> int:

@@ -5,7 +5,6 @@ import subprocess
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from tierline.base.errors import ConfigError
 from tierline.base.worker_commands import worker_command
@@ -15,18 +14,9 @@ def fetch_models(config_path: Path, model: str | None = None) -> None:
     """Download and convert `model`, or else the config's, unless cached. Raises ConfigError."""
     argv = worker_command("fetch-models", config_path) + ([f"--model={model}"] if model else [])
     console = Console(stderr=True, soft_wrap=True)
-    spinner = Progress(
-        SpinnerColumn(),
-        TextColumn("Getting the models (on the first run only)"),
-        TimeElapsedColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    )
-    spinner.add_task("")
     error = "the models could not be fetched; try again"
     with (
-        spinner,
+        console.status("Getting the models (on the first run only)"),
         subprocess.Popen(
             argv,
             env={**os.environ, "PYTHONUNBUFFERED": "1"},

@@ -1,11 +1,15 @@
 """The log files of child processes."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from tierline.base.state_dir import open_private
+
+Say = Callable[[str], None]
+"""Shows the user a line."""
 
 _ROTATE_BYTES = 20 * 1024 * 1024
 _TAIL_BYTES = 16 * 1024

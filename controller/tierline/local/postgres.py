@@ -14,7 +14,7 @@ from tierline.base.state_dir import write_private
 from tierline.local import processes, programs
 from tierline.local.account import hand_over
 from tierline.local.children import Command
-from tierline.local.endpoints import HOST, Endpoint, endpoint_path, read_endpoint
+from tierline.local.endpoints import HOST, Endpoint, read_endpoint
 from tierline.local.server import Server
 
 _NAME = "tierline"  # Of the role and of the database.
@@ -30,11 +30,11 @@ _SETTINGS = {
 _PID_FILE_STATUS_LINE = 7
 
 
-def data_major(data_dir: Path) -> int | None:
+def data_major(data_dir: Path | None) -> int | None:
     """The major version of Postgres that made a project's data, if it has any."""
-    path = data_dir / "postgres" / "PG_VERSION"
-    if not path.parent.exists():
+    if not (data_dir and (data_dir / "postgres").exists()):
         return None
+    path = data_dir / "postgres" / "PG_VERSION"
     try:
         return int(path.read_text())
     except (OSError, ValueError) as error:
@@ -43,9 +43,9 @@ def data_major(data_dir: Path) -> int | None:
         ) from error
 
 
-def remembered_url(data_dir: Path) -> str | None:
+def remembered_url(data_dir: Path | None) -> str | None:
     """Where a project's Postgres last listened, if it has any data."""
-    endpoint = read_endpoint(endpoint_path(data_dir, programs.POSTGRES.name))
+    endpoint = data_dir and read_endpoint(data_dir, programs.POSTGRES.name)
     return _url_of(endpoint) if endpoint and data_major(data_dir) else None
 
 
@@ -87,7 +87,7 @@ class PostgresServer(Server):
         staging.rename(self._dir)
 
     def _set_up(self, argv: Sequence[str], cwd: Path, stdin: str = "") -> None:
-        if not self._site.children.run(self._as_server(argv, cwd, stdin), self._log):
+        if not self._children.run(self._as_server(argv, cwd, stdin), self.log):
             raise self._failure("could not create its database")
 
     def _command(self) -> Command:

@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from tierline.base.errors import ConfigError
 from tierline.local import conda
 from tierline.local.account import is_open_to_others, is_root
 from tierline.local.children import Children
-from tierline.local.logs import Log
+from tierline.local.logs import Log, Say
 
 # Where packages put servers without adding them to PATH: Debian, RPM, Alpine, Homebrew, macOS apps.
 SYSTEM_BIN_DIRS = (
@@ -65,15 +65,6 @@ class Program:
     version: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Finding:
-    """One line of `tierline doctor`. `ok` means that `tierline up` needs nothing from the user."""
-
-    name: str
-    ok: bool
-    detail: str
-
-
 def find(kind: Kind, major: int | None = None) -> Program | None:
     """The first usable program, of that major version if one is given."""
     for path in dict.fromkeys(_candidates(kind)):
@@ -83,42 +74,34 @@ def find(kind: Kind, major: int | None = None) -> Program | None:
     return None
 
 
-def obtain(
-    kind: Kind, major: int | None, children: Children, log: Log, say: Callable[[str], None]
-) -> Program:
+def obtain(kind: Kind, major: int | None, children: Children, log: Log, say: Say) -> Program:
     """An installed program, else conda-forge's, else a ConfigError that says how to install it."""
     if program := find(kind, major):
         return program
-    if installer := conda.find_installer():
-        package = kind.conda_package
-        spec = f"{package}={major}" if major else f"{package}>={kind.min_version}"
-        folder = f"{package}-{major}" if major else package
-        conda.install(installer, spec, folder, children, log, say)
-        if program := find(kind, major):
-            return program
-        raise ConfigError(
-            f"the {kind.name} in {conda.programs_dir() / folder} does not run; "
-            "delete that folder to have it installed again"
-        )
-    raise ConfigError(_advice(kind, major))
-
-
-def describe(postgres_major: int | None = None) -> list[Finding]:
-    """Which programs would be used, or how they would be got. Changes nothing."""
-    return [_describe(POSTGRES, postgres_major), _describe(REDIS, None)]
-
-
-def _describe(kind: Kind, major: int | None) -> Finding:
+    package = kind.conda_package
+    spec = f"{package}={major}" if major else f"{package}>={kind.min_version}"
+    folder = f"{package}-{major}" if major else package
+    conda.install(_installer(kind, major), spec, folder, children, log, say)
     if program := find(kind, major):
-        version = ".".join(map(str, program.version))
-        return Finding(kind.name, True, f"version {version}, {program.path}")
+        return program
+    raise ConfigError(
+        f"the {kind.name} in {conda.programs_dir() / folder} does not run; "
+        "delete that folder to have it installed again"
+    )
+
+
+def describe(kind: Kind, major: int | None = None) -> str:
+    """What `obtain` would do, or the error that it would raise. Changes nothing."""
+    if program := find(kind, major):
+        return f"version {'.'.join(map(str, program.version))}, {program.path}"
+    how = f"from conda-forge with {Path(_installer(kind, major)).name}, in {conda.programs_dir()}"
+    return f"not installed; `tierline up` will install it {how}"
+
+
+def _installer(kind: Kind, major: int | None) -> str:
+    """With none, a ConfigError says how else to get the program."""
     if installer := conda.find_installer():
-        how = f"from conda-forge with {Path(installer).name}, in {conda.programs_dir()}"
-        return Finding(kind.name, True, f"not installed; `tierline up` will install it {how}")
-    return Finding(kind.name, False, _advice(kind, major))
-
-
-def _advice(kind: Kind, major: int | None) -> str:
+        return installer
     packages = kind.system_packages
     problem = f"{kind.name} {kind.min_version} or later is not installed"
     if major:
@@ -130,7 +113,7 @@ def _advice(kind: Kind, major: int | None) -> str:
         }
     manager = "brew" if sys.platform == "darwin" else "dnf" if shutil.which("dnf") else "apt"
     sudo = "" if manager == "brew" or is_root() else "sudo "
-    return (
+    raise ConfigError(
         f"{problem}; run `{sudo}{manager} install {packages[manager]}`, "
         f"or install micromamba, or set {kind.url_variable} to a server of your own"
     )

@@ -31,4 +31,4 @@ class RedisServer(Server):
         return self._as_server([self._program, "-"], self._dir, "\n".join(config) + "\n")
 
     def _is_ready(self, pid: int) -> bool:
-        return any("Ready to accept connections" in line for line in self._log.tail())
+        return any("Ready to accept connections" in line for line in self.log.tail())

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
@@ -12,8 +11,9 @@ from tierline.base.state_dir import prepare_state_dir
 from tierline.local import datadir, programs
 from tierline.local.account import server_account
 from tierline.local.children import Children
-from tierline.local.endpoints import endpoint_path, read_endpoint
-from tierline.local.postgres import PostgresServer, data_major
+from tierline.local.endpoints import read_endpoint
+from tierline.local.logs import Say
+from tierline.local.postgres import PostgresServer
 from tierline.local.redis import RedisServer
 from tierline.local.server import Server, Site
 from tierline.local.signals import uninterrupted
@@ -24,7 +24,7 @@ _LOCK = ("servers.lock", "a Tierline that uses this data")
 class PrivateServers:
     """Real servers on loopback, behind passwords, whose data outlives a restart.
 
-    `postgres`, `redis` and the URLs exist from the first `start` on.
+    Entering waits for them. If that fails, nothing is left running.
     """
 
     postgres: Server
@@ -36,7 +36,7 @@ class PrivateServers:
         *,
         postgres: bool = True,
         redis: bool = True,
-        say: Callable[[str], None] = lambda line: None,
+        say: Say = lambda line: None,
     ) -> None:
         self._state_dir = state_dir
         self._say = say
@@ -45,11 +45,23 @@ class PrivateServers:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
-        self.start()
+        try:
+            if self._wants_postgres or self._wants_redis:
+                self._start()
+        except BaseException as error:
+            self.__exit__()
+            if isinstance(error, OSError):
+                raise Unavailable(
+                    f"cannot set up the servers' data ({one_line(error)}); "
+                    "check that folder's permissions and free space"
+                ) from error
+            raise
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.stop()
+        with uninterrupted():
+            self._running = []
+            self._cleanup.close()
 
     @property
     def database_url(self) -> str:
@@ -58,26 +70,6 @@ class PrivateServers:
     @property
     def broker_url(self) -> str:
         return self.redis.url
-
-    def start(self) -> None:
-        """Start the servers and wait for them. If that fails, nothing is left running."""
-        if self._running or not (self._wants_postgres or self._wants_redis):
-            return
-        try:
-            self._start()
-        except BaseException as error:
-            self.stop()
-            if isinstance(error, OSError):
-                raise Unavailable(
-                    f"cannot set up the servers' data ({one_line(error)}); "
-                    "check that folder's permissions and free space"
-                ) from error
-            raise
-
-    def stop(self) -> None:
-        with uninterrupted():
-            self._running = []
-            self._cleanup.close()
 
     def revive(self) -> None:
         """Restart, on the same port, any server that died. Call it about once a second."""
@@ -119,14 +111,8 @@ def external_url(state_dir: Path, kind: programs.Kind) -> str | None:
 def is_private_url(state_dir: Path, kind: programs.Kind, url: str) -> bool:
     """By password, since the port may have changed."""
     data_dir = datadir.find_data_dir(state_dir)
-    endpoint = read_endpoint(endpoint_path(data_dir, kind.name)) if data_dir else None
+    endpoint = read_endpoint(data_dir, kind.name) if data_dir else None
     return endpoint is not None and f":{endpoint.password}@" in url
-
-
-def describe(state_dir: Path) -> list[programs.Finding]:
-    """`programs.describe`, for the version of Postgres that this project's data needs."""
-    data_dir = datadir.find_data_dir(state_dir)
-    return programs.describe(data_major(data_dir) if data_dir else None)
 
 
 def discard(state_dir: Path) -> None:

@@ -18,6 +18,7 @@ from tierline.db.broker import Broker
 from tierline.db.database import Database
 from tierline.db.migrate import migrate
 from tierline.local.fetching import fetch_models
+from tierline.local.logs import Say
 from tierline.local.programs import POSTGRES, REDIS
 from tierline.local.servers import PrivateServers, external_url
 from tierline.local.supervisor import Supervisor
@@ -26,8 +27,6 @@ from tierline.server.serving import listen
 
 _START_PATIENCE_S = 600
 _TEND_EVERY_S = 0.5
-
-Say = Callable[[str], None]
 
 
 @dataclass
@@ -86,9 +85,8 @@ def running_stack(
     state_dir = environment.state_dir(project.path)
     with ExitStack() as running:
         running.enter_context(project_lock(state_dir))
-        supervisor = Supervisor(state_dir, say)
         # Entered here to end a killed run's leftovers, which may still hold the port.
-        running.enter_context(supervisor)
+        supervisor = running.enter_context(Supervisor(state_dir, say))
         with listen("127.0.0.1", port) as trial:
             port = trial.getsockname()[1]
         if project.config.worker_tiers:
