@@ -4,10 +4,10 @@ from decimal import Decimal
 
 import pytest
 
-from tierline_policies.capacity.costs import bill, break_even
+from tierline_policies.capacity.costs import Bill, break_even
 from tierline_policies.capacity.model import Hardware, Offer, Shared, Step
 from tierline_policies.capacity.plan import plan
-from tierline_policies.capacity.sizing import instances_needed, place
+from tierline_policies.capacity.sizing import Placement, instances_needed
 
 API = Offer("api", "api", usd_per_call=0.001)
 CPU = Offer(
@@ -41,8 +41,8 @@ def test_a_step_whose_peak_would_cost_instances_stays_behind():
 
 
 def test_the_joint_peak_is_filled_with_the_heaviest_requests():
-    light = place(step(peak_concurrency=10), CPU)
-    heavy = place(step(peak_concurrency=4, output_tokens=450), CPU)
+    light = Placement(step(peak_concurrency=10), CPU)
+    heavy = Placement(step(peak_concurrency=4, output_tokens=450), CPU)
     assert instances_needed([light, heavy], None) == pytest.approx(10 / 5 + 4)
     assert instances_needed([light, heavy], 10) == pytest.approx(6 / 5 + 4)
 
@@ -60,10 +60,10 @@ def test_break_even_agrees_with_trying_each_volume(seed):
     def wins(calls):
         peak = usual.peak_concurrency * calls / usual.calls_per_month
         scaled = replace(usual, calls_per_month=calls, peak_concurrency=peak)
-        costs = bill([place(scaled, offer)], SHARED)
+        costs = Bill([Placement(scaled, offer)], SHARED)
         return costs.usd <= costs.api_usd + 1e-9
 
-    found = break_even(bill([place(usual, offer)], SHARED))
+    found = break_even(Bill([Placement(usual, offer)], SHARED))
     if found is None:
         assert not any(map(wins, range(10_000, 3_000_000, 10_000)))
         return

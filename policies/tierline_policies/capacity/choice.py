@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from tierline_policies.capacity.costs import Bill, bill
+from tierline_policies.capacity.costs import Bill
 from tierline_policies.capacity.model import Shared, Step
-from tierline_policies.capacity.sizing import Placement, place
+from tierline_policies.capacity.sizing import Placement
 
 # Less than this is no reason to move a step.
 _LEAST_SAVING_USD = 1e-6
@@ -22,7 +22,7 @@ def choose(steps: Sequence[Step], shared: Shared, *, trust_unknown: bool = False
     for name in names:
         start = [next((p for p in own if p.offer.name == name), own[0]) for own in choices]
         starts += [] if start in starts else [start]
-    best, *others = (_improved(bill(start, shared), choices, shared) for start in starts)
+    best, *others = (_improved(Bill(start, shared), choices, shared) for start in starts)
     for other in others:
         best = other if other.usd < best.usd - _LEAST_SAVING_USD else best
     return best
@@ -30,14 +30,14 @@ def choose(steps: Sequence[Step], shared: Shared, *, trust_unknown: bool = False
 
 def _candidates(step: Step, trust_unknown: bool) -> list[Placement]:
     """Today's comes first, so that it wins a tie."""
-    placements = [place(step, offer) for offer in step.offers]
+    placements = [Placement(step, offer) for offer in step.offers]
     placements.sort(key=lambda placement: placement.offer.name != step.today)
     fitting = [p for p in placements if not p.ruled_out and (trust_unknown or p.is_trusted)]
     return fitting or placements[:1]
 
 
 def _improved(best: Bill, choices: Sequence[Sequence[Placement]], shared: Shared) -> Bill:
-    has_moved, best_usd = True, best.usd
+    has_moved = True
     while has_moved:
         has_moved = False
         for index, own in enumerate(choices):
@@ -45,6 +45,6 @@ def _improved(best: Bill, choices: Sequence[Sequence[Placement]], shared: Shared
                 if placement is best.placements[index]:
                     continue
                 moved = [*best.placements[:index], placement, *best.placements[index + 1 :]]
-                if (tried := bill(moved, shared)).usd < best_usd - _LEAST_SAVING_USD:
-                    best, best_usd, has_moved = tried, tried.usd, True
+                if (tried := Bill(moved, shared)).usd < best.usd - _LEAST_SAVING_USD:
+                    best, has_moved = tried, True
     return best

@@ -8,65 +8,44 @@ from tierline_policies.capacity.model import SECONDS_PER_MONTH, Hardware, Kind, 
 from tierline_policies.capacity.sizing import Placement, ceil, instances_needed
 
 
-@dataclass(frozen=True)
 class Pool:
     """Instances of one kind of hardware, paid for around the clock, and the steps on them."""
 
-    hardware: Hardware
-    placements: Sequence[Placement]
-    needed: float
-
-    @property
-    def instances(self) -> int:
-        return max(ceil(self.needed), 1)
-
-    @property
-    def utilisation(self) -> float:
-        return sum(placement.busy_instances for placement in self.placements) / self.instances
-
-    @property
-    def usd(self) -> float:
-        return self.instances * self.hardware.usd_per_month
+    def __init__(self, hardware: Hardware, placements: Sequence[Placement], shared: Shared) -> None:
+        self.hardware = hardware
+        self.placements = placements
+        self.needed = instances_needed(placements, shared.peak_concurrency)
+        self.instances = max(ceil(self.needed), 1)
+        self.utilisation = sum(p.busy_instances for p in placements) / self.instances
+        self.usd = self.instances * hardware.usd_per_month
 
 
-@dataclass(frozen=True)
 class Bill:
     """A month of some steps, each on its option."""
 
-    placements: Sequence[Placement]
-    pools: Sequence[Pool]
-    people_usd_by_kind: dict[Kind, float]
-    token_usd: float
-    api_people_usd: float
+    def __init__(self, placements: Sequence[Placement], shared: Shared) -> None:
+        by_hardware: dict[Hardware, list[Placement]] = defaultdict(list)
+        for placement in placements:
+            if placement.offer.hardware:
+                by_hardware[placement.offer.hardware].append(placement)
+        self.placements = placements
+        self.calls = sum(p.step.calls_per_month for p in placements)
+        self.pools = [Pool(hardware, own, shared) for hardware, own in by_hardware.items()]
+        self.purchase_usd = sum(pool.instances * pool.hardware.purchase_usd for pool in self.pools)
 
-    @property
-    def hardware_usd(self) -> float:
-        return sum(pool.usd for pool in self.pools)
+        people = shared.people_usd_per_month
+        self.people_usd_by_kind = {kind: people[kind] for p in placements for kind in _kinds(p)}
+        self.people_usd = sum(self.people_usd_by_kind.values())
+        self.hardware_usd = sum(pool.usd for pool in self.pools)
+        self.token_usd = sum(p.step.calls_per_month * p.token_usd_per_call for p in placements)
+        self.usd = self.hardware_usd + self.people_usd + self.token_usd
 
-    @property
-    def people_usd(self) -> float:
-        return sum(self.people_usd_by_kind.values())
-
-    @property
-    def usd(self) -> float:
-        return self.hardware_usd + self.people_usd + self.token_usd
-
-    @property
-    def calls(self) -> float:
-        return sum(placement.step.calls_per_month for placement in self.placements)
-
-    @property
-    def api_token_usd(self) -> float:
-        return sum(p.step.calls_per_month * p.step.api.usd_per_call for p in self.placements)
-
-    @property
-    def api_usd(self) -> float:
-        """The same steps, all on the API."""
-        return self.api_token_usd + self.api_people_usd
-
-    @property
-    def purchase_usd(self) -> float:
-        return sum(pool.instances * pool.hardware.purchase_usd for pool in self.pools)
+        # The same steps, all on the API.
+        self.api_people_usd = people["api"]
+        self.api_token_usd = sum(
+            p.step.calls_per_month * p.step.api.usd_per_call for p in placements
+        )
+        self.api_usd = self.api_token_usd + self.api_people_usd
 
     @property
     def lifetime_months(self) -> float:
@@ -94,24 +73,6 @@ class Bill:
         for kind, people_usd in self.people_usd_by_kind.items():
             usd += people_usd * _part(placement, [p for p in self.placements if kind in _kinds(p)])
         return usd
-
-
-def bill(placements: Sequence[Placement], shared: Shared) -> Bill:
-    by_hardware: dict[Hardware, list[Placement]] = defaultdict(list)
-    for placement in placements:
-        if placement.offer.hardware:
-            by_hardware[placement.offer.hardware].append(placement)
-    people = shared.people_usd_per_month
-    return Bill(
-        placements,
-        pools=[
-            Pool(hardware, own, instances_needed(own, shared.peak_concurrency))
-            for hardware, own in by_hardware.items()
-        ],
-        people_usd_by_kind={kind: people[kind] for p in placements for kind in _kinds(p)},
-        token_usd=sum(p.step.calls_per_month * p.token_usd_per_call for p in placements),
-        api_people_usd=people["api"],
-    )
 
 
 def _kinds(placement: Placement) -> tuple[Kind, ...]:

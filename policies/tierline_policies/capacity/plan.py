@@ -1,13 +1,14 @@
 """A plan's figures and verdicts, as the command's JSON and the page both give them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
 from tierline_policies.capacity.choice import choose
-from tierline_policies.capacity.costs import Bill, Pool, bill, break_even
+from tierline_policies.capacity.costs import Bill, Pool, break_even
 from tierline_policies.capacity.model import Offer, Shared, Step
-from tierline_policies.capacity.sizing import Placement, place
+from tierline_policies.capacity.sizing import Placement
 
 Row = dict[str, Any]
 
@@ -28,7 +29,7 @@ def _scenario(steps: Sequence[Step], shared: Shared) -> Row:
         "steps": [_step_row(placement, chosen) for placement in chosen.placements],
         "hardware": [_pool_row(pool, shared) for pool in chosen.pools],
         "options": [
-            _option_row(place(own.step, offer), shared, is_chosen=offer is own.offer)
+            _option_row(Placement(own.step, offer), shared, is_chosen=offer is own.offer)
             for own in chosen.placements
             for offer in own.step.offers
         ],
@@ -55,7 +56,7 @@ def _step_row(placement: Placement, chosen: Bill) -> Row:
 
 def _option_row(placement: Placement, shared: Shared, *, is_chosen: bool) -> Row:
     """As if the step were the only one, and so bore all of the hardware and the people."""
-    offer, alone = placement.offer, bill([placement], shared)
+    offer, alone = placement.offer, Bill([placement], shared)
     pool = alone.pools[0] if alone.pools else None
     seconds = placement.one_request_s
     status = "chosen" if is_chosen else "possible" if placement.is_trusted else "quality unknown"
@@ -84,7 +85,7 @@ def _pool_row(pool: Pool, shared: Shared) -> Row:
         "instances": pool.instances,
         "utilisation": round(pool.utilisation, 6),
         "hardware_usd": _usd(pool.usd),
-        **_break_even(bill(pool.placements, shared)),
+        **_break_even(Bill(pool.placements, shared)),
     }
 
 
@@ -164,8 +165,7 @@ def _verdict(chosen: Bill) -> str:
     elif all(p.offer.kind == p.step.api.kind == _today(p.step).kind for p in placements):
         advice = "Stay on the API, with the tiers below"
     else:
-        labels = [_label(placement.offer) for placement in placements]
-        counts = {label: labels.count(label) for label in labels}
+        counts = Counter(_label(placement.offer) for placement in placements)
         parts = [f"{n} step{'s' * (n > 1)} on {label}" for label, n in counts.items()]
         advice = f"Run {_listed(parts)}"
     verdict = f"{advice}: {_dollars(chosen.usd)} a month"

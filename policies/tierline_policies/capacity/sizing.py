@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tierline_policies.capacity.model import SECONDS_PER_MONTH, Offer, Step
 
@@ -14,22 +13,24 @@ def ceil(number: float) -> int:
     return math.ceil(round(number, 9))
 
 
-@dataclass(frozen=True, eq=False)
 class Placement:
     """A step on an option."""
 
-    step: Step
-    offer: Offer
-    one_request_s: float | None
-    """For a request of p95 size, with nothing ahead of it."""
-    ruled_out: tuple[str, ...]
-    instance_s_per_call: float
-    token_usd_per_call: float
-    """Its own tokens, and the API's for the answers that are rejected."""
-
-    @property
-    def busy_instances(self) -> float:
-        return self.step.calls_per_month * self.instance_s_per_call / SECONDS_PER_MONTH
+    def __init__(self, step: Step, offer: Offer) -> None:
+        self.step = step
+        self.offer = offer
+        self.one_request_s: float | None = None
+        """For a request of p95 size, with nothing ahead of it."""
+        if offer.tokens_per_s or offer.prefill_tokens_per_s:
+            prompt = max(step.p95_context_tokens - step.p95_output_tokens, step.input_tokens)
+            self.one_request_s = offer.network_s + offer.work_s(prompt, step.p95_output_tokens)
+        self.ruled_out = _objections(step, offer, self.one_request_s)
+        work_s = offer.work_s(step.input_tokens, step.output_tokens) if offer.hardware else 0
+        self.instance_s_per_call = work_s / offer.slots
+        self.busy_instances = step.calls_per_month * self.instance_s_per_call / SECONDS_PER_MONTH
+        again_usd = 0 if offer is step.api else offer.rejected_share * step.api.usd_per_call
+        self.token_usd_per_call = offer.usd_per_call + again_usd
+        """Its own tokens, and the API's for the answers that are rejected."""
 
     @property
     def decode_instances(self) -> int:
@@ -45,11 +46,7 @@ class Placement:
         return is_usual or self.offer.quality is not None
 
 
-def place(step: Step, offer: Offer) -> Placement:
-    one_request_s = None
-    if offer.tokens_per_s or offer.prefill_tokens_per_s:
-        prompt_tokens = max(step.p95_context_tokens - step.p95_output_tokens, step.input_tokens)
-        one_request_s = offer.network_s + offer.work_s(prompt_tokens, step.p95_output_tokens)
+def _objections(step: Step, offer: Offer, one_request_s: float | None) -> list[str]:
     reasons = [offer.barred] if offer.barred else []
     if one_request_s is not None and round(one_request_s, 9) > step.latency_target_s:
         reasons.append(
@@ -63,16 +60,7 @@ def place(step: Step, offer: Offer) -> Placement:
         )
     if offer.quality is not None and offer.quality < (bar := _quality_bar(step, offer)):
         reasons.append(f"its quality of {offer.quality:.1%} is below the bar of {bar:.1%}")
-    work_s = offer.work_s(step.input_tokens, step.output_tokens) if offer.hardware else 0
-    again_usd = 0 if offer is step.api else offer.rejected_share * step.api.usd_per_call
-    return Placement(
-        step,
-        offer,
-        one_request_s,
-        tuple(reasons),
-        instance_s_per_call=work_s / offer.slots,
-        token_usd_per_call=offer.usd_per_call + again_usd,
-    )
+    return reasons
 
 
 def _quality_bar(step: Step, offer: Offer) -> float:
