@@ -9,14 +9,15 @@ from tierline.config.model import Config
 from tierline.db.queries import Queries
 from tierline.planning.bench_file import Benched
 from tierline.planning.inputs import DEFAULT_DAYS, Given
-from tierline.planning.options import KINDS, Offers, find_options
+from tierline.planning.options import Offers, find_options
 from tierline.planning.origins import Origins
+from tierline.planning.sample import peak_concurrency
 from tierline.planning.steps import DAYS_PER_MONTH, build_step
 from tierline.planning.traffic import MOST_STEPS, Traffic, read_traffic
-from tierline_policies.capacity.model import Shared, Step
+from tierline_policies.capacity.model import Kind, Shared, Step
 from tierline_policies.capacity.plan import plan
 
-_OPS_HOURS = {"api": 0, "cpu": 4, "gpu": 16}
+_OPS_HOURS: dict[Kind, float] = {"api": 0, "cpu": 4, "gpu": 16}
 _EVERY_STEP = "all steps"
 _SHORT_HISTORY_DAYS = 14
 _MOST_USD = 10**18
@@ -26,7 +27,7 @@ def build_plan(
     given: Given, config: Config | None, database: Queries | None, bench: Sequence[Benched] = ()
 ) -> dict[str, Any]:
     """With no database, for one step that `given` describes. Raises InvalidRequest."""
-    origins, options = Origins(given), find_options(config, bench)
+    origins, options = Origins(given.numbers), find_options(config, bench)
     traffic, joint_peak = None, None
     if database:
         traffic = read_traffic(database, int(given.numbers.get("days", DEFAULT_DAYS)), given.step)
@@ -37,7 +38,8 @@ def build_plan(
         is_whole = traffic.sample.is_whole
         steps = [build_step(origins, offers, options, step, is_whole) for step in traffic.steps]
         if len(steps) > 1 and "peak-concurrency" not in given.numbers:
-            measured = traffic.joint_peak if all(step.calls for step in traffic.steps) else None
+            peak = peak_concurrency(call for step in traffic.steps for call in step.calls)
+            measured = peak if all(step.calls for step in traffic.steps) else None
             joint_peak = origins.pick(_EVERY_STEP, "peak-concurrency", (measured, "measured", ""))
     else:
         steps = [build_step(origins, Offers(origins, config, ()), options, None)]
@@ -48,14 +50,11 @@ def build_plan(
         _EVERY_STEP, "human-usd-per-hour", (listed, "config", ""), (75, "example", "")
     )
     once = "a month, once for all its steps and instances"
-    hours = {
-        kind: origins.number(
-            _EVERY_STEP, f"{kind}-ops-hours", (_OPS_HOURS[kind], "assumption", once)
-        )
-        for kind in KINDS
-    }
-    shared = Shared({kind: hours[kind] * hour_usd for kind in KINDS}, joint_peak)
-    figures, assumptions = plan(steps, shared), origins.rows()
+    people_usd = {}
+    for kind, usual in _OPS_HOURS.items():
+        hours = origins.number(_EVERY_STEP, f"{kind}-ops-hours", (usual, "assumption", once))
+        people_usd[kind] = hours * hour_usd
+    figures, assumptions = plan(steps, Shared(people_usd, joint_peak)), origins.rows()
     if any(max(r["monthly_usd"], r["purchase_usd"]) > _MOST_USD for r in figures["options"]):
         raise InvalidRequest("these inputs cost more than can be shown; check their units")
     return figures | {

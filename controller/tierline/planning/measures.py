@@ -10,7 +10,6 @@ from tierline.planning.traffic import StoredStep
 from tierline_policies.routing.answers import comparable
 
 FEWEST_ANSWERS = 20
-_UNKNOWN: Candidate = (None, "measured", "")
 
 
 def mean_tokens(step: StoredStep, name: str, learned: Container[str | None]) -> float | None:
@@ -20,7 +19,7 @@ def mean_tokens(step: StoredStep, name: str, learned: Container[str | None]) -> 
     return sum(s[name] for s in sums) / sum(s["counted"] for s in sums) if sums else None
 
 
-def p95_tokens(step: StoredStep, learned: Container[str], *names: str) -> Candidate:
+def p95_tokens(step: StoredStep, learned: Container[str], *names: str) -> Candidate | None:
     """Tiers are sampled unevenly, so each call stands for its part of its tier's answers."""
     sized = [c for c in step.calls if c["state"] == "accepted" and c["input_tokens"] is not None]
     sized = [call for call in sized if call["tier"] not in learned] or sized
@@ -30,7 +29,7 @@ def p95_tokens(step: StoredStep, learned: Container[str], *names: str) -> Candid
     for tokens, tier in sorted((sum(c[name] or 0 for name in names), c["tier"]) for c in sized):
         if (left := left - weights[tier]) <= 1e-6:
             return tokens, "measured", f"{len(sized):,} calls"
-    return _UNKNOWN
+    return None
 
 
 def speeds(
@@ -60,7 +59,7 @@ def call_s(step: StoredStep, tier: str, part: str) -> float | None:
     return sum(times) / len(times) / 1000 if times else None
 
 
-def quality(step: StoredStep, tier: str) -> Candidate:
+def quality(step: StoredStep, tier: str) -> Candidate | None:
     """Of first answers only: what is escalated to a tier is harder than the step as a whole."""
     answers = [call for call in _answers(step, tier) if call["is_first"]]
     accepted = [call for call in answers if call["state"] == "accepted"]
@@ -73,7 +72,7 @@ def quality(step: StoredStep, tier: str) -> Candidate:
     if was_tested and len(answers) >= FEWEST_ANSWERS:
         how = f"acceptance of {len(answers):,} first answers, which is not accuracy"
         return len(accepted) / len(answers), "measured", how
-    return _UNKNOWN
+    return None
 
 
 def _answers(step: StoredStep, tier: str) -> list[Call]:

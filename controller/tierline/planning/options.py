@@ -28,6 +28,7 @@ _EXAMPLES: dict[str, float] = {
     "gpu-slots": 8,
 }
 _WORKERS_CONTEXT_TOKENS = 8192
+_USUAL_LIFETIME: Candidate = (3, "assumption", "")
 
 
 @dataclass(frozen=True)
@@ -84,17 +85,14 @@ class Offers:
         about, kind, tier = f"{option.name} for {name}", option.kind, option.tier
         pick = self._origins.pick
         own = step if tier else None
-        limits: list[Candidate] = [(tier.context_tokens if tier else None, "config", "")]
-        if kind == "cpu":
-            limits.append((_WORKERS_CONTEXT_TOKENS, "assumption", "a model worker's default"))
-        measured = [measures.quality(own, option.name)] if own else []
-        offer = Offer(
-            option.name,
-            kind,
-            quality=pick(about, f"{kind}-quality", *measured),
-            barred=self._bar(option, step),
+        quality = pick(
+            about, f"{kind}-quality", measures.quality(own, option.name) if own else None
         )
+        offer = Offer(option.name, kind, quality=quality, barred=self._bar(option, step))
         if not option.is_learned:
+            limits: list[Candidate] = [(tier.context_tokens if tier else None, "config", "")]
+            if kind == "cpu":
+                limits.append((_WORKERS_CONTEXT_TOKENS, "assumption", "a model worker's default"))
             offer = replace(offer, context_tokens=pick(about, f"{kind}-context-tokens", *limits))
         if own and (sums := own.by_tier.get(option.name)):
             offer = replace(
@@ -104,8 +102,7 @@ class Offers:
                 network_s=measures.call_s(own, option.name, "network_ms") or 0,
             )
             if offer.rejected_share:
-                how = "of its answers"
-                pick(about, "rejected-share", (offer.rejected_share, "measured", how))
+                pick(about, "rejected-share", (offer.rejected_share, "measured", "of its answers"))
         offer = self._with_speeds(offer, option, about, tokens, own)
         if kind == "api":
             return replace(offer, usd_per_call=self._usd_per_call(option, about, tokens))
@@ -115,11 +112,11 @@ class Offers:
         self, offer: Offer, option: Option, about: str, tokens: Tokens, step: StoredStep | None
     ) -> Offer:
         kind, writes = option.kind, not option.is_learned
+        prefill_name, decode_name = f"{kind}-prefill-tokens-per-s", f"{kind}-tokens-per-s"
         found: list[tuple[float | None, float | None, Source, str]] = []
         if option.benched:
-            run = option.benched.run_at(
-                option.tier.threads if isinstance(option.tier, WorkerTier) else None
-            )
+            threads = option.tier.threads if isinstance(option.tier, WorkerTier) else None
+            run = option.benched.run_at(threads)
             how = f"threads: {run.threads}"
             found.append((run.prefill_tokens_per_s, run.decode_tokens_per_s, "bench", how))
         if step and not writes and (seconds := measures.call_s(step, option.name, "inference_ms")):
@@ -129,20 +126,15 @@ class Offers:
                 prefill, decode = measures.speeds(steps, option.name, writes=writes)
                 how += ", with prefill in it" * (prefill is None)
                 found.append((prefill, decode, "measured", how))
-        example = (
-            _EXAMPLES.get(f"{kind}-prefill-tokens-per-s"),
-            _EXAMPLES.get(f"{kind}-tokens-per-s"),
-        )
-        found.append((*example, "example", ""))
+        found.append((_EXAMPLES.get(prefill_name), _EXAMPLES.get(decode_name), "example", ""))
         # Both from one source, or prefill could be counted twice.
         prefill, decode, source, how = next((f for f in found if f[1 if writes else 0]), found[-1])
         if not writes:
             self._origins.pick(about, "embedded-tokens-per-s", (prefill, source, how))
             return replace(offer, prefill_tokens_per_s=prefill, cached_share=0)
-        decode = self._origins.pick(about, f"{kind}-tokens-per-s", (decode, source, how))
-        if prefill or f"{kind}-prefill-tokens-per-s" in self._origins.given.numbers:
-            name = f"{kind}-prefill-tokens-per-s"
-            prefill = self._origins.pick(about, name, (prefill, source, how))
+        decode = self._origins.pick(about, decode_name, (decode, source, how))
+        if prefill or prefill_name in self._origins.given:
+            prefill = self._origins.pick(about, prefill_name, (prefill, source, how))
         return replace(offer, prefill_tokens_per_s=prefill, tokens_per_s=decode)
 
     def _bar(self, option: Option, step: StoredStep | None) -> str | None:
@@ -170,15 +162,14 @@ class Offers:
             return self._origins.number(about, name, (listed, "config", how), example)
 
         input_rate = rate("input")
-        is_own_rate = "api-input-usd-per-mtok" not in self._origins.given.numbers
+        is_own_rate = "api-input-usd-per-mtok" not in self._origins.given
         if price and is_own_rate and price.cached_input_usd_per_mtok is not None:
-            input_rate -= tokens.cached_share * (
-                input_rate - float(price.cached_input_usd_per_mtok)
-            )
+            cached_rate = float(price.cached_input_usd_per_mtok)
+            input_rate -= tokens.cached_share * (input_rate - cached_rate)
         return (tokens.input * input_rate + tokens.output * rate("output")) / 1e6
 
     def _hardware(self, option: Option) -> Hardware:
-        kind, number, given = option.kind, self._origins.number, self._origins.given.numbers
+        kind, number, given = option.kind, self._origins.number, self._origins.given
         name, price = option.name, None
         if option.tier and self._config:
             name = self._config.machine_of(option.name) or name
@@ -195,12 +186,11 @@ class Offers:
         if not given.get(f"{kind}-purchase-usd", _of(price, "purchase_usd")):
             return hardware
         purchase: Candidate = (_of(price, "purchase_usd"), "config", "as if it were yet to buy")
-        lifetimes: list[Candidate] = [(_of(price, "lifetime_years"), "config", "")]
-        lifetimes.append((3, "assumption", ""))
+        lifetime: Candidate = (_of(price, "lifetime_years"), "config", "")
         return replace(
             hardware,
             purchase_usd=number(option.name, f"{kind}-purchase-usd", purchase),
-            lifetime_years=number(option.name, f"{kind}-lifetime-years", *lifetimes),
+            lifetime_years=number(option.name, f"{kind}-lifetime-years", lifetime, _USUAL_LIFETIME),
         )
 
     def _slots(self, option: Option) -> float:
@@ -213,7 +203,7 @@ class Offers:
             if at_once:
                 key = "workers" if tier.has_workers else "max_concurrency"
                 slots = (max(at_once / instances, 1), "config", f"{key} for each instance")
-        elif name in _EXAMPLES and f"{option.kind}-tokens-per-s" not in self._origins.given.numbers:
+        elif name in _EXAMPLES and f"{option.kind}-tokens-per-s" not in self._origins.given:
             slots = (_EXAMPLES[name], "example", "")
         return self._origins.number(option.name, name, slots)
 

@@ -1,30 +1,28 @@
 """Picks each figure from the best source that has it, and remembers which that was."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any, Literal
-
-from tierline.planning.inputs import Given
 
 Source = Literal["given", "measured", "bench", "config", "derived", "assumption", "example"]
 Candidate = tuple[float | None, Source, str]
 
 
-@dataclass
 class Origins:
-    given: Given
-    _rows: dict[tuple[str, ...], dict[str, Any]] = field(default_factory=dict)
+    def __init__(self, given: Mapping[str, float]) -> None:
+        self.given = given
+        self._rows: dict[tuple[str, str], dict[str, Any]] = {}
 
-    def pick(self, about: str, name: str, *candidates: Candidate) -> float | None:
+    def pick(self, about: str, name: str, *candidates: Candidate | None) -> float | None:
         """The input of that name if it was given, else the first candidate that has a value."""
-        given: Candidate = (self.given.numbers.get(name), "given", "")
-        known = (each for each in (given, *candidates) if each[0] is not None)
+        given: Candidate = (self.given.get(name), "given", "")
+        known = (each for each in (given, *candidates) if each and each[0] is not None)
         value, source, how = next(known, (None, "unknown", ""))
         shown = None if value is None else float(f"{value:.10g}")
         row = {"about": about, "input": name, "value": shown, "source": source, "how": how}
         self._rows[about, name] = row
         return value
 
-    def number(self, about: str, name: str, *candidates: Candidate) -> float:
+    def number(self, about: str, name: str, *candidates: Candidate | None) -> float:
         """Where the last candidate always has a value."""
         value = self.pick(about, name, *candidates)
         assert value is not None

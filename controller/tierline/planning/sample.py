@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from tierline.db.queries import Queries
 
-Call = Mapping[str, Any]
+Call = dict[str, Any]
 Range = tuple[datetime, datetime]
 
 MOST_SPREAD_CALLS = 4000
@@ -126,11 +126,8 @@ def peak_concurrency(calls: Iterable[Call]) -> int:
     for call in calls:
         if call["finished_s"] is not None and call["state"] not in ("lost", "withdrawn"):
             changes += [(call["started_s"], 1), (call["finished_s"], -1)]
-    peak = in_flight = 0
-    for _, change in sorted(changes):
-        in_flight += change
-        peak = max(peak, in_flight)
-    return max(peak, 1) if changes else 0
+    in_flight = accumulate(change for _, change in sorted(changes))
+    return max(*in_flight, 1) if changes else 0
 
 
 def _days_to_search(days: Sequence[Day]) -> list[Day]:
@@ -156,4 +153,4 @@ def _read(
 ) -> list[Call]:
     starts, ends = [start for start, _ in ranges], [end for _, end in ranges]
     tiers = {"tiers": list(limits), "limits": list(limits.values())}
-    return list(database.rows(query, starts=starts, ends=ends, **tiers, **more))
+    return database.rows(query, starts=starts, ends=ends, **tiers, **more)

@@ -33,20 +33,16 @@ def build_step(
     learned = {option.name for option in options if option.is_learned}
     measured = _measured(stored, learned, is_whole) if stored else {}
 
-    def number(key: str, *others: Candidate) -> float:
-        candidates = (measured.get(key), *others, _DEFAULTS.get(key))
-        return origins.number(name, key, *filter(None, candidates))
+    def number(key: str, *others: Candidate | None) -> float:
+        return origins.number(name, key, measured.get(key), *others, _DEFAULTS.get(key))
 
-    given = origins.given.numbers
     # A given p95 says more about a mean than an example does.
-    halves: dict[str, list[Candidate]] = {"input": [], "output": []}
-    if "p95-output-tokens" in given:
-        halves["output"].append((given["p95-output-tokens"] / 2, "assumption", "half the p95"))
-    output_tokens = number("output-tokens", *halves["output"])
-    if "p95-context-tokens" in given:
-        half = max(given["p95-context-tokens"] / 2 - output_tokens, 0)
-        halves["input"].append((half, "assumption", "the mean context is half the p95"))
-    tokens = Tokens(number("input-tokens", *halves["input"]), output_tokens)
+    p95 = origins.given.get("p95-output-tokens")
+    output_tokens = number("output-tokens", (p95 and p95 / 2, "assumption", "half the p95"))
+    p95 = origins.given.get("p95-context-tokens")
+    half = p95 and max(p95 / 2 - output_tokens, 0)
+    input_tokens = number("input-tokens", (half, "assumption", "the mean context is half the p95"))
+    tokens = Tokens(input_tokens, output_tokens)
     on_api = stored.by_tier.get(options[0].name) if stored else None
     if on_api and on_api["cached_tokens"] > 0 and on_api["input_tokens"] > 0:
         tokens = replace(tokens, cached_share=on_api["cached_tokens"] / on_api["input_tokens"])
@@ -59,8 +55,7 @@ def build_step(
     context: Candidate = (2 * tokens.input + p95_output, "assumption", "twice the mean prompt")
     arrivals = ceil(calls / SECONDS_PER_MONTH * target_s * _PEAK_TO_MEAN)
     how = f"what arrives within the latency target, at {_PEAK_TO_MEAN} times the mean rate"
-    bars = [measured["quality-bar"]] if stored else []
-    served = {tier: sums["served"] for tier, sums in stored.by_tier.items()} if stored else {}
+    served = {each.name: stored.of(each.name, "served") if stored else 0 for each in options}
     return Step(
         name,
         calls,
@@ -70,9 +65,9 @@ def build_step(
         p95_output_tokens=p95_output,
         peak_concurrency=number("peak-concurrency", (arrivals, "assumption", how)),
         latency_target_s=target_s,
-        quality_bar=origins.pick(name, "quality-bar", *bars),
+        quality_bar=origins.pick(name, "quality-bar", measured.get("quality-bar")),
         offers=tuple(own),
-        today=max(options, key=lambda option: served.get(option.name, 0)).name,
+        today=max(served, key=served.__getitem__),
     )
 
 
@@ -80,14 +75,11 @@ def _volume(
     origins: Origins, name: str, api: Offer, measured: Candidate | None
 ) -> tuple[float, Offer]:
     """A bill sets the price of a call if the calls are known, and else the number of calls."""
-    given = origins.given.numbers
-    if "api-usd-per-month" not in given:
-        return origins.number(
-            name, "calls-per-month", measured or _DEFAULTS["calls-per-month"]
-        ), api
+    if "api-usd-per-month" not in origins.given:
+        return origins.number(name, "calls-per-month", measured, _DEFAULTS["calls-per-month"]), api
     bill_usd = origins.number(name, "api-usd-per-month")
-    if measured or "calls-per-month" in given:
-        calls = origins.number(name, "calls-per-month", *filter(None, [measured]))
+    if measured or "calls-per-month" in origins.given:
+        calls = origins.number(name, "calls-per-month", measured)
         if bill_usd and not calls:
             raise InvalidRequest("no calls cannot make a bill; leave out `calls-per-month`")
         usd_per_call = bill_usd / calls if calls else api.usd_per_call
@@ -99,7 +91,7 @@ def _volume(
     return origins.number(name, "calls-per-month", derived), api
 
 
-def _measured(step: StoredStep, learned: set[str], is_whole: bool) -> dict[str, Candidate]:
+def _measured(step: StoredStep, learned: set[str], is_whole: bool) -> dict[str, Candidate | None]:
     served = step.total("served")
     budgeted = [call for call in step.calls if call["total_budget_ms"]]
     newest = max(budgeted, key=lambda call: call["started_s"], default=None)

@@ -1,15 +1,15 @@
 """Stored traffic by step: volumes and speeds from the running sums, the rest from a sample."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta
+from functools import partial
 from typing import Any
 from zoneinfo import ZoneInfo
 
 from tierline.base.errors import InvalidRequest, suggest
 from tierline.db.queries import Queries
-from tierline.planning.sample import Call, Day, Sample, peak_concurrency, read_sample
+from tierline.planning.sample import Call, Day, Sample, read_sample
 
 MOST_STEPS = 25
 _DAY = timedelta(days=1)
@@ -50,10 +50,7 @@ _MACHINES = """
 _NOT_SUMS = ("workflow", "step", "tier", "day", "slowest_bucket")
 
 Sums = defaultdict[str, float]
-
-
-def _no_sums() -> Sums:
-    return defaultdict(float)
+_no_sums = partial(Sums, float)
 
 
 @dataclass
@@ -79,7 +76,6 @@ class Traffic:
     steps: list[StoredStep]
     left_out: int
     sample: Sample
-    joint_peak: int
     days_with_calls: int
     machines: list[dict[str, Any]]
 
@@ -132,15 +128,15 @@ def read_traffic(database: Queries, days: int, only: str | None) -> Traffic:
     for call in sample.calls:
         if step := kept.get(f"{call['workflow']}/{call['step']}"):
             step.calls.append(call)
-    _find_rules(database, list(kept.values()))
+    for step in kept.values():
+        step.rule = _newest_rule(database, step.calls)
     return Traffic(
         since,
         list(kept.values()),
         len(wanted) - len(kept),
         sample,
-        peak_concurrency(call for step in kept.values() for call in step.calls),
         len(active),
-        [dict(row) for row in database.rows(_MACHINES, since=since)],
+        database.rows(_MACHINES, since=since),
     )
 
 
@@ -152,18 +148,9 @@ def _wanted(steps: list[StoredStep], only: str | None) -> list[StoredStep]:
     return sorted(found, key=lambda step: (-step.total("served"), step.name))
 
 
-def _find_rules(database: Queries, steps: Sequence[StoredStep]) -> None:
-    newest = [
-        (step, max(routed, key=lambda call: call["started_s"]))
-        for step in steps
-        if (routed := [call for call in step.calls if call["rule"]])
-    ]
-    rows = database.rows(
-        "SELECT version, body -> 'rules' AS rules FROM tierline.policies "
-        "WHERE version = ANY (CAST(:versions AS text[]))",
-        versions=[call["policy_version"] for _, call in newest],
-    )
-    rules_by_version = {row["version"]: row["rules"] or [] for row in rows}
-    for step, call in newest:
-        rules = rules_by_version.get(call["policy_version"], [])
-        step.rule = rules[call["rule"] - 1] if call["rule"] <= len(rules) else {}
+def _newest_rule(database: Queries, calls: list[Call]) -> dict[str, Any]:
+    if not (routed := [call for call in calls if call["rule"]]):
+        return {}
+    newest = max(routed, key=lambda call: call["started_s"])
+    query = "SELECT body -> 'rules' -> :index FROM tierline.policies WHERE version = :version"
+    return database.value(query, index=newest["rule"] - 1, version=newest["policy_version"]) or {}
