@@ -1,15 +1,16 @@
 """Percentiles of tasks' and calls' times, from histograms that are merged by adding counts."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 from tierline.db.queries import Queries, Row
-from tierline.reports.recent_tasks import recent_tasks
 from tierline.reports.selection import GROUP, PERIODS, Selection
 
 PERCENTILES = (50, 95, 99)
+# That are read one by one where running sums cannot answer, however many there are.
+MOST_TASKS = 1500
+FEWEST_FOR_A_ROW = 100
 CALL_DIMENSIONS = ("step", "tier", "hop")
 CALL_MEASURES = ("call", "first_token", "between_tokens", "hop")
 _SUMS = (
@@ -27,29 +28,24 @@ _TASK_BY_TASK = """(
 """
 
 
-@dataclass(frozen=True)
-class Histograms:
-    buckets: Sequence[Mapping[str, Any]]
-    warnings: list[str]
-
-
 def read_histograms(
     database: Queries, of_tasks: Selection, of_calls: Selection | None = None
-) -> Histograms:
-    """Those of tasks and, if asked, of their calls. They differ only in CALL_DIMENSIONS."""
+) -> tuple[list[Row], list[str]]:
+    """The buckets of tasks and, if asked, of their calls (by CALL_DIMENSIONS too); and warnings."""
     selection = of_calls or of_tasks
     by = tuple(dict.fromkeys((*selection.by, *of_tasks.by)))
     given = selection.parameters
     source, weighed, warnings = "tierline.distribution_sums_now", "", []
     if {"tenant", "feature"} & {*by, *selection.only}:
-        recent = recent_tasks(database, of_tasks)
+        recent = _recent_tasks(database, of_tasks)
+        ids, weights = [task["id"] for task in recent], [task["weight"] for task in recent]
         zone = database.value("SELECT tierline.timezone()")
         source, weighed = _TASK_BY_TASK, " * weight"
-        given |= {"ids": recent.ids, "weights": recent.weights, "zone": zone}
-        if (tasks := round(sum(recent.weights))) > len(recent.ids):
+        given |= {"ids": ids, "weights": weights, "zone": zone}
+        if (tasks := round(sum(weights))) > len(ids):
             warnings.append(
                 "With a tenant or a feature, percentiles and the figures of calls are estimated "
-                f"from each row's newest tasks: {len(recent.ids):,} of {tasks:,} in all."
+                f"from each row's newest tasks: {len(ids):,} of {tasks:,} in all."
             )
     calls = [f"{name} = :{name}" for name in selection.only if name in CALL_DIMENSIONS]
     wanted = " AND ".join(["true" if of_calls else "false", *calls])
@@ -67,18 +63,55 @@ def read_histograms(
         """,
         **given,
     )
-    return Histograms(buckets, warnings)
+    return buckets, warnings
 
 
-def task_percentiles(histograms: Histograms, by: Sequence[str]) -> dict[tuple[Any, ...], Row]:
+def _recent_tasks(database: Queries, selection: Selection) -> list[Row]:
+    """The newest finished tasks of each row, so that a small row is not crowded out.
+
+    Each has an `id`, and as its `weight` how many of its row's tasks it stands for.
+    The sums say which days and groups have them, and so each look-up is one range of an index.
+    """
+    group = ", ".join(GROUP)
+    row = ", ".join(PERIODS.get(name, name).format("day") for name in selection.by)
+    return database.rows(
+        f"""
+        WITH cells AS (
+            SELECT day, {group}, sum(lines) AS tasks, dense_rank() OVER (ORDER BY {row}) AS place
+            FROM tierline.time_sums_now WHERE {selection.within(GROUP).condition()}
+            GROUP BY day, {group} HAVING sum(lines) > 0),
+        shares AS (
+            SELECT *, sum(tasks) OVER (PARTITION BY place) AS in_row,
+                   sum(tasks) OVER (PARTITION BY place, day) AS in_day,
+                   sum(tasks) OVER (PARTITION BY place ORDER BY day DESC) AS from_day,
+                   (SELECT CASE WHEN sum(tasks) <= :most THEN :most
+                           ELSE greatest(:most / max(place), :fewest) END FROM cells) AS wanted
+            FROM cells)
+        SELECT id, (in_row / count(*) OVER (PARTITION BY place))::float AS weight
+        FROM (SELECT * FROM shares WHERE from_day - in_day < wanted OFFSET 0) c, LATERAL (
+            SELECT id FROM tierline.tasks
+            WHERE {" AND ".join(f"{name} = c.{name}" for name in GROUP)}
+              AND finished_at IS NOT NULL AND purpose = 'serve'
+              AND submitted_at >= day::timestamp AT TIME ZONE (SELECT tierline.timezone())
+              AND submitted_at < (day + 1)::timestamp AT TIME ZONE (SELECT tierline.timezone())
+            ORDER BY submitted_at DESC
+            LIMIT ceil(tasks * least(wanted - from_day + in_day, in_day) / in_day)) newest
+        """,
+        most=MOST_TASKS,
+        fewest=FEWEST_FOR_A_ROW,
+        **selection.parameters,
+    )
+
+
+def task_percentiles(buckets: list[Row], by: Sequence[str]) -> dict[tuple[Any, ...], Row]:
     """By group: how long a task took, without its waits."""
-    merged = _merge(histograms, by, ["task"])
+    merged = _merge(buckets, by, ["task"])
     return {group: _percentiles("", by_measure["task"]) for group, by_measure in merged.items()}
 
 
-def call_rows(histograms: Histograms, by: Sequence[str]) -> list[Row]:
+def call_rows(buckets: list[Row], by: Sequence[str]) -> list[Row]:
     rows = []
-    for group, by_measure in _merge(histograms, by, CALL_MEASURES).items():
+    for group, by_measure in _merge(buckets, by, CALL_MEASURES).items():
         calls = round(sum(bucket["lines"] for bucket in by_measure["call"]))
         sums = {name: sum(bucket[name] or 0 for bucket in by_measure["call"]) for name in _SUMS}
         row = dict(zip(by, group, strict=True)) | {"calls": calls}
@@ -95,11 +128,11 @@ def call_rows(histograms: Histograms, by: Sequence[str]) -> list[Row]:
 
 
 def _merge(
-    histograms: Histograms, by: Sequence[str], measures: Sequence[str]
+    buckets: list[Row], by: Sequence[str], measures: Sequence[str]
 ) -> dict[tuple[Any, ...], dict[str, list[Any]]]:
     """The buckets by group and measure."""
     merged: dict[tuple[Any, ...], dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
-    for row in histograms.buckets:
+    for row in buckets:
         if row["measure"] in measures:
             merged[tuple(row[name] for name in by)][row["measure"]].append(row)
     return merged

@@ -38,8 +38,8 @@ def latency_report(database: Queries, selection: Selection) -> Row:
     budgets = summarise(
         database, _WITH_BREACHES, replace(of_tasks, by=(*of_tasks.by, "target", "breaches"))
     )["rows"]
-    histograms = read_histograms(database, of_tasks, of_calls)
-    percentiles = task_percentiles(histograms, of_tasks.by) | task_percentiles(histograms, ())
+    buckets, warnings = read_histograms(database, of_tasks, of_calls)
+    percentiles = task_percentiles(buckets, of_tasks.by) | task_percentiles(buckets, ())
     targets: dict[tuple[Any, ...], set[float]] = defaultdict(set)
     faults: Counter[tuple[Any, ...]] = Counter()
     for row in budgets:
@@ -57,17 +57,17 @@ def latency_report(database: Queries, selection: Selection) -> Row:
         if group and row["dominant_part"]:
             findings.append(f"{' '.join(map(str, group))}: {_advice(row)}")
     columns = (*of_tasks.by, "budget", "part", "step", "tier")
-    is_estimate = report["total"]["network_estimated"]
+    if report["total"]["network_estimated"]:
+        estimate = "Network time is partly an estimate: a server did not say how long it worked."
+        warnings.insert(0, estimate)
     return report | {
-        "calls": call_rows(histograms, of_calls.by),
+        "calls": call_rows(buckets, of_calls.by),
         "breaches": [
             dict(zip(columns, fault, strict=True)) | {"tasks": count}
             for fault, count in faults.most_common()
         ],
         "findings": findings,
-        "warnings": ["Network time is partly an estimate: a server did not say how long it worked."]
-        * is_estimate
-        + histograms.warnings,
+        "warnings": warnings,
     }
 
 

@@ -1,22 +1,23 @@
 """What a report says in words: how complete its figures are, and where a tier loses money."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from decimal import Decimal
-from typing import Any
 
 from tierline.db.queries import Queries
 from tierline.ledger.doubts import commonest_doubts
+from tierline.reports.columns import Row
 from tierline.reports.figures import usd
 from tierline.reports.kinds import SAVINGS
 from tierline.reports.selection import GROUP, Selection
 from tierline.reports.summary import baseline_of, summarise
 
 _MOST_REASONS = 4
+_NOT_OF_TASKS = {"adjustment_usd": "Differences from providers' bills", "eval_cost_usd": "Evals"}
 
 
-def warnings_on(database: Queries, selection: Selection, total: Mapping[str, Any]) -> list[str]:
+def warnings_on(database: Queries, selection: Selection, total: Row) -> list[str]:
     def why(basis: str) -> str:
         only = selection.within(("tenant", "feature", "workflow")).only
         days = {"since": selection.since, "until": selection.until}
@@ -55,16 +56,12 @@ def warnings_on(database: Queries, selection: Selection, total: Mapping[str, Any
             "Idle hardware is not yet counted in full: a day's is posted after it ends, "
             "or in part by `tierline hardware post`."
         )
-    if amount := total.get("adjustment_usd"):
-        warnings.append(
-            f"Differences from providers' bills: {usd(amount)}. "
-            "They are in chargeback and margin, and not in cost per resolved task."
-        )
-    if amount := total.get("eval_cost_usd"):
-        warnings.append(
-            f"Evals: {usd(amount)}. "
-            "They are in chargeback and margin, and not in cost per resolved task."
-        )
+    for name, what in _NOT_OF_TASKS.items():
+        if amount := total.get(name):
+            warnings.append(
+                f"{what}: {usd(amount)}. "
+                "They are in chargeback and margin, and not in cost per resolved task."
+            )
     if count := total.get("tasks", 0) - total.get("valued_tasks", total.get("tasks", 0)):
         warnings.append(
             f"Tasks with no `value_usd`: {count:,}. Their cost counts, and no value. "
@@ -81,14 +78,14 @@ def on_whole_months(selection: Selection) -> list[str]:
     return ["Charges go by the month of posting, so these dates take in their whole months."]
 
 
-def scope_of(cap: Mapping[str, Any]) -> str:
+def scope_of(cap: Row) -> str:
     names = (f"{name} {cap[name]}" for name in ("tenant", "feature", "workflow") if cap[name])
     limits = ["overflow only"] * cap["overflow"] + ["a daily cap"] * (cap["per"] == "day")
     return (", ".join(names) or "everything") + (f" ({', '.join(limits)})" if limits else "")
 
 
-def reached_caps(caps: list[dict[str, Any]]) -> list[str]:
-    def when(cap: Mapping[str, Any]) -> str:
+def reached_caps(caps: Sequence[Row]) -> list[str]:
+    def when(cap: Row) -> str:
         period = cap.get("month") or cap.get("quarter") or "some month"
         return "today" if cap["per"] == "day" else f"in {period}"
 
@@ -117,7 +114,7 @@ def losing_steps(database: Queries, selection: Selection) -> list[str]:
     return losses_in(rows, baseline, selection.only.get("tier"))
 
 
-def losses_in(rows: list[dict[str, Any]], baseline: str, only_tier: str | None = None) -> list[str]:
+def losses_in(rows: Sequence[Row], baseline: str, only_tier: str | None = None) -> list[str]:
     """From the savings by workflow, step and tier."""
     # The baseline causes rework too. Where it has served the step, that is allowed for.
     usual_rework_usd = {
@@ -143,7 +140,7 @@ def losses_in(rows: list[dict[str, Any]], baseline: str, only_tier: str | None =
     return [text for _, text in sorted(losses, reverse=True)]
 
 
-def _idle_losses(rows: list[dict[str, Any]], only_tier: str | None) -> list[tuple[Decimal, str]]:
+def _idle_losses(rows: Sequence[Row], only_tier: str | None) -> Iterator[tuple[Decimal, str]]:
     saved_usd: defaultdict[str, Decimal] = defaultdict(Decimal)
     idle_usd: defaultdict[str, Decimal] = defaultdict(Decimal)
     for row in rows:
@@ -151,16 +148,10 @@ def _idle_losses(rows: list[dict[str, Any]], only_tier: str | None) -> list[tupl
             saved_usd[row["tier"]] += row["estimated_savings_usd"]
         elif row["tier"] and only_tier in (None, row["tier"]):
             idle_usd[row["tier"]] += row["cost_usd"]
-    return [
-        (
-            idle - saved_usd[tier],
-            f"The {tier} tier loses money by standing idle: that cost {usd(idle)}, "
-            + (
-                f"and its work saved an estimated {usd(saved_usd[tier])}."
-                if saved_usd[tier] >= 0
-                else f"and its work lost an estimated {usd(-saved_usd[tier])} more."
-            ),
-        )
-        for tier, idle in idle_usd.items()
-        if idle > max(saved_usd[tier], Decimal(0))
-    ]
+    for tier, idle in idle_usd.items():
+        if idle > max(saved := saved_usd[tier], Decimal(0)):
+            work = f"saved an estimated {usd(saved)}"
+            if saved < 0:
+                work = f"lost an estimated {usd(-saved)} more"
+            text = f"The {tier} tier loses money by standing idle: that cost {usd(idle)}"
+            yield idle - saved, f"{text}, and its work {work}."

@@ -1,12 +1,8 @@
 """What waits and runs at this moment."""
 
-from typing import Any
-
 from tierline.config.model import Config
 from tierline.db.broker import BROKER_ERRORS, Broker
-from tierline.db.queries import Queries
-
-Row = dict[str, Any]
+from tierline.db.queries import Queries, Row
 
 MOST_QUEUED = 100_000
 IN_FLIGHT = """
@@ -19,7 +15,7 @@ FAILING = "SELECT tier, 1 AS count FROM tierline.tier_health WHERE probe_at IS N
 def task_queues(database: Queries, tenant: str | None) -> list[Row]:
     """By workflow. Only the first MOST_QUEUED of the queue are counted."""
     own = "tenant = :tenant" if tenant else "true"
-    rows = database.rows(
+    return database.rows(
         f"""
         SELECT workflow, count(*) FILTER (WHERE state = 'queued') AS queued,
                count(*) FILTER (WHERE state = 'running') AS running,
@@ -33,7 +29,6 @@ def task_queues(database: Queries, tenant: str | None) -> list[Row]:
         tenant=tenant,
         most=MOST_QUEUED,
     )
-    return [dict(row) for row in rows]
 
 
 def tier_queues(database: Queries, broker: Broker, config: Config) -> list[Row]:

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 from decimal import Decimal
-from typing import Any
 
-from tierline.db.queries import Queries
+from tierline.db.queries import Queries, Row
 from tierline.reports.intervals import share_interval, unit_cost_factors
 from tierline.reports.kinds import (
     BUDGETS,
@@ -39,7 +38,7 @@ _CALLS = replace(
 )
 
 
-def build_report(database: Queries, kind: Kind, selection: Selection) -> dict[str, Any]:
+def build_report(database: Queries, kind: Kind, selection: Selection) -> Row:
     """`total`, `rows`, `warnings` and `findings`; for cost, also `latency` and `tiers`."""
     if kind is COST:
         report = unit_costs(database, selection)
@@ -87,9 +86,7 @@ def _is_closed(database: Queries, selection: Selection) -> bool:
     return bool(last_month and selection.until and selection.until.replace(day=1) <= last_month)
 
 
-def _completeness(
-    database: Queries, kind: Kind, selection: Selection, total: dict[str, Any]
-) -> dict[str, Any]:
+def _completeness(database: Queries, kind: Kind, selection: Selection, total: Row) -> Row:
     """A report that cannot tell what is pending, estimated or unpriced takes it from the tasks."""
     if kind in (COST, UTILISATION, CLOSED):
         return total
@@ -104,7 +101,7 @@ def _completeness(
     return {name: of_tasks["total"][name] for name in borrowed} | total
 
 
-def _by_fingerprint(database: Queries, selection: Selection) -> list[dict[str, Any]]:
+def _by_fingerprint(database: Queries, selection: Selection) -> list[Row]:
     by = ("tier", "tier_fingerprint", "model")
     rows = summarise(database, _CALLS, replace(selection, by=by, currency=None))["rows"]
     query = "SELECT tier_fingerprint, first_seen_at FROM finance.tier_fingerprints"

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 from tierline.base.errors import InvalidRequest
 from tierline.db.queries import Queries, Row
@@ -24,9 +23,7 @@ BAD_VERDICTS = ("cost fell with quality", "cost rose for nothing", "quality fell
 GOOD_VERDICTS = ("cost fell, quality rose", "cost fell, quality held", "quality rose")
 
 
-def review(
-    database: Queries, selection: Selection, *, with_utilisation: bool = True
-) -> dict[str, Any]:
+def review(database: Queries, selection: Selection, *, with_utilisation: bool = True) -> Row:
     """Utilisation is of all machines and all tenants, whatever the selection keeps."""
     by = tuple(selection.by) or ("month",)
     if len(by) != 1 or by[0] not in PERIODS:

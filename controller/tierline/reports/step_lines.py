@@ -41,13 +41,14 @@ def lines_of(step: Mapping[str, Any], is_gone: bool) -> Iterator[StepLine]:
         is_last = number == len(step["attempts"])
         reasons = [attempt["reason"], *(notes if number == 1 else [])]
         reasons += [attempt["problem"]] if attempt["problem"] and is_last else []
+        about = "~" if attempt["basis"] == "estimated" else ""
         yield StepLine(
             attempt,
             name,
             attempt["tier"] or step["kind"],
             _STATE_WORDS.get(attempt["state"], attempt["state"]),
             attempt["duration_ms"],
-            _cost(attempt),
+            "unpriced" if attempt["basis"] == "unpriced" else about + usd(attempt["cost_usd"]),
             "; ".join(reasons),
             attempt["input_tokens"],
             attempt["output_tokens"],
@@ -85,12 +86,6 @@ def describe_signals(task: Mapping[str, Any]) -> Iterator[str]:
 def describe_budget(task: Mapping[str, Any]) -> str:
     left = usd(task["budget_remaining_usd"])
     return f"models and tools are capped at {usd(task['budget_usd'])}, with {left} left"
-
-
-def _cost(attempt: Mapping[str, Any]) -> str:
-    if attempt["basis"] == "unpriced":
-        return "unpriced"
-    return ("~" if attempt["basis"] == "estimated" else "") + usd(attempt["cost_usd"])
 
 
 def _result_word(step: Mapping[str, Any], is_gone: bool) -> str:

@@ -82,14 +82,12 @@ def columns_of(kind: Kind, selection: Selection) -> list[str]:
 
 
 def baseline_of(database: Queries, selection: Selection) -> str:
-    tiers = [
-        row["tier"] for row in database.rows("SELECT DISTINCT tier FROM tierline.token_prices")
-    ]
     baseline: str | None = selection.baseline or configured_baseline(database)
     if baseline is None:
         fix = "set `baseline_tier` in the config, or give --baseline"
         raise InvalidRequest(f"savings need a tier priced by the token to compare with; {fix}")
-    if baseline not in tiers:
+    priced = database.rows("SELECT DISTINCT tier FROM tierline.token_prices")
+    if baseline not in (tiers := [row["tier"] for row in priced]):
         raise InvalidRequest(
             f"'{baseline}' is no tier priced by the token; {suggest(baseline, tiers)}"
         )

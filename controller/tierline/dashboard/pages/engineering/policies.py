@@ -28,8 +28,8 @@ def show(visit: Visit) -> list[Block]:
     running = canary if canary and not canary.ended_at else None
     with visit.database.snapshot() as database:
         costs = {row["policy_version"]: row for row in unit_costs(database, selection)["rows"]}
-        histograms = read_histograms(database, selection)
-    times = task_percentiles(histograms, selection.by)
+        buckets, warnings = read_histograms(database, selection)
+    times = task_percentiles(buckets, selection.by)
     states = {in_force["version"]: "in force"} | ({running.version: "canary"} if running else {})
     versions = [
         _version(name, states.get(name), costs.get(name, {}), times.get((name,), {}))
@@ -43,7 +43,7 @@ def show(visit: Visit) -> list[Block]:
     }
     blocks: list[Block] = [Part("engineering/in_force.html", context)]
     blocks += [_canary(running)] if running else []
-    blocks += [_compared(versions), Notes(histograms.warnings, "warning")]
+    blocks += [_compared(versions), Notes(warnings, "warning")]
     blocks += [_canary(canary)] if canary and not running else []
     return [*blocks, _history(changes)]
 

@@ -1,7 +1,7 @@
 import json
 
 from tests.support.books import Books, ask
-from tierline.reports import recent_tasks
+from tierline.reports import distributions
 
 
 def test_percentiles_by_tenant_come_from_each_rows_newest_tasks(
@@ -20,8 +20,8 @@ def test_percentiles_by_tenant_come_from_each_rows_newest_tasks(
                 task_id,
             )
         whole = report()
-        monkeypatch.setattr(recent_tasks, "MOST_TASKS", 4)
-        monkeypatch.setattr(recent_tasks, "FEWEST_FOR_A_ROW", 1)
+        monkeypatch.setattr(distributions, "MOST_TASKS", 4)
+        monkeypatch.setattr(distributions, "FEWEST_FOR_A_ROW", 1)
         newest = report()
     assert ([row["p50_ms"] for row in whole["rows"]], whole["warnings"]) == ([9000, 7000], [])
     assert [row["p50_ms"] for row in newest["rows"]] == [1000, 7000]
