@@ -21,7 +21,8 @@ import numpy as np
 
 from benchmarks.banking77 import read_rows
 from benchmarks.embeddings import embed
-from tierline_policies.learned.gate import Draft, fit_gate
+from tierline_policies.learned.gate import fit_gate
+from tierline_policies.learned.gate_features import Draft
 
 WEAK, STRONG = "mistralai/Mixtral-8x7B-Instruct-v0.1", "gpt-4-1106-preview"
 FOLDS = SHUFFLES = 5

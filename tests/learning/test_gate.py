@@ -5,8 +5,8 @@ import pickle
 import numpy as np
 import pytest
 
-from tierline_policies.learned.gate import Draft, GateModel, can_fit, fit_gate
-from tierline_policies.learned.gate_fitting import PENALTIES, fit_ridge
+from tierline_policies.learned.gate import PENALTIES, GateModel, fit_gate, fit_ridge
+from tierline_policies.learned.gate_features import Draft
 
 WORDS = [start + end for start in ("ba", "do", "ki", "lu", "me") for end in "fgnprstv"]
 ODD_TEXTS = [
@@ -114,7 +114,6 @@ def test_it_learns_each_sign_of_a_bad_answer(draft):
 @pytest.mark.parametrize("passes", [0, 1, 59, 60])
 def test_nearly_uniform_results_give_the_base_rate(passes):
     did_do = [row < passes for row in range(60)]
-    assert can_fit(did_do)
     gate, before, after = fit_gate(*steps(60, seed=7), did_do)
     for chances in (before, after, gate.after(*steps(5, seed=8))):
         assert chances == pytest.approx(passes / 60, abs=0.04)
@@ -157,7 +156,6 @@ def test_other_bytes_are_refused(fitted):
 
 def test_rows_that_are_too_few_or_do_not_match_are_refused(fitted):
     vectors, prompts, drafts = steps(49, seed=11)
-    assert not can_fit([True] * 49)
     with pytest.raises(ValueError, match="at least 50"):
         fit_gate(vectors, prompts, drafts, [True] * 49)
     with pytest.raises(ValueError, match="vectors of 16, not 8"):

@@ -158,7 +158,7 @@ class LearningAcceptance(Acceptance):
             return answer
         chance = None
         if gate := cast("GateModel | None", self._model()):
-            from tierline_policies.learned.gate import Draft
+            from tierline_policies.learned.gate_features import Draft
 
             draft = Draft(example.cheap_answer or "", answer.confidence, example.is_cut_off)
             chance = float(gate.after(self._vectors(), [example.text], [draft])[0])

@@ -9,7 +9,8 @@ from tierline.db.queries import Row
 from tierline.learning.examples import StoredSetup, said, vectors_of
 from tierline.learning.learners import Version
 from tierline_policies.floors.evidence import Floats
-from tierline_policies.learned.gate import Draft, GateModel
+from tierline_policies.learned.gate import GateModel
+from tierline_policies.learned.gate_features import Draft
 from tierline_policies.learned.head import Head
 
 Scored = tuple[str | None, float]

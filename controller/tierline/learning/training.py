@@ -183,7 +183,7 @@ def _train_gate(stored: StoredSetup, materials: Materials, through: int) -> Trai
             if verdict is not None and len(known) < materials.most_examples:
                 known[row["id"]] = row, verdict
     rows, did_do = [row for row, _ in known.values()], [verdict for _, verdict in known.values()]
-    if not gate.can_fit(did_do):
+    if len(did_do) < gate.MIN_ROWS:
         return None
     prompts = [row["text"] for row in rows]
     model, before, after = gate.fit_gate(vectors_of(rows), prompts, drafts(rows), did_do)

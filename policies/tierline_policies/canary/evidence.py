@@ -51,17 +51,14 @@ class Tally(BaseModel):
         return self.sums.get(name) or Arms()
 
     def count(self, name: str, readings: Readings, value: Floats) -> None:
-        if name not in self.sums:
-            self.sums[name] = Arms()
-        self.sums[name].add(readings["is_canary"], value)
+        self.sums.setdefault(name, Arms()).add(readings["is_canary"], value)
 
     def bet(self, name: str, readings: Readings, value: Floats, top: Floats | float = 1) -> None:
         self.count(name, readings, value)
         if name not in self.series:
             self.series[name] = Series(baseline=Bounds() if name in _IN_A_RATIO else None)
-        self.series[name].add(
-            readings["is_canary"], readings["share"], value, top * np.ones_like(value)
-        )
+        tops = top * np.ones_like(value)
+        self.series[name].add(readings["is_canary"], readings["share"], value, tops)
 
 
 class Evidence(BaseModel):

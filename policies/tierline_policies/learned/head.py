@@ -10,7 +10,6 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tierline_policies.learned.calibration import chance, fit_curve
 from tierline_policies.learned.ridge import Floats, kernel, leads, solve
 
 Origin = Literal["name", "example", "teacher", "label", "seen"]
@@ -26,6 +25,12 @@ _CALIBRATION_WEIGHTS = {"name": 0, "example": 1, "label": 1, "teacher": 0.1}
 _ABSTAINING_SHARE = 0.002
 # Between unit vectors. Embedding one text twice gives rounding errors below this.
 _SAME_DISTANCE = 0.01
+# An intercept and a slope, in log odds. With few rows the curve stays near these, so that a
+# threshold means much the same from one version to the next.
+_USUAL_CURVE = np.array([-0.55, 8.3])
+_CURVE_SPREAD = np.array([0.15, 2.0])
+_LEAST_SLOPE = 0.5
+_NEWTON_STEPS = 25
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class Head:
         best, margins = leads((kernel(cosines) @ self.weights)[:, columns])
         is_near = _distances(cosines, lengths, self.lengths).min(1) <= self.reach
         answers = [self.choices[columns[column]] for column in best]
-        return Guesses(answers, chance(self.curve, margins) * is_near)
+        return Guesses(answers, _chance(self.curve, margins) * is_near)
 
     def to_bytes(self) -> bytes:
         arrays = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -115,11 +120,35 @@ def fit(
     best, margins = leads(votes)
     known = len(given)
     trust = [_CALIBRATION_WEIGHTS[kind] for kind in kinds[:known]] * ~is_overruled[:known]
-    curve = fit_curve(margins[:known], best[:known] == truth, trust)
-    scores = chance(curve, margins) * (nearest <= reach)
+    curve = _fit_curve(margins[:known], best[:known] == truth, trust)
+    scores = _chance(curve, margins) * (nearest <= reach)
     back = np.argsort(order)
     head = Head(choices, centre, directions, lengths, weights, curve, reach)
     return head, Guesses([choices[column] for column in best[back]], scores[back])
+
+
+def _chance(curve: NDArray[np.float64], margins: ArrayLike) -> NDArray[np.float64]:
+    """Of being right, from the best answer's lead over the next. Never exactly 0 or 1."""
+    log_odds = (curve[0] + curve[1] * np.asarray(margins, dtype=np.float64)).clip(-20, 20)
+    chances: NDArray[np.float64] = 1 / (1 + np.exp(-log_odds))
+    return chances
+
+
+def _fit_curve(margins: ArrayLike, is_right: ArrayLike, weights: ArrayLike) -> NDArray[np.float64]:
+    """Logistic regression with a normal prior, by Newton's method."""
+    features = np.column_stack([np.ones_like(margins), margins]).astype(np.float64)
+    weighted = features.T * np.asarray(weights)
+    precision = np.diag(_CURVE_SPREAD**-2)
+    curve = _USUAL_CURVE.copy()
+    for _ in range(_NEWTON_STEPS):
+        chances = _chance(curve, margins)
+        gradient = weighted @ (np.asarray(is_right) - chances) - precision @ (curve - _USUAL_CURVE)
+        step = np.linalg.solve(weighted * chances * (1 - chances) @ features + precision, gradient)
+        # A full step overshoots where the curve is far too sure.
+        curve += step / max(1, np.abs(step).max())
+        # A larger lead must never score lower.
+        curve[1] = max(curve[1], _LEAST_SLOPE)
+    return curve
 
 
 def _survey(distances: Floats, kinds: NDArray[np.str_]) -> tuple[Floats, float, NDArray[np.bool_]]:

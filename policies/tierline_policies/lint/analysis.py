@@ -33,11 +33,8 @@ def _unknown_names(policy: Policy, around: Surroundings) -> Iterator[Finding]:
                 if name not in known:
                     close = difflib.get_close_matches(name, known, n=1)
                     fix = f"did you mean '{close[0]}'?" if close else "add it, or remove it here"
-                    yield Finding(
-                        "unknown_name",
-                        ("rules", index, "when", fact, position),
-                        f"{fact.replace('_', ' ')} '{name}' {fault}; {fix}",
-                    )
+                    message = f"{fact.replace('_', ' ')} '{name}' {fault}; {fix}"
+                    yield Finding("unknown_name", ("rules", index, "when", fact, position), message)
 
 
 def _dead_rules(policy: Policy) -> Iterator[Finding]:
@@ -48,27 +45,16 @@ def _dead_rules(policy: Policy) -> Iterator[Finding]:
         never = f"{name_rules([index])} can never match"
         if name := next((name for name, mask in box.items() if not mask), None):
             fact = name.partition(".")[0]
-            yield Finding(
-                "never_matches",
-                ("rules", index, "when", fact),
-                f"{never}: {name} is never {named_conditions(rule.when)[name]}; "
-                f"it is {SCALES[fact]}",
-            )
+            why = f"{name} is never {named_conditions(rule.when)[name]}; it is {SCALES[fact]}"
+            yield Finding("never_matches", ("rules", index, "when", fact), f"{never}: {why}")
         elif earlier := space.search([box], boxes[:index]).covered_by:
             takes = "takes" if len(earlier) == 1 else "together take"
-            yield Finding(
-                "never_matches",
-                ("rules", index),
-                f"{never}: {name_rules(earlier)} {takes} all its steps; move it up or remove it",
-            )
+            why = f"{name_rules(earlier)} {takes} all its steps; move it up or remove it"
+            yield Finding("never_matches", ("rules", index), f"{never}: {why}")
 
 
 def _uncovered_steps(policy: Policy, reach: Reach) -> Iterator[Finding]:
     if (example := reach.example(None)) is not None:
         steps = f"a step with {write_pairs(example)}" if example else "any step"
-        yield Finding(
-            "uncovered",
-            ("rules", len(policy.rules) - 1),
-            f"no rule covers {steps}; end the policy with a rule without `when`",
-            example,
-        )
+        message = f"no rule covers {steps}; end the policy with a rule without `when`"
+        yield Finding("uncovered", ("rules", len(policy.rules) - 1), message, example)

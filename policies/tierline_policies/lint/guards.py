@@ -19,12 +19,11 @@ def unguarded_routes(policy: Policy, around: Surroundings, usage: Usage) -> Iter
     for index, rule in enumerate(policy.rules):
         at = ("rules", index, "route")
         if learned := [t for t in rule.route if t in around.learned and not _is_scored(rule)]:
-            yield Finding(
-                "unguarded",
-                at,
+            message = (
                 f"{name_rules([index])} never serves {learned[0]}'s answer, since nothing says "
-                "which will do; give it a `floor`, or a `min_confidence`",
+                "which will do; give it a `floor`, or a `min_confidence`"
             )
+            yield Finding("unguarded", at, message)
             continue
         steps = usage.steps_of(rule.when.workflow)
         checked = {s.name for s in steps if s.is_checked}
@@ -40,14 +39,9 @@ def unguarded_routes(policy: Policy, around: Surroundings, usage: Usage) -> Iter
         is_at_risk = todays is not None or not steps or usage.computes_names
         escalating = [tier for tier in cheap if cheap[tier]] if is_at_risk else []
         if tier := next(iter([*escalating, *cheap]), None):
-            yield Finding(
-                "unguarded",
-                at,
-                f"nothing in {name_rules([index])} could reject {tier}'s answer to a step with "
-                f"{write_pairs(example)}; {_FIX}",
-                example,
-                is_note=not escalating,
-            )
+            step = f"{tier}'s answer to a step with {write_pairs(example)}"
+            message = f"nothing in {name_rules([index])} could reject {step}; {_FIX}"
+            yield Finding("unguarded", at, message, example, is_note=not escalating)
 
 
 def _is_scored(rule: Rule) -> bool:

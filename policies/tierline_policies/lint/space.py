@@ -157,16 +157,11 @@ def _numbers(scale: Scale, ends: list[float]) -> list[float]:
     ends = sorted({0, *ends, *filter(math.isfinite, (scale.low, scale.high))})
     numbers: set[float]
     if steps := scale.steps_per_unit:
-        ticks = {
-            math.floor(end) * steps + offset for end in ends for offset in range(-1, steps + 1)
-        }
+        offsets = range(-1, steps + 1)
+        ticks = {math.floor(end) * steps + offset for end in ends for offset in offsets}
         numbers = {tick / steps if tick % steps else tick // steps for tick in ticks}
     else:
-        numbers = {
-            *ends,
-            *((a + b) / 2 for a, b in pairwise(ends)),
-            ends[0] * 2 - 1,
-            ends[-1] * 2 + 1,
-        }
+        between = ((a + b) / 2 for a, b in pairwise(ends))
+        numbers = {*ends, *between, ends[0] * 2 - 1, ends[-1] * 2 + 1}
     possible = (number for number in numbers if scale.low <= number <= scale.high)
     return sorted(possible, key=lambda number: (abs(number), number < 0))

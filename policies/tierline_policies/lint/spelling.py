@@ -38,7 +38,8 @@ def _doubt(
     if is_in_code and name in usage.other_texts:
         return None
     unused = "is in no workflow's code or stored task" if is_in_code else "has had no task"
-    if meant := _meant(name, known):
+    if alike := [other for other in sorted(known) if _likeness(name, other) >= _ALIKE]:
+        meant = max(alike, key=lambda other: _likeness(name, other))
         return "unknown_name", f"{unused}; did you mean '{meant}'?", False
     if fact == "step" and (owners := {s.workflow or "" for s in usage.steps if s.name == name}):
         words = f"is not of {' or '.join(when.workflow or [])}; it is a step of {min(owners)}"
@@ -49,13 +50,6 @@ def _doubt(
     # Tenants and features come from outside, so a rule may rightly wait for a new one.
     is_sure = is_in_code and usage.has_run and not usage.computes_names
     return "unused_name", f"{unused}; those in use are: {', '.join(listed) or 'none'}", not is_sure
-
-
-def _meant(name: str, known: Collection[str]) -> str | None:
-    likeness = {other: _likeness(name, other) for other in sorted(known)}
-    return max(
-        (o for o in likeness if likeness[o] >= _ALIKE), key=likeness.__getitem__, default=None
-    )
 
 
 def _likeness(one: str, other: str) -> float:

@@ -116,11 +116,10 @@ class _Routes:
         if limits == _Limits(None, None, images=True):
             # Most rules are for steps that never have images.
             return bool(rule.when.images)
+        fewer = limits.with_one_fewer()
         if limits.images and rule.when.images:
             # The same steps without images do not come here, so nothing else reports these.
-            fewer = limits.with_one_fewer() - {replace(limits, images=False)}
-        else:
-            fewer = limits.with_one_fewer()
+            fewer.remove(replace(limits, images=False))
         if not all(self.follow(rule, lesser).route for lesser in fewer):
             return False
         # Limits that together bar every tier are the config's choice, which no policy can mend.

@@ -1,23 +1,24 @@
 """A candidate policy's figures over a history, beside what really happened."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tierline_policies.replay import notes
+from tierline_policies.replay.consequences import mean_of_the_top
 from tierline_policies.replay.curve import Floats, audit_of
-from tierline_policies.replay.effects import Effects, Replayed
-from tierline_policies.replay.floors import Cell, Setting, settle_floors
+from tierline_policies.replay.effects import Effects, Replayed, Tasks
+from tierline_policies.replay.floors import Settings, settle_floors
 from tierline_policies.replay.guesses import Guesses
-from tierline_policies.replay.history import History, PastStep
-from tierline_policies.replay.plans import Plan, Planner
+from tierline_policies.replay.history import History, PastStep, StepKey
+from tierline_policies.replay.plans import Cell, Plan, Planner
 from tierline_policies.replay.resampling import Figure, Resampling, figure, ratio
-from tierline_policies.replay.times import latencies_ms
 from tierline_policies.replay.walk import as_it_was, follow
 from tierline_policies.routing.policy import Policy
+from tierline_policies.routing.quality import NEVER
 
 Comparison = dict[str, Figure]
 """`today`, `candidate` and `difference`."""
@@ -55,32 +56,30 @@ def replay(
         "seed": seed,
         "figures": figures,
         "tier_mix": _tier_mix(tasks, resampling),
-        "floors": notes.floors(settings),
+        "floors": list(settings.values()),
         "estimates": notes.estimates(effects),
         "gaps": notes.gaps(effects),
         "notes": [*history.notes, *_cautions(history, planner, effects, rework_usd)],
     }
 
 
-def _replay_step(
-    step: PastStep, plan: Plan, settings: Mapping[Cell, Setting], guesses: Guesses
-) -> Replayed:
+def _replay_step(step: PastStep, plan: Plan, settings: Settings, guesses: Guesses) -> Replayed:
     setting = settings.get((plan.decision.rule or 0, step.key))
     if setting is None or plan.rule is None:
         return Replayed(step, follow(step, plan, guesses), plan.compare)
     if not plan.has_the_floor_of(step):
-        walk = follow(step, replace(plan, threshold=setting.threshold), guesses)
-    elif step.rule and step.rule.floor == setting.floor:
+        walk = follow(step, replace(plan, threshold=setting["threshold"] or NEVER), guesses)
+    elif step.rule and step.rule.floor == plan.rule.floor:
         return Replayed(step, as_it_was(step, with_audits=True), plan.compare)
     else:
         walk = as_it_was(step, with_audits=False)
     cheap, strong = plan.rule.route
-    share = setting.audit_share * (cheap in walk.last_tiers)
+    share = setting["audit_share"] * (cheap in walk.last_tiers)
     return Replayed(step, walk, plan.compare, share, audit_of(step, strong, guesses))
 
 
 def _money_and_rework(
-    history: History, tasks: Sequence[Sequence[Replayed]], effects: Effects, resampling: Resampling
+    history: History, tasks: Tasks, effects: Effects, resampling: Resampling
 ) -> dict[str, Comparison]:
     table = np.array(
         [
@@ -99,9 +98,8 @@ def _money_and_rework(
     count, usd, resolved, finished, reworked, added_usd, _ = totals = resampling.total(table)
     today = np.array([[usd] * 2, [resolved] * 2, [reworked] * 2])
     candidate = today + np.array([added_usd + effects.usd, effects.resolved, effects.reworked])
-    candidate = np.clip(
-        candidate, 0, np.array([np.full_like(count, np.inf), count, finished])[:, None]
-    )
+    most = np.array([np.full_like(count, np.inf), count, finished])
+    candidate = np.clip(candidate, 0, most[:, None])
     if history.whole:
         # The sample gives the change, and the whole history the level that it starts from.
         sampled = totals[:5, 0] / count[0]
@@ -137,12 +135,12 @@ def _money_and_rework(
 
 
 def _latency(
-    history: History, tasks: Sequence[Sequence[Replayed]], effects: Effects, resampling: Resampling
+    history: History, tasks: Tasks, effects: Effects, resampling: Resampling
 ) -> dict[str, Comparison]:
     today_ms = np.array([task.latency_ms for task in history.tasks], dtype=float)
     today, low, high = (
         resampling.percentiles(ms, (0.5, 0.95))
-        for ms in (today_ms, *latencies_ms(history, tasks, effects, resampling.random))
+        for ms in (today_ms, *_latencies_ms(history, tasks, effects, resampling.random))
     )
     return {
         name: _compare(np.array([today[i]] * 2), np.array([low[i], high[i]]))
@@ -150,21 +148,59 @@ def _latency(
     }
 
 
-def _tier_mix(tasks: Sequence[Sequence[Replayed]], resampling: Resampling) -> dict[str, Comparison]:
+def _latencies_ms(
+    history: History, tasks: Tasks, effects: Effects, random: np.random.Generator
+) -> tuple[Floats, Floats]:
+    """Lower and upper bounds; NaN for a task that has not finished."""
+    rows = []
+    later: dict[StepKey, list[float]] = defaultdict(list)
+    for task, steps in zip(history.tasks, tasks, strict=True):
+        low_ms = high_ms = task.latency_ms if task.latency_ms is not None else np.nan
+        after_low_ms = after_high_ms = 0.0
+        slower_ms: dict[str, float] = defaultdict(float)
+        change = None
+        for each in reversed(steps):
+            step = each.step
+            is_audited = each.audit_share and random.random() < each.audit_share
+            audit_ms = each.audit.ms if is_audited else 0
+            if effects.takes_audits(each):
+                audits = effects.audits[each.kind]
+                each = audits[random.integers(len(audits))]
+            later[step.key].append(after_high_ms)
+            if not each.is_same:
+                change = step.key, after_low_ms, after_high_ms
+            walk, was_ms = each.walk, step.spent(with_audits=True).ms
+            # The task waits for an audit.
+            was_ms -= audit_ms
+            if step.branch:
+                # Another branch may hide a gain or a loss, or become the slowest.
+                low_ms += min(walk.low_ms - was_ms, 0) * step.is_critical
+                slower_ms[step.branch] += walk.high_ms - was_ms
+            else:
+                low_ms += walk.low_ms - was_ms
+                high_ms += walk.high_ms - was_ms
+            after_low_ms += walk.low_ms * step.is_critical
+            after_high_ms += walk.high_ms * step.is_critical
+        rows.append((low_ms, high_ms + max([0, *slower_ms.values()]), change))
+
+    slowest_ms = {key: mean_of_the_top(ms) for key, ms in later.items()}
+    low = [ms - (change[1] if change else 0) for ms, _, change in rows]
+    high = [ms + (max(slowest_ms[c[0]] - c[2], 0) if c else 0) for _, ms, c in rows]
+    return np.maximum(low, 0), np.maximum(high, 0)
+
+
+def _tier_mix(tasks: Tasks, resampling: Resampling) -> dict[str, Comparison]:
     """The share of steps that end on each tier."""
-    counts: Counter[tuple[str, int, int]] = Counter()
+    tables: dict[str, Floats] = defaultdict(lambda: np.zeros((len(tasks), 3)))
     for number, steps in enumerate(tasks):
         for each in steps:
             if each.step.last_tier:
-                counts[each.step.last_tier, number, 0] += 1
+                tables[each.step.last_tier][number, 0] += 1
             for tier in each.walk.last_tiers:
-                counts[tier, number, 1] += len(each.walk.last_tiers) == 1
-                counts[tier, number, 2] += 1
-    tables = {tier: np.zeros((len(tasks), 3)) for tier in sorted({key[0] for key in counts})}
-    for (tier, number, column), count in counts.items():
-        tables[tier][number, column] = count
+                tables[tier][number, 1] += len(each.walk.last_tiers) == 1
+                tables[tier][number, 2] += 1
     all_steps = resampling.total(np.array([len(steps) for steps in tasks], dtype=float))
-    shares = {tier: ratio(resampling.total(table), all_steps) for tier, table in tables.items()}
+    shares = {tier: ratio(resampling.total(tables[tier]), all_steps) for tier in sorted(tables)}
     return {tier: _compare(share[[0, 0]], share[1:]) for tier, share in shares.items()}
 
 

@@ -8,7 +8,6 @@ from statistics import fmean
 from typing import Any
 
 from tierline_policies.replay.curve import FEWEST_RESULTS, Curve, Floats, Quality
-from tierline_policies.replay.floors import cheapest_threshold
 from tierline_policies.replay.guesses import Guesses
 from tierline_policies.replay.history import PastStep, agree
 from tierline_policies.replay.plans import Planner
@@ -54,12 +53,12 @@ class Menu:
 
     def curve(self, rule: Rule) -> Curve:
         planner = Planner(self.policy.model_copy(update={"rules": [rule]}))
-        return Curve(self.steps, [planner.plan(s) for s in self.steps], self.strong, self.guesses)
+        return Curve(self.steps, planner, self.strong, self.guesses)
 
     def todays(self) -> Choice | None:
         """None if there is too little evidence to weigh any choice."""
         rule, curve = self.rule, self.curve(self.rule)
-        threshold = cheapest_threshold(curve, rule.floor) if rule.floor else curve.own_threshold
+        threshold = curve.cheapest_threshold(rule.floor) if rule.floor else curve.own_threshold
         choice = self._choice(rule, threshold, curve)
         return choice and replace(choice, is_todays=True)
 
@@ -120,9 +119,8 @@ class Menu:
         guarded = plain.model_copy(update=guard)
         curve, is_cheapest = self.curve(guarded), True
         for threshold in curve.thresholds:
-            rule = (
-                guarded if takes_floor else plain.model_copy(update={"min_confidence": threshold})
-            )
+            fixed = {} if takes_floor else {"min_confidence": threshold}
+            rule = guarded.model_copy(update=fixed)
             if (choice := self._choice(rule, threshold, curve)) is None:
                 return
             if takes_floor and choice.sure_quality >= floor.level:

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from tierline_policies.replay.guesses import Guesses
 from tierline_policies.replay.history import Call, PastStep, Spent, agree
-from tierline_policies.replay.plans import Plan
+from tierline_policies.replay.plans import Plan, Planner
 from tierline_policies.replay.walk import Walk, follow, score_of
-from tierline_policies.routing.quality import NEVER, Audit, Measure
+from tierline_policies.routing.quality import MEASURES, NEVER, Audit, Floor, Measure
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -29,7 +29,6 @@ class Quality(NamedTuple):
     mean: float
     error: float
     """Its standard error."""
-    results: int
     unknown_share: float
     """Of steps with no evidence, which count as the worst result."""
 
@@ -41,21 +40,21 @@ class _Side:
     usd: Floats
     ms: Floats
     is_cheap: Flags
+    is_strong: Flags
     results: dict[Measure, Floats]
     """NaN where history cannot tell."""
-    by_audit: dict[Measure, Flags]
-    """Where only an audit could tell."""
 
 
 class Curve:
-    """`plans` are of one rule. Unknown costs and times count at their upper bounds."""
+    """The steps are of one rule. Unknown costs and times count at their upper bounds."""
 
     def __init__(
-        self, steps: Sequence[PastStep], plans: Sequence[Plan], strong: str, guesses: Guesses
+        self, steps: Sequence[PastStep], planner: Planner, strong: str, guesses: Guesses
     ) -> None:
+        plans = [planner.plan(step) for step in steps]
         self._steps, self._plans, self._strong, self._guesses = steps, plans, strong, guesses
-        self._references = [_answer_of(step, strong) for step in steps]
         self._chances = np.array([s.decision.call_probability.get(strong, 0) for s in steps])
+        self._is_random = np.array([_is_left_to_chance(s, strong) for s in steps], dtype=bool)
         self._is_labelled = np.array([step.label is not None for step in steps], dtype=bool)
         self._is_kept = np.array([not step.is_erased for step in steps], dtype=bool)
         asked = (p.decision.min_confidence.get(tier) for p in plans for tier in p.decision.route)
@@ -77,9 +76,9 @@ class Curve:
         results = self._pick(
             threshold, accepted.results[measure], rejected.results[measure], np.minimum
         )
-        by_audit = np.where(
-            self._scores >= threshold, accepted.by_audit[measure], rejected.by_audit[measure]
-        )
+        is_strong = np.where(self._scores >= threshold, accepted.is_strong, rejected.is_strong)
+        # Only an audit tells if the strong answer is right, or how a cheap one compares with it.
+        by_audit = self._is_random & (is_strong if measure == "min_accuracy" else ~is_strong)
         counted = self._is_kept if measure == "min_agreement" else self._is_labelled
         if (count := int(counted.sum())) < FEWEST_RESULTS:
             return None
@@ -95,18 +94,19 @@ class Curve:
         is_unknown = np.isnan(results)
         results[is_unknown] = worst
         variance += _variance(results) / count
-        return Quality(
-            float(results.mean()),
-            math.sqrt(variance),
-            int(is_known.sum()),
-            float(is_unknown.mean()),
-        )
+        return Quality(float(results.mean()), math.sqrt(variance), float(is_unknown.mean()))
+
+    def cheapest_threshold(self, floor: Floor) -> float:
+        def is_met(threshold: float) -> bool:
+            quality = self.quality(floor.measure, threshold)
+            return quality is not None and quality.mean >= floor.level
+
+        return min(filter(is_met, self.thresholds), key=self.usd, default=NEVER)
 
     def cheap_share(self, threshold: float) -> float:
         accepted, rejected = self._sides
-        return float(
-            np.where(self._scores >= threshold, accepted.is_cheap, rejected.is_cheap).mean()
-        )
+        is_cheap = np.where(self._scores >= threshold, accepted.is_cheap, rejected.is_cheap)
+        return float(is_cheap.mean())
 
     def audit_share(self, threshold: float, audit: Audit, steps_per_day: float) -> float:
         """Of the steps that the cheap tier serves, once the daily cap is allowed for."""
@@ -117,9 +117,8 @@ class Curve:
         """The mean for a step."""
         accepted, rejected = self._sides
         audits_usd = audit_share * self._audit_usd * accepted.is_cheap if audit_share else 0
-        return float(
-            self._pick(threshold, accepted.usd + audits_usd, rejected.usd, np.maximum).mean()
-        )
+        usd = self._pick(threshold, accepted.usd + audits_usd, rejected.usd, np.maximum)
+        return float(usd.mean())
 
     def ms(self, threshold: float) -> Floats:
         accepted, rejected = self._sides
@@ -143,31 +142,18 @@ class Curve:
         return self._side(0), self._side(NEVER)
 
     def _side(self, threshold: float | None) -> _Side:
-        walks = [
-            follow(step, replace(plan, threshold=threshold), self._guesses)
-            for step, plan in zip(self._steps, self._plans, strict=True)
-        ]
-        rows = [
-            _results(*case)
-            for case in zip(self._steps, self._plans, walks, self._references, strict=True)
-        ]
-        is_strong = np.array([walk.last_tiers == {self._strong} for walk in walks], dtype=bool)
+        walks, rows = [], []
+        for step, plan in zip(self._steps, self._plans, strict=True):
+            walks.append(follow(step, replace(plan, threshold=threshold), self._guesses))
+            rows.append(_results(step, plan, walks[-1], _answer_of(step, self._strong)))
+        ends = [walk.last_tiers for walk in walks]
+        is_strong = np.array([tiers == {self._strong} for tiers in ends], dtype=bool)
         right, loss, agreement = np.array(rows, dtype=float).reshape(-1, 3).T
         # The strong tier agrees with itself, whatever it would have said.
         loss[is_strong], agreement[is_strong] = 0, 1
-        is_random = np.array([_is_left_to_chance(s, self._strong) for s in self._steps], dtype=bool)
-        usd, ms = _spending(walks)
-        return _Side(
-            usd,
-            ms,
-            np.array([bool(w.last_tiers) and self._strong not in w.last_tiers for w in walks]),
-            {"min_accuracy": right, "max_loss": loss, "min_agreement": agreement},
-            {
-                "min_accuracy": is_random & is_strong,
-                "max_loss": is_random & ~is_strong,
-                "min_agreement": is_random & ~is_strong,
-            },
-        )
+        is_cheap = np.array([bool(tiers) and self._strong not in tiers for tiers in ends])
+        results = dict(zip(MEASURES, (right, loss, agreement), strict=True))
+        return _Side(*_spending(walks), is_cheap, is_strong, results)
 
 
 def audit_of(step: PastStep, strong: str, guesses: Guesses) -> Spent:
@@ -176,8 +162,7 @@ def audit_of(step: PastStep, strong: str, guesses: Guesses) -> Spent:
         return Spent(0, 0)
     if answer := _answer_of(step, strong):
         return Spent(answer.usd, answer.ms)
-    guess = guesses.call(step, strong)
-    return Spent(guess.likely_usd, guess.likely_ms)
+    return guesses.call(step, strong).likely
 
 
 def _spending(walks: Sequence[Walk]) -> tuple[Floats, Floats]:

@@ -71,15 +71,14 @@ class Replayed:
         return None not in self.walk.endings
 
 
+Tasks = Sequence[Sequence[Replayed]]
+
+
 class Effects:
     """`usd`, `resolved` and `reworked` are lower and upper bounds on what the totals gain."""
 
     def __init__(
-        self,
-        history: History,
-        tasks: Sequence[Sequence[Replayed]],
-        resampling: Resampling,
-        rework_usd: float | None,
+        self, history: History, tasks: Tasks, resampling: Resampling, rework_usd: float | None
     ) -> None:
         self.usd, self.resolved, self.reworked = np.zeros((3, 2, 1 + DRAWS))
         self.lacks: Counter[tuple[StepKey, Lack, str | None]] = Counter()
@@ -210,7 +209,7 @@ def _product(one: Floats, other: Floats) -> Floats:
     return np.array([corners.min(axis=(0, 1)), corners.max(axis=(0, 1))])
 
 
-def _note_later_costs(tasks: Sequence[Sequence[Replayed]]) -> dict[StepKey, float]:
+def _note_later_costs(tasks: Tasks) -> dict[StepKey, float]:
     """Returns, for each step, what the dearest tasks spent after it."""
     amounts = defaultdict(list)
     for steps in tasks:

@@ -5,19 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tierline_policies.replay.history import History, PastStep, StepKey, Tokens
+from tierline_policies.replay.history import History, PastStep, Spent, StepKey, Tokens
 
 # Another tier's tokeniser makes this much more or less of the same prompt.
 _TOKENISER_SPREAD = 0.25
 
 
 class Guess(NamedTuple):
-    low_usd: float
-    likely_usd: float
-    high_usd: float
-    low_ms: float
-    likely_ms: float
-    high_ms: float
+    low: Spent
+    likely: Spent
+    high: Spent
 
 
 class Guesses:
@@ -47,22 +44,14 @@ class Guesses:
             # A gateway's own prompt, or a script that is dear in tokens, is not in the estimate.
             scale = self._billed_per_estimated.get((tier, step.key), 1)
             tokens = tokens._replace(input=tokens.input * scale)
-        times = self._times.get((tier, step.key))
-        if times is None:
-            elsewhere = self._times.get((tier, None))
-            times = [0, *elsewhere[1:]] if elsewhere else [0, card.timeout_ms, card.timeout_ms]
-        low_ms, likely_ms, high_ms = times
+        elsewhere = self._times.get((tier, None), [card.timeout_ms] * 3)
+        times = self._times.get((tier, step.key), [0, *elsewhere[1:]])
         cap = most_output_tokens or max(step.facts.max_output_tokens, tokens.output)
         fewest = Tokens(tokens.input * (1 - _TOKENISER_SPREAD), 1, tokens.cached)
+        likely = tokens._replace(output=min(tokens.output, cap))
         most = Tokens(tokens.input * (1 + _TOKENISER_SPREAD), cap, 0, tokens.cache_write)
-        return Guess(
-            card.price_usd(fewest, low_ms),
-            card.price_usd(tokens._replace(output=min(tokens.output, cap)), likely_ms),
-            card.price_usd(most, high_ms),
-            low_ms,
-            likely_ms,
-            high_ms,
-        )
+        cases = zip((fewest, likely, most), times, strict=True)
+        return Guess(*(Spent(card.price_usd(size, ms), ms) for size, ms in cases))
 
 
 def _counted_by(step: PastStep) -> str | None:

@@ -1,7 +1,7 @@
 """What history recorded, as far as a replay needs it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -122,7 +122,7 @@ class History:
     """For the cap on audits."""
     whole: Totals | None = None
     """Of all the tasks selected, where `tasks` are a sample of them."""
-    notes: Sequence[str] = field(default_factory=tuple)
+    notes: Sequence[str] = ()
 
     def steps(self) -> Iterator[PastStep]:
         return (step for task in self.tasks for step in task.steps)

@@ -1,14 +1,12 @@
 """Says what a replay rests on, and what it lacks."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from tierline_policies.replay.consequences import FEWEST_OF_EACH
-from tierline_policies.replay.curve import FEWEST_AUDITS, FEWEST_RESULTS
+from tierline_policies.replay.curve import FEWEST_AUDITS, Quality
 from tierline_policies.replay.effects import Effects
-from tierline_policies.replay.floors import Cell, Setting
 from tierline_policies.replay.walk import Lack
-from tierline_policies.routing.quality import NEVER, Measure
+from tierline_policies.routing.quality import Floor, Measure
 
 _LABELS = (
     f"send labels with source census or sample, until they show {FEWEST_OF_EACH} right and "
@@ -52,6 +50,14 @@ def as_written(measure: Measure, result: float) -> float:
     return round(-result if measure == "max_loss" else result, 6) + 0.0
 
 
+def in_words(floor: Floor, quality: Quality) -> str:
+    return f"{MEASURE_NAMES[floor.measure]} {as_written(floor.measure, quality.mean):.1%}"
+
+
+def evidence_for(floor: Floor) -> str:
+    return "kept answers" if floor.min_agreement else "labels with source census or sample"
+
+
 def gaps(effects: Effects) -> list[dict[str, Any]]:
     return [
         key._asdict()
@@ -71,46 +77,3 @@ def estimates(effects: Effects) -> list[dict[str, Any]]:
             message = f"{tier}'s call is estimated from {sum(map(len, audits)):,} random audits"
         rows.append(key._asdict() | {"from": source, "steps": count, "message": message})
     return rows
-
-
-def floors(settings: Mapping[Cell, Setting]) -> list[dict[str, Any]]:
-    return [
-        key._asdict()
-        | {
-            "rule": number,
-            "measure": setting.floor.measure,
-            "level": abs(setting.floor.level),
-            "threshold": None if setting.threshold == NEVER else setting.threshold,
-            "quality": setting.quality and as_written(setting.floor.measure, setting.quality.mean),
-            "cheap_share": setting.cheap_share,
-            "audit_share": setting.audit_share,
-            "steps_as_they_ran": setting.steps_as_they_ran,
-            "message": _on_floor(setting),
-        }
-        for (number, key), setting in settings.items()
-    ]
-
-
-def _on_floor(setting: Setting) -> str:
-    if setting.steps_as_they_ran == setting.steps:
-        return "the floor is as it was, so its steps keep the certificates that they had"
-    if count := setting.steps_as_they_ran:
-        kept = f"the steps that ran under this floor ({count:,}) keep their certificates"
-        return f"{kept}. For the others, {_on_threshold(setting)}"
-    return _on_threshold(setting)
-
-
-def _on_threshold(setting: Setting) -> str:
-    floor, quality = setting.floor, setting.quality
-    fate = "so the strong tier answers every step, after the cheap one"
-    if quality is None:
-        what = "kept answers" if floor.min_agreement else "labels with source census or sample"
-        return f"the floor needs at least {FEWEST_RESULTS} {what}, {fate}"
-    if setting.threshold == NEVER:
-        return f"no threshold is shown to meet {floor.measure} {abs(floor.level):g}, {fate}"
-    return (
-        f"the floor is replayed at a threshold of {setting.threshold:g}, with audits charged: "
-        f"{MEASURE_NAMES[floor.measure]} {as_written(floor.measure, quality.mean):.1%}, and the "
-        f"cheap tier serves {setting.cheap_share:.1%}. It serves only once certified, which takes "
-        "a margin above the floor; until then both tiers are paid"
-    )

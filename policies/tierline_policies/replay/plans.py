@@ -1,10 +1,14 @@
 """What a candidate policy decides for stored steps."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
-from tierline_policies.replay.history import PastStep
+from tierline_policies.replay.history import History, PastStep, StepKey
 from tierline_policies.routing.decision import Decision, decide
 from tierline_policies.routing.policy import Policy, Rule
+
+Cell = tuple[int, StepKey]
+"""A rule's number, and one of the steps that it takes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,3 +54,10 @@ class Planner:
                 decision = decision.model_copy(update={"min_confidence": {rule.route[0]: 1.0}})
             plan = self._plans[id(step.facts)] = Plan(rule, decision)
         return plan
+
+    def cells(self, history: History) -> dict[Cell, list[PastStep]]:
+        cells = defaultdict(list)
+        for step in history.steps():
+            if number := self.plan(step).decision.rule:
+                cells[number, step.key].append(step)
+        return dict(sorted(cells.items()))

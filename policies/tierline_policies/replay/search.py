@@ -1,6 +1,7 @@
 """Finds the cheapest rule for each step, within a floor and a latency budget."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,14 +12,12 @@ from tierline_policies.lint.surroundings import Surroundings
 from tierline_policies.replay.choices import Choice, Menu
 from tierline_policies.replay.consequences import harm_of_wrong_answers, rework_usd_by_workflow
 from tierline_policies.replay.curve import Floats
-from tierline_policies.replay.floors import Cell, cells_of
 from tierline_policies.replay.guesses import Guesses
 from tierline_policies.replay.history import History
 from tierline_policies.replay.notes import as_written
-from tierline_policies.replay.plans import Planner
+from tierline_policies.replay.plans import Cell, Planner
 from tierline_policies.replay.resampling import Resampling
-from tierline_policies.replay.rewriting import rewritten
-from tierline_policies.routing.policy import Policy
+from tierline_policies.routing.policy import Policy, Rule
 from tierline_policies.routing.quality import NEVER, Floor
 
 # As shares of what the step's calls cost today.
@@ -49,40 +48,37 @@ class Options:
     lost_resolutions: float
     """Both are for each wrong answer."""
     usd_per_resolved: float
-    allowed: list[Choice] = field(default_factory=list)
-    """Those that meet the floor, cheapest first."""
-
-    def usd(self, choice: Choice) -> float:
-        """For each step. A lost resolution costs as much as it takes to resolve a task."""
-        price_usd = self.rework_usd + self.lost_resolutions * self.usd_per_resolved
-        return choice.calls_usd + choice.wrong_share * price_usd
 
     def rank(self, choice: Choice) -> float:
+        """Dollars for each step. A lost resolution costs as much as it takes to resolve a task."""
+        price_usd = self.rework_usd + self.lost_resolutions * self.usd_per_resolved
         rule = choice.rule
         is_watched = rule.floor or rule.route == [self.menu.strong]
         extra = 0 if choice.is_todays else _WORTH_A_CHANGE + _WORTH_A_FLOOR * (not is_watched)
-        return self.usd(choice) + extra * self.todays.calls_usd
+        return choice.calls_usd + choice.wrong_share * price_usd + extra * self.todays.calls_usd
 
-    def allow(self, level: float) -> None:
+    @cached_property
+    def allowed(self) -> list[Choice]:
+        """Those that meet the floor, cheapest first."""
+        level, own = self.menu.floor.level, self.todays.rule.floor
         meeting = [choice for choice in self.all if choice.quality.mean >= level]
-        own = self.todays.rule.floor
         if own and own.measure == self.menu.floor.measure and own.level < level:
             # However well it does now, a lower floor is free to sink to its own level.
             meeting = [choice for choice in meeting if not choice.is_todays] or meeting
         sure = [choice for choice in meeting if choice.is_todays or choice.sure_quality >= level]
         best = sorted(meeting, key=lambda choice: -choice.quality.mean)[:1]
-        self.allowed = sorted(sure or best, key=self.rank)
+        return sorted(sure or best, key=self.rank)
 
 
 class Search:
     def __init__(self, history: History, policy: Policy, goal: Goal, around: Surroundings) -> None:
         self._history, self._policy, self._goal, self._around = history, policy, goal, around
-        self._guesses = Guesses(history)
-        cells = cells_of(history, Planner(policy))
+        guesses, cells = Guesses(history), Planner(policy).cells(history)
         compares = {key: policy.rules[number - 1].compare for number, key in cells}
         self._harms = harm_of_wrong_answers(history, compares, Resampling(len(history.tasks), 0))
         self._usd = sum(task.cost_usd for task in history.tasks)
         self._resolved = sum(task.outcome == "resolved" for task in history.tasks)
+        self._todays_ms: Floats = np.array([task.latency_ms for task in history.tasks], float)
         self.options: list[Options] = []
         self.left_alone: list[Cell] = []
         wanted = [cell for cell in cells if goal.step in (None, cell[1].step)]
@@ -90,9 +86,7 @@ class Search:
         for cell in wanted:
             steps_per_day = history.tasks_per_day * len(cells[cell]) / len(history.tasks)
             rule = policy.rules[cell[0] - 1]
-            menu = Menu(
-                policy, rule, cells[cell], steps_per_day, goal.floor, goal.strong, self._guesses
-            )
+            menu = Menu(policy, rule, cells[cell], steps_per_day, goal.floor, goal.strong, guesses)
             if cell in busiest and (todays := menu.todays()):
                 self.options.append(self._options(cell, menu, todays))
             else:
@@ -110,24 +104,16 @@ class Search:
         total_ms = self._todays_ms + sum(map(self._added_ms, self.options, chosen))
 
         def swap(index: int, choice: Choice) -> Floats:
-            options = self.options[index]
-            return (
-                total_ms + self._added_ms(options, choice) - self._added_ms(options, chosen[index])
-            )
+            options, old = self.options[index], chosen[index]
+            return total_ms + self._added_ms(options, choice) - self._added_ms(options, old)
 
         while (excess := self._excess(total_ms)) > 0:
-            moves = [
-                (
-                    (options.rank(choice) - options.rank(chosen[i]))
-                    * len(options.menu.steps)
-                    / gain,
-                    i,
-                    k,
-                )
-                for i, options in enumerate(self.options)
-                for k, choice in enumerate(options.allowed)
-                if (gain := excess - self._excess(swap(i, choice))) > 1e-6
-            ]
+            moves = []
+            for i, options in enumerate(self.options):
+                for k, choice in enumerate(options.allowed):
+                    if (gain := excess - self._excess(swap(i, choice))) > 1e-6:
+                        dearer_usd = options.rank(choice) - options.rank(chosen[i])
+                        moves.append((dearer_usd * len(options.menu.steps) / gain, i, k))
             if not moves:
                 return chosen, _p95(total_ms)
             _, i, k = min(moves)
@@ -149,6 +135,7 @@ class Search:
         was_wrong = todays.wrong_share if was_wrong is None else was_wrong
         more_wrong = steps * (choice.wrong_share - was_wrong)
         usd = self._usd + steps * (choice.calls_usd - options.menu.recorded_usd)
+        usd += more_wrong * options.rework_usd
         resolved = self._resolved - more_wrong * options.lost_resolutions
         at = choice.threshold or NEVER
         return {
@@ -159,9 +146,7 @@ class Search:
             "quality": as_written(measure, choice.quality.mean),
             "unknown_share": choice.quality.unknown_share,
             "calls_usd_per_step": choice.calls_usd,
-            "cost_per_resolved_usd": (usd + more_wrong * options.rework_usd) / resolved
-            if resolved > 0
-            else None,
+            "cost_per_resolved_usd": usd / resolved if resolved > 0 else None,
             "step_p95_ms": _p95(choice.ms),
             "meets_floor": choice.quality.mean >= self._goal.floor.level,
             "is_todays": choice.is_todays,
@@ -180,20 +165,12 @@ class Search:
             if (shape := (*choice.rule.route, not choice.rule.floor)) not in is_sound:
                 policy = rewritten(self._policy, {cell: choice.rule}, self._around)
                 is_sound[shape] = not analyse(policy, self._around)
-            if is_sound[shape] and (choice.rule, choice.threshold) != (
-                todays.rule,
-                todays.threshold,
-            ):
+            is_todays = (choice.rule, choice.threshold) == (todays.rule, todays.threshold)
+            if is_sound[shape] and not is_todays:
                 choices.append(choice)
         lost = max(-float(harm.resolved[0, 0]), 0) if harm else 0
         usd_per_resolved = self._usd / self._resolved if self._resolved else 0
-        options = Options(cell, menu, todays, choices, rework_usd, lost, usd_per_resolved)
-        options.allow(self._goal.floor.level)
-        return options
-
-    @cached_property
-    def _todays_ms(self) -> Floats:
-        return np.array([task.latency_ms for task in self._history.tasks], dtype=float)
+        return Options(cell, menu, todays, choices, rework_usd, lost, usd_per_resolved)
 
     @cached_property
     def _places(self) -> dict[Cell, tuple[Any, Floats, Any]]:
@@ -219,6 +196,27 @@ class Search:
             return 0
         counted = total_ms[total_ms <= _p95(total_ms)]
         return float(np.maximum(counted - self._goal.p95_ms, 0).sum())
+
+
+def rewritten(policy: Policy, changes: Mapping[Cell, Rule], around: Surroundings) -> Policy:
+    """Gives steps rules of their own, and leaves the rest of the policy as it is."""
+    rules = []
+    for number, old in enumerate(policy.rules, start=1):
+        for (its_number, key), rule in changes.items():
+            if its_number == number:
+                names = {"step": [key.step]}
+                if len(around.workflows) > 1:
+                    names["workflow"] = [key.workflow]
+                update: dict[str, object] = {"when": rule.when.model_copy(update=names)}
+                if not (rule.floor or rule.gate):
+                    update["compare"] = None
+                rules.append(rule.model_copy(update=update))
+        rules.append(old)
+    longer = policy.model_copy(update={"rules": rules})
+    dead = {found.location[1] for found in analyse(longer, around) if found.kind == "never_matches"}
+    alive = [rule.model_dump(mode="json", exclude_defaults=True) for rule in rules]
+    alive = [rule for index, rule in enumerate(alive) if index not in dead]
+    return Policy.model_validate(policy.body() | {"rules": alive})
 
 
 def _p95(ms: Floats) -> float:

@@ -9,13 +9,11 @@ from tierline_policies.lint.surroundings import Surroundings
 from tierline_policies.replay.candidate import replay
 from tierline_policies.replay.choices import Choice
 from tierline_policies.replay.curve import FEWEST_RESULTS, Quality
-from tierline_policies.replay.floors import Cell, cells_of
 from tierline_policies.replay.guesses import Guesses
 from tierline_policies.replay.history import History
-from tierline_policies.replay.notes import MEASURE_NAMES, as_written
-from tierline_policies.replay.plans import Planner
-from tierline_policies.replay.rewriting import rewritten
-from tierline_policies.replay.search import Goal, Options, Search
+from tierline_policies.replay.notes import as_written, evidence_for, in_words
+from tierline_policies.replay.plans import Cell, Planner
+from tierline_policies.replay.search import Goal, Options, Search, rewritten
 from tierline_policies.routing.policy import Policy
 from tierline_policies.routing.quality import NEVER
 
@@ -49,8 +47,7 @@ def tune(
     )
     search = Search(choosing, policy, goal, around)
     floor = f"{goal.floor.measure} {abs(goal.floor.level):g}"
-    needs = "kept answers" if goal.floor.min_agreement else "labels with source census or sample"
-    needs = f"about {2 * FEWEST_RESULTS} {needs}"
+    needs = f"about {2 * FEWEST_RESULTS} {evidence_for(goal.floor)}"
     notes = [*history.notes, *_on_steps(search, needs)]
 
     def ending(verdict: Verdict, message: str) -> Tuning:
@@ -59,10 +56,9 @@ def tune(
 
     if not search.options:
         fix = "run more tasks" if goal.floor.min_agreement else "send them, or use --min-agreement"
-        return ending(
-            "no_evidence", f"No step has the evidence for {floor}, which takes {needs}; {fix}."
-        )
-    if unmet := [_on_unmet(options, goal) for options in search.options if not options.allowed]:
+        message = f"No step has the evidence for {floor}, which takes {needs}; {fix}."
+        return ending("no_evidence", message)
+    if unmet := [_on_unmet(options) for options in search.options if not options.allowed]:
         return ending("floor_unmet", f"Nothing meets {floor}: {'; '.join(unmet)}.")
     chosen, p95_ms = search.choose()
     if goal.p95_ms is not None and p95_ms is not None and p95_ms > goal.p95_ms + 1e-6:
@@ -76,11 +72,8 @@ def tune(
     pairs = list(zip(search.options, chosen, strict=True))
     changes = {o.cell: choice.rule for o, choice in pairs if choice.rule != o.todays.rule}
     tuned = rewritten(policy, changes, around) if changes else policy
-    old_cells, guesses, planner = (
-        cells_of(reporting, Planner(policy)),
-        Guesses(reporting),
-        Planner(tuned),
-    )
+    old_cells = Planner(policy).cells(reporting)
+    guesses, planner = Guesses(reporting), Planner(tuned)
     steps, misses = [], []
     thresholds: dict[Cell, float] = {}
     for options, choice in pairs:
@@ -103,7 +96,7 @@ def tune(
         if not (choice.is_todays or choice.rule.floor or choice.rule.route == [goal.strong]):
             notes.append(f"Step '{key.step}' gets no `floor`, so nothing will watch its quality.")
         if quality and quality.mean < goal.floor.level:
-            found = f"'{key.step}' has {_in_words(quality, goal)} on the held-out half"
+            found = f"'{key.step}' has {in_words(goal.floor, quality)} on the held-out half"
             if quality.mean + _Z * quality.error < goal.floor.level:
                 misses.append(found)
             else:
@@ -168,13 +161,9 @@ def _on_steps(search: Search, needs: str) -> list[str]:
     return notes
 
 
-def _on_unmet(options: Options, goal: Goal) -> str:
+def _on_unmet(options: Options) -> str:
     best = max(options.all, key=lambda choice: choice.quality.mean)
     share = best.quality.unknown_share
     unknown = f", counting as wrong the {share:.0%} that history has no answer for" if share else ""
-    return f"the best for step '{options.cell[1].step}' is {_in_words(best.quality, goal)}{unknown}"
-
-
-def _in_words(quality: Quality, goal: Goal) -> str:
-    measure = goal.floor.measure
-    return f"{MEASURE_NAMES[measure]} {as_written(measure, quality.mean):.1%}"
+    found = in_words(options.menu.floor, best.quality)
+    return f"the best for step '{options.cell[1].step}' is {found}{unknown}"

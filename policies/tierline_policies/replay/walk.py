@@ -164,7 +164,7 @@ class _Walker:
         walk, chance = self._walk, self._step.decision.call_probability.get(tier, 0)
         if 0 < chance < 1 and not walk.lack and all(call.is_audit for call in calls):
             walk.audited_tier, walk.audit_chance = tier, chance
-            walk.likely_usd = walk.low_usd + self._guesses.call(self._step, tier).likely_usd
+            walk.likely_usd = walk.low_usd + self._guesses.call(self._step, tier).likely.usd
 
     def _was_turned_away(self, tier: str) -> bool:
         """It was on the way to the tier that answered, so it was down, full or out of money."""
@@ -250,4 +250,4 @@ class _Walker:
 
     def _pay_unknown(self, tier: str, most_output_tokens: int | None = None) -> None:
         guess = self._guesses.call(self._step, tier, most_output_tokens)
-        self._pay(Spent(guess.low_usd, guess.low_ms), Spent(guess.high_usd, guess.high_ms))
+        self._pay(guess.low, guess.high)
