@@ -32,7 +32,7 @@ _UNKNOWN_KEY = ("extra_forbidden", "invalid_key")
 class Strict(BaseModel):
     """Refuses unknown keys, so that a typo is never silently ignored."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
 def dotted(location: Location) -> str:

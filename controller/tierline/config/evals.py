@@ -30,6 +30,7 @@ class EvalGate(Strict):
     """Of accuracy since the baseline: 0.02 is two points."""
     max_cost_rise: Rise | None = None
     max_latency_rise: Rise | None = None
+    """Fails a run only if the rise is also beyond chance."""
 
 
 class ToolResult(Strict):
@@ -63,14 +64,18 @@ class EvalSet(Strict):
     must_resolve: bool = False
     """A case is right only if its workflow calls `run.resolve()`."""
     compare: Pattern | None = None
+    """A regular expression. Only its last match in an answer is compared."""
     tools: ToolResults = []
     """For the cases that give no result of their own."""
     signals: dict[str, JsonValue] = {}
+    """By a wait's or a question's name or path, its answer. `null` is a timeout."""
 
     tiers: list[str] = []
     policies: list[str] = []
+    """With `tiers`, the targets, unless flags name others. By default, the policy in force."""
     gate: EvalGate = EvalGate()
     every: Period | None = None
+    """How often runners start it, a minute or more. It needs `budget_usd`."""
     budget_usd: Usd | None = None
     """A cap on one run's model and tool charges."""
     timeout: Seconds = 3600

@@ -11,7 +11,7 @@ class ExampleFile(Strict):
     file: str
     text: Name = "text"
     label: Name = "label"
-    """Both name columns."""
+    """This and `text` name the file's columns."""
     encoding: str | None = None
 
 
@@ -30,6 +30,7 @@ class Learning(Strict):
     share: Literal["all"] | list[list[Name]] = []
     """Groups of tenants that learn from each other's tasks."""
     max_examples: int = Field(default=3000, ge=100, le=8000)
+    """The newest are trained on. Time grows with the cube of this, and memory with its square."""
 
     @field_validator("share", mode="before")
     @classmethod

@@ -26,14 +26,17 @@ WebhookEvent = Literal[
 
 
 class Budget(Strict):
+    """A cap on a tenant, a feature, a workflow or any mix. With none, it is on everything."""
+
     tenant: Name | None = None
     feature: Name | None = None
     workflow: Name | None = None
     per: Literal["day", "month"]
     usd: Usd
     overflow: bool = False
-    """Caps only what steps spend because their tier was full."""
+    """Caps only what steps spend because their tier was full, or a rule on load sent them away."""
     alert_at: list[Annotated[float, Field(gt=0, le=1)]] = [0.8, 1]
+    """The shares of the cap at which to send an alert."""
 
     def __str__(self) -> str:
         scope = [f"{key} {value}" for key, value in self if key in _SCOPE and value]
@@ -57,14 +60,19 @@ class Redaction(Strict):
 class Webhook(Strict):
     url: HttpAddress
     secret_env: VariableName
+    """The variable that holds the secret with which messages are signed."""
     events: list[WebhookEvent] | None = None
+    """By default, all."""
     region: Name | None = None
 
 
 class RunnerSettings(Strict):
     threads: int = Field(default=32, ge=1, le=2000)
+    """How many tasks one runner works on at once."""
     lease: Seconds = Field(default=20, ge=1)
+    """How long a lost runner's tasks wait before they go on elsewhere."""
     step_timeout: Seconds = 300
+    """How long a tool, or the code between steps, may run before its runner is restarted."""
     region: Name | None = None
     """Where runners stand, for reports of hops. TIERLINE_REGION overrides it."""
 
@@ -79,22 +87,27 @@ class Limits(Strict):
 
 class Config(Strict):
     workflows: Names = []
-    """A project that only ingests agents' traces has none."""
+    """Modules to import, from the config's folder. A project that only takes in traces has none."""
     policy: str = "policy.yaml"
+    """The policy's file, or the name of a shipped one."""
     timezone: str = "UTC"
+    """Of days and months in reports and budgets, as the tz database names it."""
     tiers: Mapping[Identifier, Tier] = {}
     """Read by `ConfigFile`, in `tierline.engines.registry`, which knows each engine's keys."""
     machines: dict[Identifier, Machine] = {}
     baseline_tier: Name | None = None
     """What savings are estimated against; by default `frontier`, if it is priced by the token."""
     residency: dict[Name, list[Name]] = {}
+    """For each data class, the regions that may see it."""
     default_data_class: Name | None = None
+    """The class of a workflow that names none."""
     tenants: dict[Name, Tenant] = {}
-    """`*` stands for every tenant that is not listed."""
+    """The tiers that each tenant may use. `*` stands for every tenant that is not listed."""
     redactions: list[Redaction] = []
     budgets: list[Budget] = []
     webhooks: dict[Identifier, Webhook] = {}
     human_usd_per_hour: HumanRates | None = None
+    """The price of people's time. Without it, their minutes are unpriced."""
     learning: Learning = Learning()
     evals: dict[Identifier, EvalSet] = {}
     retention: Retention = Retention()

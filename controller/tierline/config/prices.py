@@ -41,6 +41,13 @@ class _Dated(Strict):
 
 
 class Price(_Dated):
+    """Give `usd_per_hour`, or a purchase and its lifetime, or rates for a million tokens.
+
+    By the token, the input and output rates are required, and reasoning is output. Other rates
+    default to those, or to twice the input rate for a long cache write. A charge is an estimate
+    if it lacks a fee, a multiplier, or the rate for such a write, for audio or for image output.
+    """
+
     usd_per_hour: Usd | None = None
     purchase_usd: Usd | None = None
     lifetime_years: Annotated[Decimal, Field(ge=Decimal("0.01"), le=100)] | None = None

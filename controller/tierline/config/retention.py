@@ -34,6 +34,8 @@ Keep = Annotated[
 
 
 class Retention(Strict):
+    """How long to keep each part after a task ends: a time with a unit, `task_end` or `forever`."""
+
     content: Keep = "forever"
     """Inputs, prompts, answers, signals, labels and the text of errors."""
     output: Keep | None = None

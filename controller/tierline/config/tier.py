@@ -88,20 +88,33 @@ class Tier(Strict):
     engine: str
     model: Name
     region: Name | None = None
+    """Any name. A tier with none gets no data that has a class."""
     price: Prices | None = None
+    """Required, unless the tier has a `machine` or the catalogue has its model."""
     machine: Name | None = None
     """In place of a price: the entry of `machines` that it runs on."""
     context_tokens: PositiveInt | None = None
+    """Larger prompts pass the tier over. On llama.cpp, by default the model's own, up to 8,192."""
     max_output_tokens: PositiveInt | None = None
+    """Lowers any step's cap."""
     images: bool = False
+    """Whether it takes images. Local models do not."""
     params: dict[str, JsonValue] = {}
+    """Sent with each request, such as `temperature`."""
     timeout: Seconds = 300
+    """For one whole call, its wait in a queue included."""
     retries: int = Field(default=3, ge=0, le=20)
+    """After a passing fault. Waits double from 0.5 s, or follow `Retry-After` up to 60 s."""
     instances: PositiveInt = 1
+    """Model workers that `tierline up` starts, or servers behind `base_url`."""
     max_queue_depth: PositiveInt | None = None
+    """Calls in flight for each instance, past which steps go elsewhere."""
     max_concurrency: PositiveInt | None = None
+    """Calls in flight, past which steps wait or take a fallback."""
     max_requests_per_minute: PositiveInt | None = None
+    """Calls are spread out, so that each second gets a sixtieth, rounded up."""
     max_tokens_per_minute: PositiveInt | None = None
+    """A call counts as its estimated input plus its output cap."""
     # The config sets both.
     _zone: tzinfo = UTC
     _machines_price: list[Price] | None = None
@@ -181,6 +194,7 @@ class WorkerTier(Tier):
     has_workers = True
 
     threads: PositiveInt | None = None
+    """For each model worker. By default a share of the cores, or 1 for a learned tier."""
     unload_after: Seconds | None = None
     """A model worker that has been idle this long frees its memory, until it is needed again."""
     keep_warm: NonNegativeInt = 0
@@ -203,13 +217,18 @@ class RemoteTier(Tier):
     """Its model is on a server, which runners call themselves."""
 
     base_url: Annotated[HttpAddress, BeforeValidator(lambda url: url or "")] = ""
+    """The server's address, which is required. Redirects are not followed."""
     api_key_env: VariableName | None = None
+    """The variable that holds its key."""
     headers: Annotated[dict[HeaderName, str], AfterValidator(_hold_no_secret)] = {}
     headers_env: dict[HeaderName, VariableName] = {}
     """Headers that are secrets, each with the variable that holds its value."""
     max_tokens_per_image: PositiveInt = 6000
+    """What a budget holds for each image. Raise it for a model that bills more."""
     price_provider: Name | None = None
+    """Whose list prices apply, where `base_url` is a gateway."""
     price_model: Name | None = None
+    """The catalogue's name for the model, where `model` is an alias."""
 
     def _check_keys(self) -> None:
         if not self.base_url:
