@@ -14,6 +14,7 @@ import llama_cpp
 from tierline_workers.convert.files import models_dir
 from tierline_workers.llama.chat import LlamaModel
 from tierline_workers.llama.prompt import build_prompt
+from tierline_workers.llama.question import Question
 
 CONTEXT_TOKENS = 1024
 SLOTS = 4
@@ -32,7 +33,7 @@ class Unavailable(Exception):
 def tierline(path, threads, **shortcuts):
     model = LlamaModel(path, context_tokens=CONTEXT_TOKENS, threads=threads, params={}, **shortcuts)
     with closing(model):
-        yield lambda request: model.generate(request, timeout_s=_TIMEOUT_S).text
+        yield lambda request: model.generate(Question(request, timeout_s=_TIMEOUT_S)).text
 
 
 @contextmanager

@@ -15,7 +15,6 @@ from tests.engines.calls import ask, delta, engine_for, stream
 from tests.support.model_server import PRICE
 from tierline.config.tier import Credentials
 from tierline.engines.openai.exchange import Endpoint
-from tierline.engines.openai.round_trip import RoundTrip
 from tierline.engines.registry import read_tier
 from tierline.wire.model import EngineError, ModelRequest
 
@@ -63,17 +62,17 @@ def test_the_timeout_covers_the_wait_for_headers_on_a_kept_connection(drips):
 
 
 def test_a_probe_that_drips_does_not_hold_up_the_answer(monkeypatch):
-    monkeypatch.setattr("tierline.engines.openai.round_trip._TIMEOUT_S", 0.2)
+    monkeypatch.setattr("tierline.engines.openai.exchange._PROBE_TIMEOUT_S", 0.2)
     replies = [ANSWER + b"\r\n" + _BODY], [STILL_WORKING] * 150
     with one_connection(*replies) as (engine, was_heard_out):
         assert engine.call(REQUEST, attempt_id="a", timeout_s=20).text == "Hi"
     assert not was_heard_out.is_set()
 
 
-def test_one_slow_probe_does_not_stand_for_the_round_trip():
-    with patch.object(RoundTrip, "_probe_ms", side_effect=[144, 2, 9]):
-        round_trip = RoundTrip(None)
-        assert [round_trip.estimate_ms() for _ in range(5)] == [144, 2, 2, 2, 2]
+def test_one_slow_probe_does_not_stand_for_the_round_trip(server):
+    with patch.object(Endpoint, "_probe_ms", side_effect=[144, 2, 9]):
+        endpoint = Endpoint(read_tier(server.tier()), Credentials())
+        assert [endpoint.round_trip_ms() for _ in range(5)] == [144, 2, 2, 2, 2]
 
 
 @pytest.mark.parametrize(("name", "connections"), [("llama.cpp", 3), ("nginx", 1)])

@@ -52,7 +52,7 @@ def test_its_reply_is_sent_again(shared_servers):
 
 @pytest.mark.parametrize("fault", ["emptied", "away"])
 def test_a_worker_that_cannot_know_what_was_erased_forgets_all(shared_servers, fault):
-    redis, model = Broker(shared_servers.broker_url).redis, Mock()
+    redis, model = Broker(shared_servers.broker_url).redis, Mock(tier=Mock(is_learned=False))
     model.forget.side_effect = lambda gone: {"read"} - gone
     forgetter = Forgetter(redis, model)
     with forgetter.reading(["read"]):

@@ -29,7 +29,7 @@ def tls(shared_servers, tmp_path_factory):
         f"--bind 127.0.0.1 --port 0 --tls-port {port} --tls-auth-clients no --logfile log "
         "--tls-cert-file redis.pem --tls-key-file redis.key"
     )
-    command, log = [programs.find(programs.REDIS).path, *options.split()], folder / "log"
+    command, log = [programs.find(programs.REDIS), *options.split()], folder / "log"
     log.touch()
     with subprocess.Popen(command, cwd=folder) as server:
         try:

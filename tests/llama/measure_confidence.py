@@ -10,6 +10,7 @@ from tierline.wire.model import ModelRequest
 from tierline.workflows.output import output_type
 from tierline_workers.convert.files import resolve_model
 from tierline_workers.llama.chat import LlamaModel
+from tierline_workers.llama.question import Question
 
 
 def main(model_name, csv_path):
@@ -31,7 +32,7 @@ def main(model_name, csv_path):
             output_schema=output.schema,
             wants_confidence=True,
         )
-        answer = model.generate(request, timeout_s=120)
+        answer = model.generate(Question(request, timeout_s=120))
         (right if output.parse(answer.text) == row["gold"] else wrong).append(answer.confidence)
     print(f"{len(labels)} labels")
     print(f"{len(right)} right, mean confidence {mean(right):.2f}")

@@ -10,6 +10,7 @@ from tierline.wire.confidence import ConfidenceMeter
 from tierline.wire.model import ModelRequest
 from tierline.workflows.output import output_type
 from tierline_workers.llama.params import SamplingParams
+from tierline_workers.llama.question import Question
 from tierline_workers.llama.sampler import Sampler
 
 
@@ -58,7 +59,7 @@ def test_the_model_is_surer_of_what_it_can_know(model):
             output_schema=output_type(Literal[labels]).schema,
             wants_confidence=wants_confidence,
         )
-        return model.generate(request, timeout_s=120)
+        return model.generate(Question(request, timeout_s=120))
 
     cities = ("Paris", "Rome", "Oslo", "Lima")
     known = answer("What is the capital of France?", cities)

@@ -13,6 +13,7 @@ from tierline.wire.model import EngineError, ModelRequest, ToolSpec
 from tierline_workers.llama import chat as llama
 from tierline_workers.llama.chat import LlamaModel
 from tierline_workers.llama.prompt import Turn, build_prompt
+from tierline_workers.llama.question import Question
 
 MAPS = Path("/proc/self/maps")
 FRANCE = "What is the capital of France?"
@@ -41,7 +42,7 @@ def test_the_converted_tokenizer_matches_the_original(vocabulary):
 
 def test_a_plain_answer_is_sane_streamed_and_counted(model, vocabulary):
     pieces = []
-    answer = model.generate(ask(FRANCE), timeout_s=60, on_text=pieces.append)
+    answer = model.generate(Question(ask(FRANCE), timeout_s=60, on_text=pieces.append))
     assert "Paris" in answer.text
     assert answer.finish_reason == "stop"
     assert "".join(pieces) == answer.text
@@ -56,27 +57,27 @@ def test_a_plain_answer_is_sane_streamed_and_counted(model, vocabulary):
 
 
 def test_a_cut_answer_says_so(model):
-    answer = model.generate(ask(STORY, max_output_tokens=3), timeout_s=60)
+    answer = model.generate(Question(ask(STORY, max_output_tokens=3), timeout_s=60))
     assert (answer.finish_reason, answer.usage.output_tokens) == ("length", 3)
 
 
 def test_steps_that_take_turns_keep_their_prefixes(model):
     french = "You teach geography to children, and you always answer in one short plain sentence."
     sums = "A calculator is what you are. Whatever the user writes, you give back only a number."
-    cold = model.generate(ask(FRANCE, french), timeout_s=60)
-    model.generate(ask("2 + 2", sums, max_output_tokens=1), timeout_s=60)
-    warm = model.generate(ask(FRANCE, french), timeout_s=60)
+    cold = model.generate(Question(ask(FRANCE, french), timeout_s=60))
+    model.generate(Question(ask("2 + 2", sums, max_output_tokens=1), timeout_s=60))
+    warm = model.generate(Question(ask(FRANCE, french), timeout_s=60))
     assert cold.usage.cached_input_tokens < 8
     assert warm.usage.cached_input_tokens == warm.usage.input_tokens - 1
     assert warm.text == cold.text
-    other = model.generate(ask("Ten less 3", sums, max_output_tokens=1), timeout_s=60)
+    other = model.generate(Question(ask("Ten less 3", sums, max_output_tokens=1), timeout_s=60))
     assert 20 < other.usage.cached_input_tokens < other.usage.input_tokens - 3
 
 
 def test_another_tenant_cannot_tell_how_much_of_a_message_it_guessed(model, vocabulary):
     def cached(text, tenant):
         request = ask(text, "Keep secrets.", max_output_tokens=1, tenant=tenant)
-        return model.generate(request, timeout_s=60).usage.cached_input_tokens
+        return model.generate(Question(request, timeout_s=60)).usage.cached_input_tokens
 
     opening = vocabulary.encode("<|im_start|>system\nKeep secrets.<|im_end|>\n<|im_start|>user\n")
     cached("My PIN is 4711", "acme")
@@ -88,7 +89,9 @@ def test_threads_take_turns(model):
     capitals = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo"}
 
     def capital(country):
-        return model.generate(ask(f"What is the capital of {country}?"), timeout_s=60).text
+        return model.generate(
+            Question(ask(f"What is the capital of {country}?"), timeout_s=60)
+        ).text
 
     with ThreadPoolExecutor(3) as pool:
         for text, city in zip(pool.map(capital, capitals), capitals.values(), strict=True):
@@ -98,7 +101,7 @@ def test_threads_take_turns(model):
 def test_a_seed_fixes_the_sample(model):
     def sample(seed):
         request = ask(STORY, max_output_tokens=6, params={"temperature": 2, "seed": seed})
-        return model.generate(request, timeout_s=60).text
+        return model.generate(Question(request, timeout_s=60)).text
 
     sample(0)  # so that the samples compared all start from the same cached prompt
     assert sample(1) == sample(1) != sample(2)
@@ -117,7 +120,7 @@ def test_an_answer_fits_its_schema(model):
         max_output_tokens=60,
         output_schema=Person.model_json_schema(),
     )
-    answer = model.generate(request, timeout_s=60, on_text=pieces.append)
+    answer = model.generate(Question(request, timeout_s=60, on_text=pieces.append))
     assert Person.model_validate_json(answer.text) == Person(name="Maria", age=34, city="Lisbon")
     assert (answer.finish_reason, "".join(pieces)) == ("stop", answer.text)
 
@@ -139,13 +142,15 @@ def test_a_message_cannot_spell_a_control_token(vocabulary):
 
 def test_the_model_calls_a_tool(model, tool_chat):
     request = ModelRequest(messages=tool_chat, max_output_tokens=40, tools=[FIND_ORDER])
-    first, second = (model.generate(request, timeout_s=60) for _ in range(2))
+    first, second = (model.generate(Question(request, timeout_s=60)) for _ in range(2))
     (call,) = first.tool_calls
     assert (first.finish_reason, first.text, call.name) == ("tool_calls", "", "find_order")
     assert json.loads(call.arguments) == {"order_id": "A17"}
     assert call.id != second.tool_calls[0].id
 
-    cut = model.generate(request.model_copy(update={"max_output_tokens": 8}), timeout_s=60)
+    cut = model.generate(
+        Question(request.model_copy(update={"max_output_tokens": 8}), timeout_s=60)
+    )
     assert (cut.finish_reason, cut.tool_calls, cut.text) == ("length", [], "")
 
 
@@ -162,7 +167,7 @@ def test_the_model_answers_after_a_tool_result(model, tool_chat):
         Turn("assistant", "Answer: Your order is lost."),
     ]
     pieces = []
-    answer = model.generate(request, timeout_s=60, on_text=pieces.append)
+    answer = model.generate(Question(request, timeout_s=60, on_text=pieces.append))
     assert "shipped" in answer.text
     assert not answer.tool_calls and not answer.text.startswith("Answer")
     assert "".join(pieces) == answer.text
@@ -172,12 +177,14 @@ def test_a_timeout_keeps_what_was_written(model, monkeypatch):
     pieces = []
     monkeypatch.setattr(llama, "time", SimpleNamespace(monotonic=lambda: 1.0 + len(pieces)))
     with pytest.raises(EngineError) as caught:
-        model.generate(ask(STORY, max_output_tokens=100), timeout_s=3, on_text=pieces.append)
+        model.generate(
+            Question(ask(STORY, max_output_tokens=100), timeout_s=3, on_text=pieces.append)
+        )
     assert (caught.value.code, caught.value.retryable) == ("timeout", False)
     assert caught.value.partial.text == "".join(pieces)
     assert caught.value.partial.usage.output_tokens == 3
     monkeypatch.undo()
-    assert "Paris" in model.generate(ask(FRANCE), timeout_s=60).text
+    assert "Paris" in model.generate(Question(ask(FRANCE), timeout_s=60)).text
 
 
 @pytest.mark.parametrize(
@@ -195,7 +202,7 @@ def test_a_timeout_keeps_what_was_written(model, monkeypatch):
 )
 def test_a_request_that_cannot_be_served_is_refused(model, request_, code):
     with pytest.raises(EngineError) as caught:
-        model.generate(request_, timeout_s=60)
+        model.generate(Question(request_, timeout_s=60))
     assert (caught.value.code, caught.value.retryable) == (code, False)
 
 
@@ -203,8 +210,7 @@ def test_a_request_that_cannot_be_served_is_refused(model, request_, code):
     ("settings", "cause"),
     [
         ({"params": {"temprature": 1}}, "unknown key 'temprature'.*temperature"),
-        ({"params": {"top_p": 2}}, "params.top_p is 2"),
-        ({"threads": 0}, "threads is 0"),
+        ({"params": {"top_p": 2}}, "params: top_p: should be .* 1, not 2"),
         ({"context_tokens": 100_000}, "trained on 8192"),
     ],
 )
@@ -234,4 +240,4 @@ def test_closing_frees_the_weights_at_once(model_path):
     model.close()
     assert mappings() == before
     with pytest.raises(RuntimeError, match="closed"):
-        model.generate(ask(FRANCE), timeout_s=60)
+        model.generate(Question(ask(FRANCE), timeout_s=60))

@@ -11,6 +11,7 @@ from tierline.wire.model import ModelRequest
 from tierline.workflows.output import output_type
 from tierline_workers.llama.gbnf import literal
 from tierline_workers.llama.grammar import Grammar
+from tierline_workers.llama.question import Question
 
 LABELS = output_type(Literal["Paris_in_the_spring", "Rome_by_night"]).schema
 
@@ -77,7 +78,7 @@ def test_the_tree_finds_what_a_pass_over_the_vocabulary_finds(vocabulary, rule):
 
 def pieces_of(model, request):
     pieces = []
-    model.generate(request, timeout_s=60, on_text=pieces.append)
+    model.generate(Question(request, timeout_s=60, on_text=pieces.append))
     return pieces
 
 
@@ -102,7 +103,9 @@ def test_the_model_splits_forced_text_as_it_would_unaided(model, vocabulary, mon
 def test_a_wrong_guess_is_forgotten_and_the_right_one_kept_for_its_tenant(model, batches):
     def calls(tenant):
         batches.clear()
-        answer = model.generate(request.model_copy(update={"tenant": tenant}), timeout_s=60)
+        answer = model.generate(
+            Question(request.model_copy(update={"tenant": tenant}), timeout_s=60)
+        )
         read = b"".join(map(model._vocabulary.piece, model._context.tokens)).decode()
         assert answer.text.startswith(read.rpartition("assistant\n")[2])
         return len(batches)
@@ -118,15 +121,15 @@ def test_a_label_takes_one_call_and_is_streamed_and_counted_as_if_written(
 ):
     request = ask("Which of them is in France?", output_schema=LABELS, wants_confidence=True)
     pieces = []
-    model.generate(request, timeout_s=60)
+    model.generate(Question(request, timeout_s=60))
     batches.clear()
-    quick = model.generate(request, timeout_s=60, on_text=pieces.append)
+    quick = model.generate(Question(request, timeout_s=60, on_text=pieces.append))
     assert len(batches) == 1
     assert "".join(pieces) == quick.text
     assert quick.usage.output_tokens == len(pieces)
 
     monkeypatch.setattr(model, "_skips_forced", False)
-    slow = model.generate(request, timeout_s=60)
+    slow = model.generate(Question(request, timeout_s=60))
     assert len(batches) == 1 + slow.usage.output_tokens
     assert (quick.text, quick.finish_reason) == (slow.text, "stop")
     assert quick.usage.input_tokens == slow.usage.input_tokens
@@ -136,7 +139,9 @@ def test_a_label_takes_one_call_and_is_streamed_and_counted_as_if_written(
 def test_the_output_cap_holds_inside_forced_text(model):
     tokens = pieces_of(model, ask("Which is in France?", output_schema=LABELS))
     for cap in (2, 4, 5, 7, len(tokens)):
-        cut = model.generate(ask("Which is in France?", cap, output_schema=LABELS), timeout_s=60)
+        cut = model.generate(
+            Question(ask("Which is in France?", cap, output_schema=LABELS), timeout_s=60)
+        )
         assert cut.text == "".join(tokens[:cap])
         assert cut.usage.output_tokens == cap
         assert cut.finish_reason == ("stop" if cap == len(tokens) else "length")
@@ -144,7 +149,7 @@ def test_the_output_cap_holds_inside_forced_text(model):
 
 def test_a_schema_that_never_ends_stops_at_the_cap(model):
     schema = {"properties": {"a": {"$ref": "#"}}, "required": ["a"]}
-    answer = model.generate(ask("Hi", 9, output_schema=schema), timeout_s=60)
+    answer = model.generate(Question(ask("Hi", 9, output_schema=schema), timeout_s=60))
     assert (answer.finish_reason, answer.usage.output_tokens) == ("length", 9)
 
 
@@ -153,7 +158,7 @@ def test_forced_text_may_be_longer_than_a_batch(model):
     properties = {name: {"enum": ["yes", "no"]} for name in ("a", key)}
     schema = {"properties": properties, "required": list(properties)}
     request = ask("Hi", 300, output_schema=schema)
-    assert list(json.loads(model.generate(request, timeout_s=120).text)) == ["a", key]
+    assert list(json.loads(model.generate(Question(request, timeout_s=120)).text)) == ["a", key]
 
 
 def test_a_reply_stopped_inside_forced_text_leaves_the_cache_sound(model):
@@ -169,7 +174,9 @@ def test_a_reply_stopped_inside_forced_text_leaves_the_cache_sound(model):
 
     pieces, context = [], model._context
     with pytest.raises(InterruptedError):
-        model.generate(ask("Pick.", output_schema=LABELS), timeout_s=60, on_text=stop_at_sixth)
+        model.generate(
+            Question(ask("Pick.", output_schema=LABELS), timeout_s=60, on_text=stop_at_sixth)
+        )
     prompt = [*context.tokens, 260]
     (warm, reused), (cold, fresh) = scores(None), scores("a stranger")
     assert (warm, cold) == (len(prompt) - 1, 0)

@@ -75,21 +75,21 @@ def test_old_versions_count_as_not_installed(machine):
     assert programs.find(programs.POSTGRES) is None
     assert programs.find(programs.REDIS) is None
     valkey = script(machine / "valkey-server", "echo Valkey server v=8.1.0 sha=0")
-    assert programs.find(programs.REDIS).path == valkey
+    assert programs.find(programs.REDIS) == valkey
 
 
 def test_the_newest_postgres_is_used_unless_the_data_needs_another(machine, monkeypatch):
     monkeypatch.setattr(programs, "SYSTEM_BIN_DIRS", [f"{machine.relative_to('/')}/pg-*"])
     paths = {major: postgres_in(machine / f"pg-{major}", f"{major}.2") for major in (15, 17)}
-    assert programs.find(programs.POSTGRES).path == paths[17]
-    assert programs.find(programs.POSTGRES, major=15).path == paths[15]
+    assert programs.find(programs.POSTGRES) == paths[17]
+    assert programs.find(programs.POSTGRES, major=15) == paths[15]
     assert programs.find(programs.POSTGRES, major=16) is None
 
 
 def test_a_link_to_postgres_is_followed_to_its_tools(machine):
     real = postgres_in(machine / "lib", "16.1")
     (machine / "postgres").symlink_to(real)
-    assert programs.find(programs.POSTGRES).path == real
+    assert programs.find(programs.POSTGRES) == real
 
 
 def test_describing_installs_nothing(machine):
@@ -105,7 +105,7 @@ def test_projects_that_start_together_install_once_from_conda_forge_only(machine
         (program,) = set(pool.map(obtain_redis, [tmp_path / "a", tmp_path / "b"]))
     (call,) = (machine / "micromamba.calls").read_text().splitlines()
     assert call.endswith("--override-channels --channel conda-forge redis-server>=6.2")
-    assert program.path.stat().st_mode & 0o777 == 0o755
+    assert program.stat().st_mode & 0o777 == 0o755
 
 
 def test_a_failed_install_is_reported_and_never_used(machine, tmp_path):
@@ -115,4 +115,5 @@ def test_a_failed_install_is_reported_and_never_used(machine, tmp_path):
         obtain_redis(tmp_path)
     assert programs.find(programs.REDIS) is None
     (machine / "conda.offline").unlink()
-    assert obtain_redis(tmp_path).version == (8, 0, 1)
+    program = obtain_redis(tmp_path)
+    assert programs.describe(programs.REDIS) == f"version 8.0.1, {program}"

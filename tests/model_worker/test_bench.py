@@ -12,12 +12,7 @@ from tests.support import manual
 from tests.support.cluster import SMALL_MODEL, run_cli
 from tests.support.pools import EMBEDDING_MODEL
 from tierline.engines.registry import ConfigFile
-from tierline_workers.model_worker.thread_choice import (
-    Choice,
-    enough_threads,
-    fit_together,
-    thread_counts,
-)
+from tierline_workers.model_worker.bench import Choice, enough_threads, fit_together, thread_counts
 
 [EXAMPLE] = manual.blocks("engineers/models", "yaml", "Size the pool")
 HEAVY = {"celery", "fastapi", "httpx2", "llama_cpp", "numpy", "openai", "opentelemetry", "psutil"}

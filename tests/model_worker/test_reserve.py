@@ -7,7 +7,7 @@ import pytest
 from tests.support.cluster import local_tier
 from tierline.db.broker import Broker, tier_queue
 from tierline.engines.registry import read_tier
-from tierline_workers.model_worker.reserve import Reserve, loaded_key
+from tierline_workers.model_worker.loading import Reserve, loaded_key
 
 
 @pytest.fixture

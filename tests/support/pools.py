@@ -9,7 +9,7 @@ import psutil
 from tests.support.cluster import Cluster, eventually, local_tier
 from tierline.db.broker import Broker
 from tierline.wire.model import ModelRequest
-from tierline_workers.model_worker.reserve import loaded_key
+from tierline_workers.model_worker.loading import loaded_key
 from tierline_workers.runner.local_engine import LocalEngine
 
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"

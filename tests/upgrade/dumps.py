@@ -20,7 +20,7 @@ _ENDED = "task_id IN (SELECT task_id FROM finance.tasks WHERE finished_at IS NOT
 
 
 def postgres_tool(name):
-    return programs.find(programs.POSTGRES).path.with_name(name)
+    return programs.find(programs.POSTGRES).with_name(name)
 
 
 def dump_of(revision):

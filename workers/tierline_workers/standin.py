@@ -33,10 +33,11 @@ from tierline.wire.chat_serving import (
     write_completion,
     write_stream,
 )
-from tierline.wire.model import EngineError, Message, ModelAnswer, ModelRequest
+from tierline.wire.model import EngineError, Message, ModelAnswer
 from tierline.wire.sse import sse_event
 from tierline_workers.convert.files import resolve_model
 from tierline_workers.llama.chat import LlamaModel
+from tierline_workers.llama.question import Question
 
 MAX_WAITING = 32
 _DEFAULT_OUTPUT_TOKENS = 512
@@ -51,6 +52,9 @@ _STATUSES = {
     "rate_limit_exceeded": 429,
     "timeout": 504,
 }
+
+_Event = str | ModelAnswer
+"""A piece of the answer's text, or at last the answer."""
 
 
 class _Chat(BaseModel, extra="allow"):
@@ -68,16 +72,6 @@ class _Chat(BaseModel, extra="allow"):
     n: Literal[1] | None = None
     stop: None = None
 
-    def request(self) -> ModelRequest:
-        try:
-            return read_request(self.model_dump(), _DEFAULT_OUTPUT_TOKENS)
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise EngineError("bad_request", one_line(error)) from None
-
-
-class _Abandoned(Exception):
-    """The client has gone, so its answer is not worth finishing."""
-
 
 class _Line:
     """Serves requests one at a time, in the order they came."""
@@ -87,50 +81,43 @@ class _Line:
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._places = threading.Semaphore(MAX_WAITING + 1)
 
-    async def serve(self, chat: _Chat, http: Request) -> AsyncIterator[str | ModelAnswer]:
-        """The answer's text in pieces, then the answer. Raises EngineError."""
-        request = chat.request()
+    async def serve(self, chat: _Chat, http: Request) -> AsyncIterator[_Event]:
+        """Raises EngineError."""
+        try:
+            request = read_request(chat.model_dump(), _DEFAULT_OUTPUT_TOKENS)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise EngineError("bad_request", one_line(error)) from None
         if not self._places.acquire(blocking=False):
             raise EngineError("rate_limit_exceeded", f"{MAX_WAITING} requests are already waiting")
         loop, arrived_s = asyncio.get_running_loop(), time.monotonic()
-        events: asyncio.Queue[str | ModelAnswer | Exception] = asyncio.Queue()
-        gone = threading.Event()
+        pieces: asyncio.Queue[str | None] = asyncio.Queue()
+        # With the body read, the only message left to receive is the disconnection.
+        departure = asyncio.ensure_future(http.receive())
 
         def emit(text: str) -> None:
-            if gone.is_set():
-                raise _Abandoned
-            loop.call_soon_threadsafe(events.put_nowait, text)
+            if departure.done():
+                raise EngineError("abandoned", "the client has gone")
+            if text:
+                loop.call_soon_threadsafe(pieces.put_nowait, text)
 
-        def work() -> None:
+        def work() -> ModelAnswer:
             queue_ms = (time.monotonic() - arrived_s) * 1000
-            result: ModelAnswer | Exception
             try:
-                if gone.is_set():
-                    raise _Abandoned
-                answer = self._model.generate(
-                    request, timeout_s=_GENERATION_TIMEOUT_S, on_text=emit
-                )
-                timing = answer.timing.model_copy(update={"queue_ms": queue_ms})
-                result = answer.model_copy(update={"timing": timing})
-            except EngineError as error:
-                result = error
-            except Exception as error:
-                result = EngineError("server_error", one_line(error))
-            self._places.release()
-            loop.call_soon_threadsafe(events.put_nowait, result)
+                emit("")  # The client may have left while it waited.
+                answer = self._model.generate(Question(request, _GENERATION_TIMEOUT_S, emit))
+            finally:
+                self._places.release()
+                loop.call_soon_threadsafe(pieces.put_nowait, None)
+            timing = answer.timing.model_copy(update={"queue_ms": queue_ms})
+            return answer.model_copy(update={"timing": timing})
 
-        # With the body read, the only message left to receive is the disconnection.
-        watcher = asyncio.ensure_future(http.receive())
-        watcher.add_done_callback(lambda _: gone.set())
-        self._thread.submit(work)
+        outcome = self._thread.submit(work)
         try:
-            while isinstance(event := await events.get(), str):
-                yield event
+            while piece := await pieces.get():
+                yield piece
         finally:
-            watcher.cancel()
-        if isinstance(event, Exception):
-            raise event
-        yield event
+            departure.cancel()
+        yield await asyncio.wrap_future(outcome)
 
 
 def create_app(model: LlamaModel, name: str, *, key: str | None) -> FastAPI:
@@ -139,7 +126,7 @@ def create_app(model: LlamaModel, name: str, *, key: str | None) -> FastAPI:
             raise EngineError("invalid_api_key", "wrong API key; send TIERLINE_STANDIN_KEY's value")
 
     app = FastAPI(dependencies=[Depends(authorise)], openapi_url=None)
-    for kind in (EngineError, RequestValidationError, HTTPException):
+    for kind in (EngineError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     line = _Line(model)
     listed = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tierline"}
@@ -166,18 +153,14 @@ def create_app(model: LlamaModel, name: str, *, key: str | None) -> FastAPI:
 
 
 async def _stream(
-    header: dict[str, Any],
-    event: str | ModelAnswer,
-    events: AsyncIterator[str | ModelAnswer],
-    *,
-    with_usage: bool,
+    header: dict[str, Any], event: _Event, events: AsyncIterator[_Event], *, with_usage: bool
 ) -> AsyncIterator[str]:
     yield write_chunk(header, {"role": "assistant"})
     try:
         while isinstance(event, str):
             yield write_chunk(header, {"content": event})
             event = await anext(events)
-    except EngineError as error:
+    except Exception as error:
         yield sse_event(_describe(error)[1]) + END_OF_STREAM
     else:
         yield write_stream(
@@ -197,14 +180,13 @@ def _metrics(answer: ModelAnswer) -> dict[str, Any]:
 
 
 def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    code = None
+    status, message, code = 500, one_line(error), None
     if isinstance(error, RequestValidationError):
         problem = error.errors()[0]
         status, message = 400, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
-    else:
-        assert isinstance(error, EngineError)
+    elif isinstance(error, EngineError):
         code = "context_length_exceeded" if error.code == "context_overflow" else error.code
         status, message = _STATUSES.get(code, 500), str(error)
     kind = "server_error" if status >= 500 else "invalid_request_error"

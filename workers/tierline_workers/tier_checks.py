@@ -39,10 +39,8 @@ def _check_remote(project: Project, name: str) -> str:
     try:
         tier.check(project.secrets.credentials(name))
     except EngineError as error:
-        key, problem = (
-            "base_url",
-            f"cannot reach {tier.provider} ({error}); start it, or check `base_url`",
-        )
+        key = "base_url"
+        problem = f"cannot reach {tier.provider} ({error}); start it, or check `base_url`"
         if error.code == "unauthorised":
             key = "api_key_env"
             problem = f"{tier.provider} refuses the key; name a valid one in `api_key_env`"

@@ -126,7 +126,7 @@ def _count_tasks(url: str) -> int:
 def _run(state_dir: Path, url: str, tool: str, *arguments: str) -> str | None:
     """What went wrong, if anything."""
     server = programs.find(programs.POSTGRES, data_major(datadir.find_data_dir(state_dir)))
-    if server is None or not (program := server.path.with_name(tool)).exists():
+    if server is None or not (program := server.with_name(tool)).exists():
         raise ConfigError(f"{tool} is not beside this project's Postgres; install its client tools")
     password = urlsplit(url).password or ""
     # The password stays off the command line, and the user's own PG* settings are left out.

@@ -59,22 +59,16 @@ REDIS = Kind(
 )
 
 
-@dataclass(frozen=True)
-class Program:
-    path: Path
-    version: tuple[int, ...]
-
-
-def find(kind: Kind, major: int | None = None) -> Program | None:
+def find(kind: Kind, major: int | None = None) -> Path | None:
     """The first usable program, of that major version if one is given."""
     for path in dict.fromkeys(_candidates(kind)):
         version = _version(path)
         if version >= _numbers(kind.min_version) and major in (None, version[0]):
-            return Program(path, version)
+            return path
     return None
 
 
-def obtain(kind: Kind, major: int | None, children: Children, log: Log, say: Say) -> Program:
+def obtain(kind: Kind, major: int | None, children: Children, log: Log, say: Say) -> Path:
     """An installed program, else conda-forge's, else a ConfigError that says how to install it."""
     if program := find(kind, major):
         return program
@@ -93,7 +87,7 @@ def obtain(kind: Kind, major: int | None, children: Children, log: Log, say: Say
 def describe(kind: Kind, major: int | None = None) -> str:
     """What `obtain` would do, or the error that it would raise. Changes nothing."""
     if program := find(kind, major):
-        return f"version {'.'.join(map(str, program.version))}, {program.path}"
+        return f"version {'.'.join(map(str, _version(program)))}, {program}"
     how = f"from conda-forge with {Path(_installer(kind, major)).name}, in {conda.programs_dir()}"
     return f"not installed; `tierline up` will install it {how}"
 

@@ -44,7 +44,7 @@ class Server(Service, ABC):
         install_log = Log(site.logs_dir / "install.log")
         self._program = programs.obtain(
             self.kind, self._required_major(), site.children, install_log, site.say
-        ).path
+        )
         self._clear_remains()
         self._endpoint = settle_endpoint(site.data_dir, name)
 

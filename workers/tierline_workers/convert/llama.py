@@ -47,10 +47,8 @@ class LlamaCheckpoint(Checkpoint):
         super().__init__(folder, name, config)
         # Transformers 5 moved the rotary settings under one key.
         rope = config.get("rope_parameters") or {}
-        if rope.get("rope_type", "default") != "default" or rope.keys() - {
-            "rope_type",
-            "rope_theta",
-        }:
+        others = rope.keys() - {"rope_type", "rope_theta"}
+        if others or rope.get("rope_type", "default") != "default":
             raise self.refusal("its config.json sets rope scaling, which is not supported")
         self.config = {"rope_theta": 10_000.0} | config | rope
         if config.get("tie_word_embeddings"):

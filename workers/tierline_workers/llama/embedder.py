@@ -1,7 +1,6 @@
 """Turns texts into unit vectors with a GGUF embedding model, in this process."""
 
 import base64
-import ctypes
 import math
 import time
 from collections.abc import Container, Iterator, Sequence
@@ -71,8 +70,11 @@ class Embedder:
         """Raises ConfigError."""
         model = self._model = native.Model(path, is_shared=is_shared)
         self.close = model.close
-        if not model.embeds:
-            raise _not_for_embedding(path)
+        if model.pooling not in _POOLINGS:
+            raise ConfigError(
+                f"{path.name} is not an embedding model, which the learned engine needs; "
+                "set model to one, such as sentence-transformers/all-MiniLM-L6-v2"
+            )
         self.dimensions = llama_cpp.llama_model_n_embd_out(model.handle)
         trained_tokens = int(model.metadata(TRAINED_TOKENS_KEY) or model.trained_tokens)
         self._window_tokens = min(trained_tokens, model.trained_tokens, _MAX_WINDOW_TOKENS)
@@ -83,8 +85,6 @@ class Embedder:
         params.n_ctx = params.n_batch = params.n_ubatch = capacity_tokens
         params.n_seq_max = _BATCH_TEXTS
         self._handle = model.new_context(params, threads, fix="use a smaller model")
-        if llama_cpp.llama_pooling_type(self._handle) not in _POOLINGS:
-            raise _not_for_embedding(path)
         self._batch = llama_cpp.llama_batch_init(capacity_tokens, 0, 1)
         model.resources.callback(llama_cpp.llama_batch_free, self._batch)
         # The tokens that the model expects before a text, and after it.
@@ -177,12 +177,8 @@ class Embedder:
             llama_cpp.llama_memory_clear(memory, False)
         if llama_cpp.llama_decode(self._handle, batch):
             raise RuntimeError(f"llama.cpp failed to embed: {native.take_error()}")
-        size_bytes = self.dimensions * ctypes.sizeof(ctypes.c_float)
-        data = b"".join(
-            ctypes.string_at(llama_cpp.llama_get_embeddings_seq(self._handle, sequence), size_bytes)
-            for sequence in range(len(windows))
-        )
-        return np.frombuffer(data, dtype=np.float32).reshape(len(windows), -1)
+        rows = (llama_cpp.llama_get_embeddings_seq(self._handle, n) for n in range(len(windows)))
+        return np.stack([np.ctypeslib.as_array(row, shape=(self.dimensions,)) for row in rows])
 
 
 def _batches(windows: Iterator[_Window]) -> Iterator[list[_Window]]:
@@ -201,10 +197,3 @@ def _unit(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
     lengths: NDArray[np.float32] = np.linalg.norm(vectors, axis=1, keepdims=True)
     units: NDArray[np.float32] = vectors / lengths.clip(1e-12)
     return units
-
-
-def _not_for_embedding(path: Path) -> ConfigError:
-    return ConfigError(
-        f"{path.name} is not an embedding model, which the learned engine needs; "
-        "set model to one, such as sentence-transformers/all-MiniLM-L6-v2"
-    )

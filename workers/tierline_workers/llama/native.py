@@ -75,7 +75,8 @@ class Model:
         self.vocabulary = vocabulary
         self.trained_tokens: int = llama_cpp.llama_model_n_ctx_train(handle)
         pooling = self.metadata(f"{self.metadata('general.architecture')}.pooling_type")
-        self.embeds = pooling not in (None, "0")
+        self.pooling = int(pooling or llama_cpp.LLAMA_POOLING_TYPE_NONE)
+        self.embeds = self.pooling != llama_cpp.LLAMA_POOLING_TYPE_NONE
 
     def check_open(self) -> None:
         if not self.close.alive:

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from tierline.base.errors import ConfigError
+from tierline.base.validation import Strict, describe
 
 
-class SamplingParams(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
+class SamplingParams(Strict, allow_inf_nan=False):
     temperature: float = Field(default=0, ge=0)
     top_p: float = Field(default=1, gt=0, le=1)
     top_k: int = Field(default=0, ge=0, lt=2**31)
@@ -24,11 +23,4 @@ def parse_params(params: dict[str, Any]) -> SamplingParams:
     try:
         return SamplingParams.model_validate(params)
     except ValidationError as error:
-        problem = error.errors()[0]
-        key = problem["loc"][0]
-        if key not in SamplingParams.model_fields:
-            known = ", ".join(SamplingParams.model_fields)
-            raise ConfigError(f"unknown key {key!r} in params; use one of {known}") from None
-        raise ConfigError(
-            f"params.{key} is {problem['input']!r}; {problem['msg'].lower()}"
-        ) from None
+        raise ConfigError(f"params: {describe(error, SamplingParams)}") from None

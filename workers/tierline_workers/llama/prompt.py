@@ -14,7 +14,7 @@ from tierline_workers.llama.schema import Schema, SchemaGrammar, sketch, to_json
 
 _CALL = "Call: "
 _ANSWER = "Answer: "
-_RESULT = "Result of "
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -53,22 +53,15 @@ def build_prompt(request: ModelRequest) -> Prompt:
     """Raises EngineError."""
     try:
         turns = _turns(request.messages, answer_prefix=_ANSWER if request.tools else "")
-    except (KeyError, TypeError, AttributeError) as error:
+    except _MALFORMED as error:
         raise EngineError(
             "bad_request", f"a message is not in the OpenAI chat format ({one_line(error)})"
         ) from error
     try:
         grammar = _grammar(request)
         guidance = _guidance(request, already_said="\n".join(turn.content for turn in turns))
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        ArithmeticError,
-        RecursionError,
-    ) as e:
-        raise EngineError("bad_request", f"a schema is malformed ({one_line(e)})") from e
+    except _MALFORMED as error:
+        raise EngineError("bad_request", f"a schema is malformed ({one_line(error)})") from error
     # In the system turn, it stays part of the prefix that the step's requests share.
     if guidance:
         turns.insert(1 if turns[0].role == "system" else 0, Turn("system", guidance))
@@ -114,7 +107,7 @@ def _turns(messages: list[Message], *, answer_prefix: str) -> list[Turn]:
             turns.append(Turn("assistant", answer_prefix + text))
         elif role == "tool":
             name = tool_names.get(message.get("tool_call_id"), "the tool")
-            turns.append(Turn("user", f"{_RESULT}{name}: {text}"))
+            turns.append(Turn("user", f"Result of {name}: {text}"))
         else:
             raise EngineError(
                 "bad_request",

@@ -13,4 +13,5 @@ class Question:
     request: ModelRequest
     timeout_s: float
     on_text: Callable[[str], None] | None = None
+    """It gets the answer's text piece by piece, and may raise to stop the generation."""
     attempt_id: str | None = None

@@ -13,28 +13,18 @@ from tierline_workers.llama.vocabulary import Vocabulary
 _MAX_GUESSED_TOKENS = 32
 _MAX_SPLITS = 4096
 
+Splits = OrderedDict[int, int]
+"""By the hash of a step and a forced text, the token with which the model last began that text.
 
-class SplitMemory:
-    """The token with which the model last began each forced text. A wrong one costs only time."""
-
-    def __init__(self) -> None:
-        self._tokens: OrderedDict[int, int] = OrderedDict()
-
-    def get(self, situation: Hashable) -> int | None:
-        return self._tokens.get(hash(situation))
-
-    def note(self, situation: Hashable, token: int) -> None:
-        self._tokens[key := hash(situation)] = token
-        self._tokens.move_to_end(key)
-        if len(self._tokens) > _MAX_SPLITS:
-            self._tokens.popitem(last=False)
+A wrong one costs only time.
+"""
 
 
 class Guesser:
     """Follows one reply. Replies with the same `step` learn from each other."""
 
     def __init__(
-        self, vocabulary: Vocabulary, grammar: Grammar | None, splits: SplitMemory, step: Hashable
+        self, vocabulary: Vocabulary, grammar: Grammar | None, splits: Splits, step: Hashable
     ) -> None:
         self._vocabulary = vocabulary
         self._grammar = grammar
@@ -55,9 +45,10 @@ class Guesser:
             most_tokens = min(most_tokens, _MAX_GUESSED_TOKENS)
         tokens: list[int] = []
         with self._grammar.copy() as scout:
-            while not self.ends_reply and len(tokens) < most_tokens:
-                token = self._splits.get((self._step, text))
-                if token is None or not self._begins(text, token) or not scout.allows(token):
+            while text and not self.ends_reply and len(tokens) < most_tokens:
+                if (token := self._splits.get(hash((self._step, text)))) is None:
+                    break
+                if not (text.startswith(self._vocabulary.piece(token)) and scout.allows(token)):
                     break
                 scout.accept(token)
                 tokens.append(token)
@@ -73,8 +64,8 @@ class Guesser:
     def note(self, token: int) -> None:
         """The model picked `token`."""
         if text := self._forced_text:
-            self._splits.note((self._step, text), token)
+            self._splits[key := hash((self._step, text))] = token
+            self._splits.move_to_end(key)
+            if len(self._splits) > _MAX_SPLITS:
+                self._splits.popitem(last=False)
             self._forced_text = text[len(self._vocabulary.piece(token)) :]
-
-    def _begins(self, text: bytes, token: int) -> bool:
-        return bool(text) and text.startswith(self._vocabulary.piece(token))

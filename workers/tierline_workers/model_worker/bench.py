@@ -3,9 +3,9 @@
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,6 @@ from tierline_workers.llama.question import Question
 from tierline_workers.model_worker.cores import CoreClaim, choose_waiting
 from tierline_workers.model_worker.processor import this_processor
 from tierline_workers.model_worker.served_model import ServedModel
-from tierline_workers.model_worker.thread_choice import (
-    Choice,
-    enough_threads,
-    fit_together,
-    thread_counts,
-)
 
 _CONTEXT_TOKENS = 512
 _OUTPUT_TOKENS = 32
@@ -48,17 +42,17 @@ _TRIES = 3
 _LEAST_S, _MOST_S = 0.5, 10
 # Fewer threads only get slower from there, and a large model would take minutes over them.
 _HOPELESS_RATIO = 2.5
+_NEAR_THE_BEST = 1.1
 
 
 @dataclass(frozen=True)
-class _Run:
+class Choice:
     threads: int
-    input_tokens: int
-    prefill_tokens_per_s: float
-    decode_tokens_per_s: float | None
-    first_token_ms: float | None
-    step_ms: float
-    had_own_cores: bool
+    instances: int
+
+    @property
+    def cores(self) -> int:
+        return self.threads * self.instances
 
 
 def bench(config_path: Path | None, tier_name: str | None, model: str | None) -> dict[str, Any]:
@@ -68,20 +62,12 @@ def bench(config_path: Path | None, tier_name: str | None, model: str | None) ->
     cores.release()
     results: list[dict[str, Any]] = []
     wanted = []
-    for name, served in (
-        {None: _named_model(model)} if model else _tiers(config_path, tier_name)
-    ).items():
+    models = {None: _named_model(model)} if model else _tiers(config_path, tier_name)
+    for name, served in models.items():
         tier, runs = served.tier, _sweep(served, cores)
-        threads = enough_threads({run.threads: run.step_ms for run in runs})
-        results.append(
-            {
-                "tier": name,
-                "engine": tier.engine,
-                "model": tier.model,
-                "runs": [asdict(run) for run in runs],
-                "knee_threads": threads,
-            }
-        )
+        threads = enough_threads({run["threads"]: run["step_ms"] for run in runs})
+        named = {"tier": name, "engine": tier.engine, "model": tier.model}
+        results.append(named | {"runs": runs, "knee_threads": threads})
         # An embedding is so brief that a core does more for a chat model.
         wanted.append(Choice(1 if tier.is_learned else threads, tier.instances))
     chosen = fit_together(wanted, cores.usable_cores)
@@ -89,6 +75,29 @@ def bench(config_path: Path | None, tier_name: str | None, model: str | None) ->
         result |= asdict(choice)
     spare_cores = cores.usable_cores - sum(choice.cores for choice in chosen)
     return {"cores": cores.usable_cores, "spare_cores": spare_cores, "models": results}
+
+
+def thread_counts(cores: int) -> list[int]:
+    """1, 2, 3, 4, 6, 8, 12, 16 and so on, and all the cores."""
+    steps = {base << shift for base in (1, 3) for shift in range(cores.bit_length())}
+    return sorted({step for step in steps if step < cores} | {cores})
+
+
+def enough_threads(step_ms_by_threads: Mapping[int, float]) -> int:
+    """The fewest threads that come within 10% of the best time."""
+    limit_ms = min(step_ms_by_threads.values()) * _NEAR_THE_BEST
+    return min(threads for threads, ms in step_ms_by_threads.items() if ms <= limit_ms)
+
+
+def fit_together(wanted: Sequence[Choice], cores: int) -> list[Choice]:
+    """Takes threads from whoever has most, where the last adds least, until all fit or have one."""
+    chosen = list(wanted)
+    while sum(choice.cores for choice in chosen) > cores:
+        widest = max(chosen, key=lambda choice: choice.threads)
+        if widest.threads == 1:
+            break
+        chosen[chosen.index(widest)] = replace(widest, threads=widest.threads - 1)
+    return chosen
 
 
 def _tiers(config_path: Path | None, only: str | None) -> dict[str | None, ServedModel]:
@@ -109,18 +118,18 @@ def _named_model(model: str) -> ServedModel:
     return ServedModel(path, tier, 1)
 
 
-def _sweep(model: ServedModel, cores: CoreClaim) -> list[_Run]:
+def _sweep(model: ServedModel, cores: CoreClaim) -> list[dict[str, Any]]:
     model.tier = model.tier.model_copy(update={"context_tokens": _CONTEXT_TOKENS, "params": {}})
-    runs: list[_Run] = []
+    runs: list[dict[str, Any]] = []
     for threads in reversed(thread_counts(cores.usable_cores)):
         _say(f"Timing {model.tier.model} with threads: {threads}")
         had_own_cores = bool(cores.take(threads))
         model.threads = threads
         model.load()
-        runs.append(_best(list(_answers(model)), threads, had_own_cores))
+        runs.append({"threads": threads, **_best(_answers(model)), "had_own_cores": had_own_cores})
         model.unload()
         cores.release()
-        if runs[-1].step_ms > _HOPELESS_RATIO * min(run.step_ms for run in runs):
+        if runs[-1]["step_ms"] > _HOPELESS_RATIO * min(run["step_ms"] for run in runs):
             break
     return runs[::-1]
 
@@ -144,7 +153,7 @@ def _answers(model: ServedModel) -> Iterator[ModelAnswer]:
             return
 
 
-def _best(answers: list[ModelAnswer], threads: int, had_own_cores: bool) -> _Run:
+def _best(answers: Iterator[ModelAnswer]) -> dict[str, float | None]:
     """The best of each figure, since whatever else runs can only slow a try."""
     reading, writing_ms = [], []
     for answer in answers:
@@ -156,15 +165,13 @@ def _best(answers: list[ModelAnswer], threads: int, had_own_cores: bool) -> _Run
             writing_ms.append((timing.inference_ms - read_ms) / (usage.output_tokens - 1))
     read_ms, input_tokens = min(reading)
     token_ms = min(writing_ms, default=0)
-    return _Run(
-        threads,
-        input_tokens,
-        prefill_tokens_per_s=round(input_tokens / read_ms * 1000, 1),
-        decode_tokens_per_s=round(1000 / token_ms, 1) if token_ms else None,
-        first_token_ms=answers[0].timing.first_token_ms and round(read_ms, 1),
-        step_ms=round(read_ms + token_ms * (_OUTPUT_TOKENS - 1), 1),
-        had_own_cores=had_own_cores,
-    )
+    return {
+        "input_tokens": input_tokens,
+        "prefill_tokens_per_s": round(input_tokens / read_ms * 1000, 1),
+        "decode_tokens_per_s": round(1000 / token_ms, 1) if token_ms else None,
+        "first_token_ms": timing.first_token_ms and round(read_ms, 1),
+        "step_ms": round(read_ms + token_ms * (_OUTPUT_TOKENS - 1), 1),
+    }
 
 
 def _say(line: str) -> None:

@@ -13,17 +13,19 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from tierline.base.errors import ConfigError
 from tierline.config.model import Config
+from tierline.reports.figures import counted
 from tierline_workers.model_worker.processor import Core, Processor
 
 log = logging.getLogger(__name__)
 
 PIN_CORES = "TIERLINE_PIN_CORES"
+# Unlike /tmp, it is the same for every service and user of a machine.
+_CLAIMS_FOLDER = Path("/dev/shm" if sys.platform == "linux" else tempfile.gettempdir())
 _TURN_PATIENCE_S = 2
 # On two x86 cores, 300 turns were as quick as OpenMP's own 300,000, and lost only their share to a
 # neighbour. With none, as in its passive mode, a lone model wrote at under half the speed.
@@ -62,11 +64,11 @@ def choose_waiting(*, own_cores: int) -> None:
 class CoreClaim:
     """Not thread-safe."""
 
-    def __init__(self, processor: Processor, folder: Path | None = None) -> None:
+    def __init__(self, processor: Processor, folder: Path = _CLAIMS_FOLDER) -> None:
         """Raises ConfigError."""
         self._processor = processor
         self.usable_cores = processor.usable_cores
-        self._folder = folder or _claims_folder()
+        self._folder = folder
         self._why_unpinned = _why_unpinned(processor)
         self._locks: dict[Core, int] = {}
 
@@ -83,12 +85,13 @@ class CoreClaim:
         if self._processor.is_in_container:
             # Those who see these claims share one quota.
             cores = cores[: self.usable_cores]
-        with self._turn():
-            free = {core: lock for core in cores if (lock := self._lock(core.number)) is not None}
-            if len(free) >= least:
-                for core in _closest(list(free), min(most, self.usable_cores)):
-                    self._locks[core] = free.pop(core)
-            for lock in free.values():
+        turn = self._await_turn()
+        free = {core: lock for core in cores if (lock := self._lock(core.number)) is not None}
+        if len(free) >= least:
+            for core in _closest(list(free), min(most, self.usable_cores)):
+                self._locks[core] = free.pop(core)
+        for lock in (*free.values(), turn):
+            if lock is not None:
                 os.close(lock)
         if self._locks:
             self._confine(self.cpus)
@@ -101,7 +104,7 @@ class CoreClaim:
             os.close(self._locks.popitem()[1])
 
     def report(self, threads: int) -> None:
-        running, usable = _counted(threads, "thread"), _counted(self.usable_cores, "core")
+        running, usable = counted(threads, "thread"), counted(self.usable_cores, "core")
         if threads > self.usable_cores:
             log.warning("%s must share %s, which is slower; lower `threads`", running, usable)
         elif not self._locks:
@@ -128,16 +131,12 @@ class CoreClaim:
                 except OSError as error:
                     self._why_unpinned = f"the system refuses: {error.strerror}"
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _await_turn(self) -> int | None:
         """Else two workers that start together would each see the other's trial locks."""
         give_up_s = time.monotonic() + _TURN_PATIENCE_S
         while (lock := self._lock("turn")) is None and time.monotonic() < give_up_s:
             time.sleep(0.002)
-        with ExitStack() as held:
-            if lock is not None:
-                held.callback(os.close, lock)
-            yield
+        return lock
 
     def _lock(self, name: int | str) -> int | None:
         """A descriptor that holds the lock, or None if another has it."""
@@ -155,10 +154,6 @@ class CoreClaim:
         return descriptor
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
 def _open_for_all(path: Path) -> int:
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
     # Linux refuses a plain O_CREAT on another user's file in a folder like this one.
@@ -167,11 +162,6 @@ def _open_for_all(path: Path) -> int:
         os.fchmod(descriptor, 0o444)
         return descriptor
     return os.open(path, flags)
-
-
-def _claims_folder() -> Path:
-    # Unlike /tmp, it is the same for every service and user of a machine.
-    return Path("/dev/shm" if sys.platform == "linux" else tempfile.gettempdir())
 
 
 def _why_unpinned(processor: Processor) -> str:

@@ -26,7 +26,7 @@ class Forgetter:
     def reading(self, attempt_ids: Sequence[str]) -> Iterator[None]:
         """Around the model's work on these attempts."""
         with self._lock:
-            if attempt_ids and self._model.keeps_prompts:
+            if attempt_ids and not self._model.tier.is_learned:
                 self._forget()
                 self._attempt_ids.update(attempt_ids)
                 with suppress(RedisError):

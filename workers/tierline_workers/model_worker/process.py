@@ -15,9 +15,8 @@ from tierline_workers.celery.watchdog import exit_unless_done
 from tierline_workers.celery.worker import between_tasks, run_worker, stop_worker, worker_name
 from tierline_workers.model_worker.cores import CoreClaim, claim_for_tier
 from tierline_workers.model_worker.forgetting import Forgetter
-from tierline_workers.model_worker.loading import Loader
+from tierline_workers.model_worker.loading import Loader, Reserve
 from tierline_workers.model_worker.processor import this_processor
-from tierline_workers.model_worker.reserve import Reserve
 from tierline_workers.model_worker.served_model import ServedModel, worker_tier
 from tierline_workers.model_worker.serving import Server
 
@@ -67,15 +66,9 @@ def _serve(
     )
     loader = Loader(model, cores, reserve, tier.unload_after)
     forgetter = Forgetter(broker.redis, model)
-    server = Server(
-        broker.redis,
-        model,
-        DraftWriter(broker.redis, project.config),
-        forgetter,
-        worker_id,
-        span_name=f"generate {tier.model}",
-        span_attributes={"tierline.tier": tier_name, "tierline.worker": name},
-    )
+    drafts = DraftWriter(broker.redis, project.config)
+    span_attributes = {"tierline.tier": tier_name, "tierline.worker": name}
+    server = Server(broker.redis, model, drafts, forgetter, worker_id, span_attributes)
     exited, beating = threading.Event(), threading.Lock()
     failures: list[Exception] = []
 

@@ -60,10 +60,6 @@ class ServedModel:
     def is_loaded(self) -> bool:
         return self._model is not None
 
-    @property
-    def keeps_prompts(self) -> bool:
-        return not self.tier.is_learned
-
     def forget(self, attempt_ids: Container[str | None]) -> set[str]:
         """Drops these attempts' prompts and answers. Returns the attempts that are still warm."""
         return model.forget(attempt_ids) if (model := self._model) else set()

@@ -36,18 +36,18 @@ class Server:
     drafts: DraftWriter
     forgetter: Forgetter
     worker_id: str
-    span_name: str
     span_attributes: Mapping[str, str]
 
     def serve(self, messages: list[dict[str, str]]) -> None:
         calls, questions = [], []
+        span_name = f"generate {self.model.tier.model}"
         for message in messages:
             attempt_id, traceparent = message.get("attempt_id", ""), message.get("traceparent", "")
             mailbox = Mailbox(self.redis, attempt_id)
             if (ticket := mailbox.take_ticket(self.worker_id)) is None:
                 continue
             span = tracer.start_span(
-                self.span_name, context_from(traceparent), SpanKind.SERVER, self.span_attributes
+                span_name, context_from(traceparent), SpanKind.SERVER, self.span_attributes
             )
             call = _Call(attempt_id, mailbox, span, bool(traceparent))
             try:

@@ -11,10 +11,8 @@ from tierline.config.tier import Credentials
 from tierline.engines.echoes import passing_on_without_key, without_key
 from tierline.engines.http_errors import classify, classify_in_reply, message_in
 from tierline.engines.openai.exchange import Endpoint, Exchange
-from tierline.engines.openai.round_trip import RoundTrip
 from tierline.engines.openai.server_load import LoadWatch
 from tierline.engines.openai.tier import OpenAITier
-from tierline.engines.openai.truncation import check_prompt_was_read
 from tierline.wire.chat_request import chat_body, with_logprobs
 from tierline.wire.chat_stream import Completion, OnText
 from tierline.wire.confidence import ConfidenceMeter
@@ -42,7 +40,6 @@ class OpenAIEngine:
         self._load_watch = LoadWatch(tier, credentials)
         # By whether the request offers tools; a server's refusal turns one off.
         self._gives_logprobs = {False: True, True: self._dialect.gives_logprobs_with_tools}
-        self._round_trip = RoundTrip(self._endpoint)
 
     def load(self) -> Load:
         return self._load_watch.read()
@@ -61,7 +58,7 @@ class OpenAIEngine:
             if self._drafts:
                 self._drafts.finish(attempt_id)
         if self._dialect.cuts_long_prompts:
-            check_prompt_was_read(self._tier, request, answer)
+            _check_prompt_was_read(self._tier, request, answer)
         return answer
 
     def _send_for_confidence(
@@ -155,7 +152,7 @@ class OpenAIEngine:
             network_ms = (exchange.headers_ms if is_until_headers else waited_ms) - processing_ms
         else:
             is_estimate = True
-            network_ms = min(self._round_trip.estimate_ms() or waited_ms, exchange.headers_ms)
+            network_ms = min(self._endpoint.round_trip_ms() or waited_ms, exchange.headers_ms)
         network_ms = min(max(network_ms, 0), waited_ms - queue_ms)
         first_token_at_s = completion.first_token_at_s
         return Timing(
@@ -167,3 +164,26 @@ class OpenAIEngine:
             first_token_ms=first_token_at_s and (first_token_at_s - exchange.started_s) * 1000,
             bytes_sent=exchange.bytes_sent,
         )
+
+
+def _check_prompt_was_read(tier: OpenAITier, request: ModelRequest, answer: ModelAnswer) -> None:
+    """Some servers cut a prompt to fit, and answer without saying so."""
+    usage = answer.usage
+    if usage is None or tier.context_tokens is None:
+        return
+    has_filled_context = usage.input_tokens + usage.output_tokens > tier.context_tokens
+    # Whole messages are dropped too, which leaves room. A word is at least one token.
+    has_lost_words = usage.input_tokens < sum(map(_count_words, request.messages))
+    if has_filled_context or has_lost_words:
+        raise EngineError(
+            "context_overflow",
+            f"the server cut the prompt to fit its context, and read {usage.input_tokens} tokens; "
+            "shorten the prompt, or raise the server's context length and `context_tokens`",
+            partial=answer,
+        )
+
+
+def _count_words(message: dict[str, Any]) -> int:
+    content = message.get("content")
+    parts = content if isinstance(content, list) else [{"text": content}]
+    return sum(len(str(part.get("text") or "").split()) for part in parts if isinstance(part, dict))

@@ -1,6 +1,8 @@
 """One chat request and its reply over HTTP, with when each part came."""
 
 import json
+import math
+import threading
 import time
 from contextlib import closing, suppress
 from importlib.metadata import version
@@ -20,6 +22,10 @@ from tierline.wire.model import EngineError
 from tierline.wire.sse import ReplyTooLarge, sse_data
 
 _CONNECT_TIMEOUT_S = 5
+_PROBE_TIMEOUT_S = 3
+_PROBE_AGAIN_AFTER_S = 300
+# A busy moment only ever adds time, so the least of a few is nearest the truth.
+_PROBES = 3
 _MOST_REFUSAL_BYTES = 2**20
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
@@ -61,12 +67,34 @@ class Endpoint:
         self._models_url = base.copy_with(path=f"{path}/models")
         if dialect.hangs_up_after_stream:
             self.stop_reusing_connections()
+        self._probing = threading.Lock()
+        self._probe_at_s, self._probes_left = -math.inf, 0
+        self._round_trips_ms: list[float] = []
 
     def list_models(self, timeout_s: float) -> httpx2.Response:
         """A request that makes the server do no work. Raises httpx2.HTTPError."""
         headers = {name: value for name, value in self.headers.items() if name != "Connection"}
         with reading_for_at_most(timeout_s):
             return self.http.get(self._models_url, headers=headers, timeout=timeout_s)
+
+    def round_trip_ms(self) -> float | None:
+        """For a server that does not say how long it worked. An answer waits, so it probes once."""
+        with self._probing:
+            if (now_s := time.monotonic()) > self._probe_at_s:
+                self._probe_at_s, self._probes_left = now_s + _PROBE_AGAIN_AFTER_S, _PROBES
+            if self._probes_left:
+                self._probes_left -= 1
+                try:
+                    self._round_trips_ms = [*self._round_trips_ms, self._probe_ms()][-_PROBES:]
+                except (httpx2.HTTPError, OSError):
+                    self._probes_left = 0
+            return min(self._round_trips_ms, default=None)
+
+    def _probe_ms(self) -> float:
+        """Any status is a round trip."""
+        started_s = time.perf_counter()
+        self.list_models(_PROBE_TIMEOUT_S)
+        return (time.perf_counter() - started_s) * 1000
 
     def check(self) -> None:
         try:
