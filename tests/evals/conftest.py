@@ -6,7 +6,7 @@ import pytest
 
 from tests.evals import flows
 from tests.support.books import Books
-from tierline.cli.evals import run as evals_run
+from tierline.cli import evals as eval_command
 from tierline.project.policies import load_policy
 from tierline.steps.execution import Execution
 from tierline.steps.step import Parked, WorkflowFault
@@ -84,6 +84,6 @@ def evals(shared_servers, tmp_path, monkeypatch):
     """The command's pauses are when its tasks run."""
     with Evals(shared_servers, tmp_path) as books:
         monkeypatch.setenv("TIERLINE_BROKER_URL", "unused")
-        monkeypatch.setattr(evals_run, "Broker", Mock())
-        monkeypatch.setattr(evals_run, "time", Mock(sleep=lambda seconds: books.run_queued()))
+        monkeypatch.setattr(eval_command, "Broker", Mock())
+        monkeypatch.setattr(eval_command, "time", Mock(sleep=lambda seconds: books.run_queued()))
         yield books

@@ -3,7 +3,7 @@ from unittest.mock import Mock
 
 from tests.learning.tickets import ROUTE, Tickets, teach, topic_of
 from tests.support.school import School
-from tierline.cli.evals import run as evals_run
+from tierline.cli import evals as eval_command
 from tierline.learning.learners import Certificate, Standing
 from tierline.project.policies import load_policy
 
@@ -26,14 +26,14 @@ def test_a_floor_serves_an_eval_and_neither_learns_nor_audits(
         school.configure(evals={"tickets": {"workflow": "sort", "file": "set.jsonl"}})
         school.leases.renew([])
         monkeypatch.setenv("TIERLINE_BROKER_URL", "unused")
-        monkeypatch.setattr(evals_run, "Broker", Mock())
+        monkeypatch.setattr(eval_command, "Broker", Mock())
 
         def run_on_target(seconds):
             version = school.value("SELECT policy_version FROM tierline.eval_runs ORDER BY id DESC")
             school.project = Mock(policy=load_policy(school.database, version))
             school.run_queued()
 
-        monkeypatch.setattr(evals_run, "time", Mock(sleep=run_on_target))
+        monkeypatch.setattr(eval_command, "time", Mock(sleep=run_on_target))
 
         def strong_calls(*flags):
             before = school.engines["frontier"].calls

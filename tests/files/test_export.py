@@ -14,10 +14,10 @@ from tests.support import manual
 from tests.support.books import Books, ask
 from tests.support.ledgers import HOSTILE, fill_with_every_kind
 from tierline.base.errors import Unavailable
-from tierline.files.exports import focus, tables, workbook
-from tierline.files.exports.cells import make_cell
+from tierline.files.exports import focus, formats, workbook
 from tierline.files.exports.ledger import Ledger
 from tierline.files.exports.output import save_csv
+from tierline.files.exports.workbook import make_cell
 from tierline.reports.selection import Selection
 
 
@@ -129,14 +129,14 @@ def test_the_workbook(books):
 
 
 def test_sheets_agree_while_tasks_go_on(open_books, monkeypatch):
-    books, build_report = open_books(), tables.build_report
+    books, build_report = open_books(), formats.build_report
 
     def after_another_task(*arguments):
         books.run(ask("hard"))
         return build_report(*arguments)
 
     books.run(ask("hard"))
-    monkeypatch.setattr(tables, "build_report", after_another_task)
+    monkeypatch.setattr(formats, "build_report", after_another_task)
     book = as_workbook(books, "--of", "cost", "--of", "chargeback", "--of", "charges")
     totals = [records(sheet)[-1]["Cost (USD)"].value for sheet in book.worksheets[1:]]
     assert totals == [0.0028] * 3

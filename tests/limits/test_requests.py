@@ -23,7 +23,7 @@ from tierline.api.export_size import MAX_SPANS
 from tierline.base.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_DIGITS, MAX_VALUES
 from tierline.cli.tasks.submit import submit as submit_command
 from tierline.dashboard.sessions import Session
-from tierline.tables.file_limits import MAX_FILE_BYTES, MAX_LINES
+from tierline.tables.source import MAX_FILE_BYTES, MAX_LINES
 
 pytestmark = pytest.mark.timeout(90)
 

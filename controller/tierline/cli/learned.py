@@ -8,9 +8,8 @@ import click
 from tierline.base.errors import InvalidRequest
 from tierline.base.json_output import to_json
 from tierline.cli.display import print_json, print_rows, say
-from tierline.cli.import_results import print_results
 from tierline.cli.options import json_option
-from tierline.cli.table_options import table_options
+from tierline.cli.table_files import print_results, table_options
 from tierline.db.migrate import open_database
 from tierline.learning import labelled, versions
 from tierline.learning.stored_steps import import_stored

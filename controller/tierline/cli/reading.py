@@ -1,12 +1,67 @@
-"""The database, for commands that only read it."""
+"""What the commands that read the books share: the database, and the options that pick rows."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
 
+import click
+
+from tierline.base.durations import last_day_of
+from tierline.base.errors import InvalidRequest
+from tierline.cli.options import together
 from tierline.config import environment
 from tierline.db.connections import connect
 from tierline.db.queries import Queries
 from tierline.db.revisions import require_current_schema
+from tierline.reports.selection import Selection
+
+
+class _Date(click.DateTime):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        moment = super().convert(value, param, ctx)
+        if not 1970 <= moment.year < 3000:
+            self.fail(f"{value} reads as the year {moment.year}; check it", param, ctx)
+        return moment
+
+
+MONTH = _Date(["%Y-%m"])
+DAY = _Date(["%Y-%m-%d"])
+_FILTERS = ("tenant", "feature", "workflow", "policy_version", "step", "tier", "model")
+period_options = together(
+    click.option("--month", type=MONTH, metavar="YYYY-MM", help="One month."),
+    click.option("--since", type=DAY, metavar="YYYY-MM-DD", help="The first day."),
+    click.option("--until", type=DAY, metavar="YYYY-MM-DD", help="The last day."),
+)
+selection_options = together(
+    click.option(
+        "--by",
+        metavar="NAMES",
+        help="Group by these, with commas between: day, week, month, quarter, tenant, feature, "
+        "workflow, policy_version, step, tier, tier_fingerprint, model, provider, kind, purpose, "
+        "machine, hop.",
+    ),
+    period_options,
+    *(click.option(f"--{name.replace('_', '-')}", metavar="NAME") for name in _FILTERS),
+    click.option("--currency", metavar="CODE", help="Also in this currency, at imported rates."),
+    click.option("--baseline", metavar="TIER", help="Estimate savings against this tier."),
+)
+
+
+def read_selection(flags: dict[str, Any]) -> Selection:
+    days: list[datetime | None] = [flags["month"], flags["since"], flags["until"]]
+    month, since, until = (day.date() if day else None for day in days)
+    if month and (since or until):
+        raise InvalidRequest("give either --month, or --since and --until")
+    names = (name.strip().lower() for name in (flags["by"] or "").split(","))
+    return Selection(
+        tuple(dict.fromkeys(filter(None, names))),
+        month or since,
+        last_day_of(month) if month else until,
+        {name: flags[name] for name in _FILTERS if flags[name] is not None},
+        flags["currency"] and flags["currency"].upper(),
+        flags["baseline"],
+    )
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from tierline.base.worker_commands import python_module
 from tierline.client import Client
 from tierline.config import environment
 from tierline.demo import messages, setup
-from tierline.demo.comparison import print_comparison
+from tierline.demo.messages import print_comparison
 from tierline.demo.takeover import run_takeover
 from tierline.demo.tickets import LEGEND, Task, print_failures, read_tickets, run_tickets
 from tierline.local.fetching import fetch_models

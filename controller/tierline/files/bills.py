@@ -12,7 +12,6 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from tierline.base.errors import InvalidRequest, suggest
-from tierline.files.line_items import model_in
 from tierline.tables.rows import plain_name
 from tierline.tables.sheet import Column, Problem, Sheet, read_sheet
 from tierline.tables.table import TableOptions
@@ -41,6 +40,25 @@ _OTHER_CURRENCY = re.compile(
 # Azure's meters leave out the first word of a model's name: "5.4 mini" is gpt-5.4-mini.
 _FIRST_WORDS = ("gpt", "grok", "deepseek", "kimi")
 _SNAPSHOT = re.compile(r"[-@_ ](?:(?:20\d\d-?)?(\d\d)-?(\d\d)|latest)$")
+NO_MODEL = "(no model)"
+
+# OpenAI: "priority | gpt-audio text, cached input".
+_SERVICE_TIER = r"priority|fast|flex|batch(?: api)?|scale|standard|default"
+_OPENAI = re.compile(
+    rf"(?:(?:{_SERVICE_TIER}) ?\| ?)*(?P<model>[^,|]+?)"
+    r"(?:(?: text| audio| image)?, ?[^|]*(?:input|output|cach|token|reasoning)[^|]*)?",
+    re.IGNORECASE,
+)
+# Azure: "5.6 sol LongCo Cd Wr Std Gl 1M Tokens". The model ends where the kind of token begins,
+# less the service tier, context length or deployment that may stand before it.
+_TOKEN_KIND = r"inpt?|input|outpt?|output|out|opt|cached?|c+hd|cd|tokens"
+_QUALIFIER = (
+    r"batch|pp|priority|flex|std|(?:short|long)(?:co|[ -]context)"
+    r"|gl|glbl|global|dz|dzn|dzone|data[ -]?zone|regnl|rgnl|regional|1[km]"
+)
+_AZURE = re.compile(
+    rf"(?:[ -](?:{_QUALIFIER})){{0,6}}[ -](?:{_TOKEN_KIND})(?:[ -].*)?$", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -209,3 +227,10 @@ def _parsed(name: str) -> tuple[tuple[str, ...], str | None]:
     parts = re.findall(r"[^\W_]+", name[: dated.start()] if dated else name)
     words = sorted(part for part in parts if not part.isdigit())
     return (*words, *filter(str.isdigit, parts)), dated and dated[1] and dated[1] + dated[2]
+
+
+def model_in(line_item: str) -> str:
+    name = " ".join(line_item.split())
+    if found := _OPENAI.fullmatch(name):
+        name = _AZURE.sub("", found["model"])
+    return name.strip(" -") or NO_MODEL

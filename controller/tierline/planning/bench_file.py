@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from tierline.base.errors import InvalidRequest
 from tierline.base.validation import Name, describe
-from tierline.tables.text import read_content
+from tierline.tables.source import read_content
 
 _Speed = Annotated[float, Field(ge=0.001, le=1e12, strict=True)]
 

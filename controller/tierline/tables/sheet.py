@@ -14,8 +14,7 @@ from tierline.tables.json_rows import json_or_text
 from tierline.tables.numbers import bare_amount
 from tierline.tables.rows import BadFile, ExactNumber, Row, check_cell, is_total, plain_name
 from tierline.tables.source import open_table
-from tierline.tables.spelling import Spelling
-from tierline.tables.table import Table, TableOptions
+from tierline.tables.table import Spelling, Table, TableOptions
 
 Kind = Literal["text", "number", "money", "moment", "day", "month", "json"]
 

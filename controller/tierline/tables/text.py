@@ -3,14 +3,10 @@
 import codecs
 import io
 import re
-import sys
-from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
 from tierline.base.errors import InvalidRequest
-from tierline.tables.file_limits import MAX_FILE_BYTES, require_small_enough
 
 # Stands for bytes that are not text. No sound text decodes to a lone surrogate.
 DAMAGED = "\udcff"
@@ -19,12 +15,6 @@ DAMAGED_PROBLEM = "it has bytes that are not text; save the file as UTF-8, or gi
 _MARK_DAMAGE = "tierline.mark-damage"
 codecs.register_error(_MARK_DAMAGE, lambda error: (DAMAGED, error.end))
 
-_OTHER_FORMATS = {
-    b"\xd0\xcf\x11\xe0": "an old Excel workbook (.xls), or one with a password",
-    b"\x1f\x8b": "compressed",
-    b"%PDF": "a PDF",
-    b"PAR1": "a Parquet file",
-}
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 _SAMPLE_CHARACTERS = 60
 _LINES_PER_CHANCE_UTF8 = 10
@@ -36,20 +26,6 @@ class Text:
     """With their endings. Only CR and LF end a line, unlike in `str.splitlines`."""
     notes: list[str]
     """Names any encoding but UTF-8, with a sample by which the user can check it."""
-
-
-def read_content(path: Path) -> bytes:
-    """`-` is standard input."""
-    try:
-        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InvalidRequest(f"cannot read {path}: {error.strerror}; check the path") from None
-    for start, what in _OTHER_FORMATS.items():
-        if content.startswith(start):
-            raise InvalidRequest(f"{path} is {what}; save it as CSV, JSON Lines or plain xlsx")
-    require_small_enough(path, content)
-    return content
 
 
 def decode(content: bytes, encoding: str | None = None) -> Text:
@@ -73,7 +49,7 @@ def _guess_encoding(content: bytes) -> str:
 
     found = detect(
         _telling_lines(content),
-        max_bytes=MAX_FILE_BYTES,
+        max_bytes=len(content) + 1,
         # The Mac's and ISO's would be chosen for many a short cp1252 file.
         encoding_era=EncodingEra.MODERN_WEB,
         compat_names=False,

@@ -5,9 +5,9 @@ from datetime import datetime
 import click
 
 from tierline.cli.display import print_json
-from tierline.cli.finance.report_view import print_report
+from tierline.cli.finance.report import print_report
 from tierline.cli.options import json_option
-from tierline.cli.selection_options import MONTH
+from tierline.cli.reading import MONTH
 from tierline.db.migrate import open_database
 from tierline.ledger.periods import close_month
 from tierline.reports.figures import counted, usd

@@ -8,7 +8,7 @@ import click
 
 from tierline.base.errors import InvalidRequest
 from tierline.cli.display import say
-from tierline.cli.selection_options import read_selection, selection_options
+from tierline.cli.reading import read_selection, selection_options
 from tierline.db.migrate import open_database
 from tierline.files.exports.formats import EXPORTERS
 from tierline.reports.kinds import KINDS

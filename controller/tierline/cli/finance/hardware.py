@@ -6,8 +6,8 @@ from zoneinfo import ZoneInfo
 import click
 
 from tierline.base.errors import InvalidRequest
-from tierline.cli.finance.report_view import print_report
-from tierline.cli.selection_options import DAY
+from tierline.cli.finance.report import print_report
+from tierline.cli.reading import DAY
 from tierline.db.migrate import open_database
 from tierline.ledger.hardware import (
     days_at_other_prices,

@@ -7,9 +7,8 @@ import click
 
 from tierline.base.errors import Conflict, InvalidRequest
 from tierline.base.json_output import to_json
-from tierline.cli.import_results import print_results
 from tierline.cli.options import json_option
-from tierline.cli.table_options import pairs, table_options
+from tierline.cli.table_files import pairs, print_results, table_options
 from tierline.db.migrate import open_database
 from tierline.files.outcomes import OutcomeFile, outcome_from
 from tierline.ledger.outcomes import record_outcome

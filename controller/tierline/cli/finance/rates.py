@@ -5,9 +5,8 @@ from pathlib import Path
 import click
 
 from tierline.cli.display import print_listing
-from tierline.cli.import_results import print_results
 from tierline.cli.options import json_option
-from tierline.cli.table_options import table_options
+from tierline.cli.table_files import print_results, table_options
 from tierline.db.migrate import open_database
 from tierline.files.rates import COLUMNS, import_rates
 from tierline.ledger.exchange_rates import list_rates

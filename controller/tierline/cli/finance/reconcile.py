@@ -8,7 +8,7 @@ import click
 from tierline.base.errors import InvalidRequest
 from tierline.cli.display import print_json, print_paragraph, print_rows, say
 from tierline.cli.options import json_option
-from tierline.cli.table_options import pairs, table_options
+from tierline.cli.table_files import pairs, table_options
 from tierline.db.migrate import open_database
 from tierline.files import reconciliation
 from tierline.files.bill_report import HELD_BACK, bill_report, verdict_on

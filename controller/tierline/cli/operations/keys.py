@@ -1,10 +1,11 @@
-"""`tierline key`, and `tierline dashboard`, which signs in with one."""
+"""`tierline key`, `dashboard`, which signs in with one, and `changes`, which names its user."""
 
 import os
 
 import click
 
 from tierline.auth import keys
+from tierline.auth.change_log import list_changes
 from tierline.auth.rights import RIGHTS, Role
 from tierline.auth.sign_ins import sign_in_link
 from tierline.cli.display import print_listing
@@ -51,3 +52,23 @@ def dashboard() -> None:
     """Print a link that signs you in to the dashboard, once."""
     key = os.environ.get("TIERLINE_KEY") or environment.setting(environment.ADMIN_KEY)
     click.echo(sign_in_link(open_database(), environment.setting(environment.URL), key))
+
+
+@click.command()
+@click.option(
+    "--of",
+    "subject",
+    type=click.Choice(["policy", "canary", "budgets", "key"]),
+    help="Only changes of this.",
+)
+@click.option("--limit", type=click.IntRange(1, 10**9), metavar="N", default=50, show_default=True)
+@json_option
+def changes(subject: str | None, limit: int, as_json: bool) -> None:
+    """Who changed policies, budgets and keys, newest first."""
+    columns = (
+        *(Column("at", "When", "time"), Column("actor", "Who", blank="(by SQL)"), "database_role"),
+        Column("change", text=lambda row: f"{row['subject']} {row['action'].replace('_', ' ')}"),
+        Column("summary", "What"),
+    )
+    rows = list_changes(open_database(), subject, limit)
+    print_listing(rows, columns, "No change is logged yet.", as_json)

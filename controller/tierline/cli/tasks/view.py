@@ -1,15 +1,16 @@
-"""One task, as `tierline show` prints it."""
+"""One task, as `tierline show` prints it: its fields, its waterfall and its feed."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from datetime import datetime
 from operator import itemgetter
 from typing import Any
 
 import click
 
 from tierline.base.json_output import LATENCY_PARTS
-from tierline.cli.display import print_fields, print_paragraph, print_rows
-from tierline.cli.tasks.waterfall import print_waterfall
+from tierline.base.terminal import harmless, print_table, table_width
+from tierline.cli.display import can_draw, print_fields, print_paragraph, print_rows, say
 from tierline.reports.columns import Column
 from tierline.reports.figures import duration
 from tierline.reports.step_lines import (
@@ -19,7 +20,7 @@ from tierline.reports.step_lines import (
     describe_signals,
     step_lines,
 )
-from tierline.reports.waterfall import describe_breach
+from tierline.reports.waterfall import PARTS, describe_breach, waterfall_of
 
 _PREVIEW_CHARACTERS = 300
 _STEP_COLUMNS = (
@@ -28,6 +29,13 @@ _STEP_COLUMNS = (
     *(Column("duration_ms", "Time"), Column("cost", form="usd", text=itemgetter("cost"))),
     Column("reason", blank=""),
 )
+_MOST_CELLS, _FEWEST_CELLS = 40, 20
+# A length, and the gaps between columns.
+_MARGIN_CELLS = 14
+_GLYPHS = dict(zip(PARTS, "\u00b7\u2591\u2588\u2593", strict=True))
+_ASCII_GLYPHS = dict(zip(PARTS, ".~#=", strict=True))
+# Deeper than an event's line, so that a model's text cannot pass for one.
+_NEW_LINE = "\n" + " " * 27
 
 
 def print_task(task: dict[str, Any], questions: Sequence[dict[str, Any]] = ()) -> None:
@@ -81,3 +89,70 @@ def _gone(gone: dict[str, str] | None) -> str | None:
 def _preview(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _PREVIEW_CHARACTERS else text[:_PREVIEW_CHARACTERS] + "..."
+
+
+def print_waterfall(task: dict[str, Any]) -> None:
+    glyphs = _GLYPHS if can_draw() else _ASCII_GLYPHS
+    whole = waterfall_of(task)
+    bars = whole.bars
+    label_cells = max((len(bar.label) for bar in bars), default=0)
+    note_cells = max((len(bar.note) for bar in bars), default=0)
+    spare_cells = table_width() - label_cells - note_cells - _MARGIN_CELLS
+    cells = min(max(spare_cells, _FEWEST_CELLS), _MOST_CELLS)
+    cell_ms = whole.width_ms / cells
+    rows = []
+    for bar in bars:
+        edge_ms = bar.start_ms
+        drawn = " " * min(round(edge_ms / cell_ms), cells - 1)
+        indent = len(drawn)
+        for part, part_ms in bar.parts.items():
+            edge_ms += part_ms
+            drawn += glyphs[part] * (min(round(edge_ms / cell_ms), cells) - len(drawn))
+        if len(drawn) == indent:
+            drawn += glyphs[max(bar.parts, key=bar.parts.__getitem__)] if bar.parts else "|"
+        rows.append((bar.label, drawn, duration(bar.length_ms), bar.note))
+    key = [f"{glyph} {part}" for part, glyph in glyphs.items()]
+    key += ["| a wait, not to scale"] * whole.has_cuts
+    print_table(["call", "when", ">time", ""], rows, unbroken="when")
+    say("  ".join([*key, "(without the runner's own work)"]))
+
+
+def print_feed(events: Iterable[dict[str, Any]], *, to_stderr: bool) -> None:
+    """A draft's text runs on in one paragraph, until anything else has to be printed."""
+    running_on = None
+    begun = set()
+    try:
+        for event in events:
+            attempt_id = event.pop("attempt_id", None)
+            is_text = event["type"] == "text"
+            if running_on and not (is_text and attempt_id == running_on and not event["replace"]):
+                click.echo(err=to_stderr)
+                running_on = None
+            if not is_text:
+                say(_line(event, _details(event)), err=to_stderr)
+                continue
+            heading = "" if running_on else _heading(event, has_begun=attempt_id in begun)
+            text = event["text"].replace("\r", "").replace("\n", _NEW_LINE)
+            click.echo(harmless(heading + text), nl=False, err=to_stderr)
+            running_on = attempt_id
+            begun.add(attempt_id)
+    finally:
+        if running_on:
+            click.echo(err=to_stderr)
+
+
+def _heading(event: dict[str, Any], *, has_begun: bool) -> str:
+    note = (", from the start" if event["replace"] else ", continued") if has_begun else ""
+    return _line(event, f"{event['step']}{note}: ")
+
+
+def _details(event: dict[str, Any]) -> str:
+    return "  ".join(
+        f"{key}={', '.join(map(str, value)) if isinstance(value, list) else value}"
+        for key, value in event.items()
+        if key not in ("id", "type", "at")
+    )
+
+
+def _line(event: dict[str, Any], text: str) -> str:
+    return f"{datetime.fromisoformat(event['at']).astimezone():%H:%M:%S} {event['type']:<17} {text}"
