@@ -27,7 +27,7 @@ from tierline.local.servers import discard
 
 pytestmark = pytest.mark.timeout(600)
 CHECKOUT = Path(__file__).parents[2]
-TOPICS = {ticket.text: ticket.topic for ticket in made_up_tickets(150)}
+TOPICS = made_up_tickets(150)
 LOCKED_OUT = '{"text": "I forgot my password."}'
 TASKS = """
     SELECT t.tenant, t.workflow, policy_version, input, output, 1 AS tasks,

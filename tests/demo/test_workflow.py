@@ -99,14 +99,13 @@ def test_every_sample_can_be_resolved_and_none_is_in_a_prompt():
 
 def test_the_stream_has_no_ticket_twice_and_none_that_was_given_away():
     tickets = made_up_tickets(1000)
-    texts = {ticket.text for ticket in tickets}
-    assert len(texts) == 1000
-    assert made_up_tickets(150) == tickets[:150]
+    assert len(tickets) == 1000
+    assert list(made_up_tickets(150).items()) == list(tickets.items())[:150]
     with Path(desk.__file__).with_name("examples.csv").open(newline="") as file:
         examples = list(csv.DictReader(file))
     given = [row["text"] for row in examples] + triage.SYSTEM.split('"')[1::6]
-    assert not [text for text in texts if any(example in text for example in given)]
-    topics = {ticket.topic for ticket in tickets}
+    assert not [text for text in tickets if any(example in text for example in given)]
+    topics = set(tickets.values())
     assert topics == {row["label"] for row in examples}
     for topic in topics:
         result = run_workflow(triage.triage, {"text": "Hi"}, answers={"sort": {"topic": topic}})

@@ -95,7 +95,7 @@ def test_charges_come_from_a_cursor_on_one_snapshot(books):
         rows = opened.charges()
         last = books.sql("SELECT query FROM pg_stat_activity WHERE state = 'idle in transaction'")
         assert any(row["query"].startswith(("DECLARE", "FETCH")) for row in last)
-        assert len(list(rows)) == opened.totals.charges
+        assert len(list(rows)) == opened.totals["charges"]
 
 
 def test_the_workbook(books):

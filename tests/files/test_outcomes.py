@@ -227,3 +227,11 @@ def test_a_wrong_flag_is_one_line(tierline, flags, says):
     result = tierline("outcomes", "add", *flags)
     assert (result.exit_code, len(result.stderr.splitlines())) == (1, 1)
     assert says in result.stderr
+
+
+def test_rows_that_share_a_line_are_still_compared(desk):
+    events = [("T-1", "resolved"), ("T-1", "unresolved"), ("T-2", "resolved")]
+    file = json.dumps([{"key": key, "event": event} for key, event in events])
+    done = desk.load(file, name="in.json")
+    assert "give one task different events with no time" in done.stderr
+    assert desk.outcomes() == ["pending", "resolved", "pending"]

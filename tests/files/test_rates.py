@@ -69,3 +69,10 @@ def test_bad_rows_are_named_and_lose_no_other(tierline, listed):
         assert words in row["problem"]
     assert (added["status"], repeated["status"]) == ("added", "unchanged")
     assert listed() == [("2026-03", "GBP", "0.7", False)]
+
+
+def test_rows_that_share_a_line_are_still_compared(tierline, listed):
+    rows = [{"month": "2026-03", "currency": "EUR", "per_usd": rate} for rate in (0.92, 0.93)]
+    done = tierline("rates", "import", file=json.dumps(rows), name="in.json")
+    assert "give different rates for EUR" in done.stderr
+    assert listed() == []

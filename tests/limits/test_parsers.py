@@ -148,18 +148,18 @@ CELLS = st.text('ab,;"\n\t|é ', min_size=1, max_size=6).filter(lambda cell: cel
 )
 def test_csv_is_read_as_it_was_written(rows, delimiter, encoding):
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([("text", "note"), *rows])
-    table = read_csv(decode(text.getvalue().encode(encoding)).lines, ["text", "note"])
+    table = read_csv(decode(text.getvalue().encode(encoding))[0], ["text", "note"])
     assert [row.value for row in table.rows] == [{"text": a, "note": b} for a, b in rows]
 
 
 @given(st.lists(st.dictionaries(st.just("a"), SOUND_JSON), min_size=1, max_size=3), st.booleans())
 def test_json_rows_are_read_as_they_were_written(rows, is_array):
     lines = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
-    text = decode((json.dumps(rows, indent=1) if is_array else lines).encode())
-    assert [row.value for row in read_json_rows(text.lines, rows_are_arrays=False)] == rows
+    decoded, _ = decode((json.dumps(rows, indent=1) if is_array else lines).encode())
+    assert [row.value for row in read_json_rows(decoded, rows_are_arrays=False)] == rows
 
 
-KINDS = ("text", "number", "money", "moment", "day", "month", "json")
+KINDS = ("text", "number", "money", "moment", "month", "json")
 TABLE_WORDS = texts(",", ",", ";", '"', "\n", "\r", "{", "[", "$", "-", "/", ".", "total")
 
 

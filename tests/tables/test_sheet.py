@@ -13,7 +13,7 @@ from tierline.tables.sheet import Column, read_sheet
 from tierline.tables.table import TableOptions
 
 BILL = [
-    Column("day", "day", ["usage date"], required=True),
+    Column("day", "moment", ["usage date"], required=True),
     Column("model"),
     Column("cost", "money", ["amount"], required=True),
 ]
@@ -37,7 +37,7 @@ def column(read):
         content = "n;x\n" + "".join(f"1;{cell}\n" for cell in cells)
         sheet = read(content, [Column("x", kind)], **options)
         by_line = {row.line: str(row.values["x"]) for row in sheet.rows}
-        by_line |= {problem.line: problem.message for problem in sheet.problems}
+        by_line |= {problem.line: problem.problem for problem in sheet.problems}
         return [by_line[line] for line in sorted(by_line)]
 
     return column
@@ -83,7 +83,6 @@ def values(sheet):
         ),
         ("moment", "2026-03-31 00:05:00+01:00", "31 Mar 2026 12:05 AM GMT+1|2026-03-31 0:05 +0100"),
         ("moment", "2026-03-31 12:00:00-03:30", "2026-03-31 12 pm -03:30"),
-        ("day", "2026-03-31", "2026-03-31T23:30:00-08:00|31/03/2026 00:00"),
         ("month", "2026-03-01", "2026-03|Mar 2026|03/2026|Mar-26|202603|2026M03|31/03/2026"),
         ("money", "1234.50", "$1,234.50|1.234,50 $|USD 1234.50|US$ 1,234.50|1 234,50 usd"),
         ("money", "-12.50", "(12.50)|($12.50)|$(12.50)|-$12.50|$-12.50|12,50-|(12,50 $)|$ (12.50)"),
@@ -127,21 +126,21 @@ def test_a_doubtful_cell_is_refused(column, kind, cell, says):
 
 
 def test_the_rest_of_a_column_settles_a_cell(column):
-    assert column("day", "01/02/2026", "13/02/2026")[0] == "2026-02-01"
-    assert column("day", "01/02/2026", "02/13/2026")[0] == "2026-01-02"
+    assert column("moment", "01/02/2026", "13/02/2026")[0] == "2026-02-01"
+    assert column("moment", "01/02/2026", "02/13/2026")[0] == "2026-01-02"
     assert column("money", "1.234", "2,50 $")[0] == "1234"
     assert column("money", "1.234", "0.125")[0] == "1.234"
 
 
 def test_a_column_that_proves_both_ways_or_neither_settles_nothing(column):
-    assert "--dates" in column("day", "01/02/2026", "13/02/2026", "02/13/2026")[0]
-    assert "--dates" in column("day", "01/02/2026", "2026-02-13", "13 Feb 2026", "02/02/2026")[0]
+    assert "--dates" in column("moment", "01/02/2026", "13/02/2026", "02/13/2026")[0]
+    assert "--dates" in column("moment", "01/02/2026", "2026-02-13", "13 Feb 2026", "02/02/2026")[0]
     assert "--decimal" in column("money", "1.234", "2,5", "2.5")[0]
     assert "--decimal" in column("money", "1.234", "25")[0]
 
 
 def test_a_flag_settles_a_cell_and_refuses_one_that_goes_against_it(column):
-    assert column("day", "01/02/2026", "13/02/2026", "2026-01-13", date_order="mdy") == [
+    assert column("moment", "01/02/2026", "13/02/2026", "2026-01-13", date_order="mdy") == [
         "2026-01-02",
         "x: '13/02/2026' does not fit --dates mdy; mend either",
         "2026-01-13",
@@ -188,7 +187,7 @@ def test_a_workbooks_own_dates_and_numbers_need_no_flag_and_heed_none(read):
 def test_a_formula_with_no_value_is_not_an_empty_cell(read):
     day = date(2026, 3, 1)
     sheet = read(workbook(A=[HEADER, [day, "=A1", 1], [], [day, "#N/A", 1], [day, "a", 2]]))
-    assert [(p.line, p.message.partition(";")[0]) for p in sheet.problems] == [
+    assert [(p.line, p.problem.partition(";")[0]) for p in sheet.problems] == [
         (2, "MODEL: '=A1' has no value"),
         (4, "MODEL: '#N/A' has no value"),
     ]

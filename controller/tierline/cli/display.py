@@ -20,6 +20,13 @@ def print_json(value: object) -> None:
     click.echo(to_json(value, indent=2))
 
 
+def print_result(value: object, text: str, as_json: bool) -> None:
+    if as_json:
+        print_json(value)
+    else:
+        say(text)
+
+
 def print_paragraph(lines: Sequence[str]) -> None:
     if lines:
         say("\n".join(["", *lines]))

@@ -4,10 +4,9 @@ import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -76,9 +75,9 @@ def evaluate(names: tuple[str, ...], **flags: Any) -> None:
     """
     try:
         if flags["history"] or flags["show"]:
-            print_past(list(names), flags["show"], flags["as_json"])
+            _print_past(list(names), flags["show"], flags["as_json"])
             return
-        reports = run(names, flags)
+        reports = _run_sets(names, flags)
     except TierlineError as error:
         failure = click.ClickException(str(error))
         failure.exit_code = COULD_NOT_RUN  # type: ignore[misc]
@@ -89,14 +88,13 @@ def evaluate(names: tuple[str, ...], **flags: Any) -> None:
         raise SystemExit(GATE_FAILED)
 
 
-@dataclass(frozen=True)
-class _Services:
+class _Services(NamedTuple):
     database: Database
     broker: Broker
     tend: Callable[[], None]
 
 
-def run(names: Sequence[str], flags: dict[str, Any]) -> list[Report]:
+def _run_sets(names: Sequence[str], flags: dict[str, Any]) -> list[Report]:
     project = Project()
     sets = chosen_sets(project, names, flags)
     for frozen in sets:
@@ -121,19 +119,15 @@ def run(names: Sequence[str], flags: dict[str, Any]) -> list[Report]:
             baseline = given or baselines.stored_baseline(services.database, frozen, target)
             reports.append(_run_one(services, project, frozen, target, baseline, flags["accept"]))
     if reports:
-        print_reports(reports, flags["as_json"])
+        _print_reports(reports, flags["as_json"])
     if received:
         _say("Stopped. The cases that were left are cancelled.")
         raise SystemExit(128 + received[0])
-    if flags["save"] and all(_may_be_saved(report) for report in reports):
+    if flags["save"] and all(r["state"] == "passed" or r["baseline"] for r in reports):
         baselines.save(flags["save"], reports)
     elif flags["save"]:
         _say(f"{flags['save']} is not written, since not every run passed.")
     return reports
-
-
-def _may_be_saved(report: Report) -> bool:
-    return bool(report["state"] == "passed" or report["baseline"])
 
 
 @contextmanager
@@ -160,24 +154,19 @@ def _run_one(
     baseline: baselines.Baseline,
     is_accepted: bool,
 ) -> Report:
-    database, count, run_id = services.database, len(frozen.cases), None
+    database, broker, tend = services
+    count, run_id = len(frozen.cases), None
     try:
         # Or else a Ctrl-C could leave a run whose id is not known here.
         with uninterrupted():
             run_id = start_run(
-                database,
-                services.broker,
-                project,
-                frozen,
-                target,
-                baseline,
-                is_accepted=is_accepted,
+                database, broker, project, frozen, target, baseline, is_accepted=is_accepted
             )
         with progress_bars() as progress:
             bar = progress.add_task(f"{frozen.name} on {target.name}", total=count)
             while left := outlast_outage(partial(tend_run, database, run_id), _OUTAGE_PATIENCE_S):
                 progress.update(bar, completed=count - left)
-                services.tend()
+                tend()
                 time.sleep(_LOOK_EVERY_S)
             report = report_of(database, run_id)
             if report["figures"]:
@@ -189,10 +178,10 @@ def _run_one(
     return report
 
 
-def print_past(set_names: list[str], run_id: int | None, as_json: bool) -> None:
+def _print_past(set_names: list[str], run_id: int | None, as_json: bool) -> None:
     with closing(open_database()) as database:
         if run_id:
-            return print_reports([report_of(database, run_id)], as_json)
+            return _print_reports([report_of(database, run_id)], as_json)
         runs = history(database, set_names, _MOST_RUNS)
     if as_json:
         return print_json({"runs": runs})
@@ -205,7 +194,7 @@ def print_past(set_names: list[str], run_id: int | None, as_json: bool) -> None:
     return print_listing(runs, columns, "No eval has run yet.", as_json=False)
 
 
-def print_reports(reports: Sequence[Report], as_json: bool) -> None:
+def _print_reports(reports: Sequence[Report], as_json: bool) -> None:
     if as_json:
         print_json({"runs": reports})
         return

@@ -6,8 +6,7 @@ from pathlib import Path
 import click
 
 from tierline.base.errors import InvalidRequest
-from tierline.base.json_output import to_json
-from tierline.cli.display import print_json, print_rows, say
+from tierline.cli.display import print_json, print_result, print_rows, say
 from tierline.cli.options import json_option
 from tierline.cli.table_files import print_results, table_options
 from tierline.db.migrate import open_database
@@ -160,6 +159,6 @@ def import_history(
     else:
         counts = import_stored(database, project, policy, target, last, tenant)
         said = "{added} steps added, {known} known, {left_out} not for this rule or its tiers."
-        click.echo(to_json(counts, indent=2) if as_json else said.format(**counts))
+        print_result(counts, said.format(**counts), as_json)
     if not as_json:
         click.echo("Runners take them up once the step has run; see `tierline policy status`.")

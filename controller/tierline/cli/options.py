@@ -5,8 +5,6 @@ from typing import Any, TypeVar
 
 import click
 
-DEFAULT_PORT = 8420
-
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
@@ -26,7 +24,7 @@ port_option = click.option(
     "--port",
     type=click.IntRange(0, 65535),
     metavar="N",
-    default=DEFAULT_PORT,
+    default=8420,
     show_default=True,
     help="The API's port.",
 )

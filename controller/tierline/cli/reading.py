@@ -1,13 +1,12 @@
-"""What the commands that read the books share: the database, and the options that pick rows."""
+"""What the commands that read the books share: the database, and options' values."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
 from typing import Any
 
 import click
 
-from tierline.base.durations import last_day_of
+from tierline.base.durations import last_day_of, to_seconds
 from tierline.base.errors import InvalidRequest
 from tierline.cli.options import together
 from tierline.config import environment
@@ -22,7 +21,7 @@ class _Date(click.DateTime):
         moment = super().convert(value, param, ctx)
         if not 1970 <= moment.year < 3000:
             self.fail(f"{value} reads as the year {moment.year}; check it", param, ctx)
-        return moment
+        return moment.date()
 
 
 MONTH = _Date(["%Y-%m"])
@@ -49,19 +48,27 @@ selection_options = together(
 
 
 def read_selection(flags: dict[str, Any]) -> Selection:
-    days: list[datetime | None] = [flags["month"], flags["since"], flags["until"]]
-    month, since, until = (day.date() if day else None for day in days)
+    """A flag that the command lacks counts as left out."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    month, since, until = (given.get(name) for name in ("month", "since", "until"))
     if month and (since or until):
         raise InvalidRequest("give either --month, or --since and --until")
-    names = (name.strip().lower() for name in (flags["by"] or "").split(","))
+    names = (name.strip().lower() for name in given.get("by", "").split(","))
     return Selection(
         tuple(dict.fromkeys(filter(None, names))),
         month or since,
         last_day_of(month) if month else until,
-        {name: flags[name] for name in _FILTERS if flags[name] is not None},
-        flags["currency"] and flags["currency"].upper(),
-        flags["baseline"],
+        {name: given[name] for name in _FILTERS if name in given},
+        given.get("currency") and given["currency"].upper(),
+        given.get("baseline"),
     )
+
+
+def read_seconds(option: str, written: str) -> float:
+    try:
+        return to_seconds(written)
+    except ValueError as error:
+        raise InvalidRequest(f"{option}: {error}") from None
 
 
 @contextmanager

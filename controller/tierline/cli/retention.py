@@ -7,7 +7,7 @@ from rich.filesize import decimal
 
 from tierline.base.errors import InvalidRequest
 from tierline.base.terminal import harmless
-from tierline.cli.display import print_json, say
+from tierline.cli.display import print_json, print_result, say
 from tierline.cli.options import json_option
 from tierline.config import environment
 from tierline.db.broker import Broker
@@ -57,11 +57,9 @@ def erase(
         click.confirm(f"Erase the content of {what}? It cannot be undone.", abort=True, err=True)
     done = erasure.erase(database, scope, cancel=cancel)
     erase_copies(database, scope, lambda: Broker(environment.setting(environment.BROKER_URL)))
-    if as_json:
-        print_json(vars(done))
-    else:
-        amount = (done.tasks, done.cancelled, done.refused_messages, done.imported_examples)
-        say(f"Erased the content of {_amount(*amount)}." if any(amount) else "Nothing erased.")
+    amount = (done.tasks, done.cancelled, done.refused_messages, done.imported_examples)
+    said = f"Erased the content of {_amount(*amount)}." if any(amount) else "Nothing erased."
+    print_result(vars(done), said, as_json)
     if done.unfinished:
         left = counted(len(done.unfinished), "unfinished task")
         click.echo(f"Left {left}; erase again later, or with --cancel:", err=True)

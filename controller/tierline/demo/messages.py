@@ -1,6 +1,5 @@
 """What the demo says before and after its run, and its side-by-side report."""
 
-import os
 import shlex
 import shutil
 import sys
@@ -11,7 +10,6 @@ import click
 
 from tierline.base.json_output import LATENCY_PARTS
 from tierline.base.terminal import harmless, print_table
-from tierline.config import environment
 from tierline.db.database import Database
 from tierline.demo.setup import EMBEDDING_MODEL, LOCAL_MODEL, STAND_IN_MODEL, PaidApi
 from tierline.reports.figures import duration, percent, usd
@@ -19,7 +17,6 @@ from tierline.reports.kinds import COST
 from tierline.reports.report import build_report
 from tierline.reports.selection import Selection
 
-_SETTINGS = (environment.CONFIG, environment.DATABASE_URL, environment.URL, "TIERLINE_KEY")
 _CALLS = """
     SELECT policy_version, tier, count(*) AS calls
     FROM finance.charges c JOIN finance.tasks t USING (task_id)
@@ -67,11 +64,6 @@ def caveats(paid: PaidApi | None) -> str:
     return (
         f"{tiers}\nThe tickets and their labels are made up. Every figure is measured in this run."
     )
-
-
-def settings_in_the_way() -> list[str]:
-    """The variables that would point a command at another installation."""
-    return [name for name in _SETTINGS if os.environ.get(name)]
 
 
 def next_steps(folder: Path, task_id: str, to_unset: list[str], tenant: str | None) -> str:

@@ -12,7 +12,6 @@ from tierline.base.worker_commands import python_module
 from tierline.client import Client
 from tierline.config import environment
 from tierline.demo import messages, setup
-from tierline.demo.messages import print_comparison
 from tierline.demo.takeover import run_takeover
 from tierline.demo.tickets import LEGEND, Task, print_failures, read_tickets, run_tickets
 from tierline.local.fetching import fetch_models
@@ -21,12 +20,14 @@ from tierline.project.project import Project
 from tierline.server.serving import listen
 
 _POLICY_FILES = ("all-frontier.yaml", "tiered.yaml")
+# These would point a command at another installation.
+_SETTINGS = (environment.CONFIG, environment.DATABASE_URL, environment.URL, "TIERLINE_KEY")
 
 
 def run_demo(
     folder: Path, paid: setup.PaidApi | None, ticket_limit: int | None, stream_limit: int
 ) -> None:
-    to_unset = messages.settings_in_the_way()
+    to_unset = [name for name in _SETTINGS if os.environ.get(name)]
     # A tenant for this run alone keeps earlier runs out of its figures.
     tenant = f"demo-{datetime.now():%Y%m%d-%H%M%S}"
     with (
@@ -43,7 +44,7 @@ def run_demo(
         # One policy after the other, so that neither waits behind the other's tasks.
         for policy in policies:
             tasks += run_tickets(stack, client, policy, tickets, tenant)
-        print_comparison(stack.database, tenant, [policy.version for policy in policies])
+        messages.print_comparison(stack.database, tenant, [policy.version for policy in policies])
         print_failures(tasks)
         if learned:
             run_takeover(stack, client, learned, stream_limit, tenant)

@@ -1,7 +1,6 @@
 """Made-up tickets for the last act, composed from parts, each with a made-up true topic."""
 
 import random
-from dataclasses import dataclass
 
 _OPENINGS = ("", "", "", "Hello. ", "Hi there. ", "Good morning. ", "Quick one. ", "Me again. ")
 _CLOSINGS = ("", "", "", " Thanks.", " Please help.", " It's urgent.", " Regards, Sam", " Cheers!")
@@ -78,14 +77,8 @@ _REQUESTS = {
 }
 
 
-@dataclass(frozen=True)
-class Labelled:
-    text: str
-    topic: str
-
-
-def made_up_tickets(count: int) -> list[Labelled]:
-    """Drawn at random, but the same in each run. A request can recur, in other surroundings."""
+def made_up_tickets(count: int) -> dict[str, str]:
+    """Topics by text: random, but the same in each run. A request can recur in other texts."""
     draw = random.Random(0)
     topics: dict[str, str] = {}
     while len(topics) < count:
@@ -93,4 +86,4 @@ def made_up_tickets(count: int) -> list[Labelled]:
         request = draw.choice(_REQUESTS[topic])
         filled = request.format(item=draw.choice(_ITEMS), order=draw.randrange(1000, 10_000))
         topics[draw.choice(_OPENINGS) + filled + draw.choice(_CLOSINGS)] = topic
-    return [Labelled(text, topic) for text, topic in topics.items()]
+    return topics

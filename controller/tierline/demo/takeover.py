@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import click
 
 from tierline.client import Client
-from tierline.demo.stream import Labelled, made_up_tickets
+from tierline.demo.stream import made_up_tickets
 from tierline.demo.tickets import Task, as_they_end, print_failures
 from tierline.learning.status import floor_statuses
 from tierline.learning.status_text import describe_floors
@@ -43,10 +43,10 @@ def run_takeover(stack: Stack, client: Client, policy: Policy, most: int, tenant
     activate_policy(stack.database, policy)
     click.echo(_OPENING)
     click.echo(_ROW.format("tickets", "served by learned", "accuracy", "cost per resolved"))
-    tickets = made_up_tickets(most)
+    tickets = list(made_up_tickets(most).items())
     done, certified_after = 0, None
     while batch := tickets[done : done + _BATCH]:
-        tasks = _sort_and_label(stack, client, batch, tenant)
+        tasks = _sort_and_label(stack, client, dict(batch), tenant)
         click.echo(_row(stack, tasks, done))
         done += len(batch)
         print_failures(tasks)
@@ -68,10 +68,9 @@ def run_takeover(stack: Stack, client: Client, policy: Policy, most: int, tenant
 
 
 def _sort_and_label(
-    stack: Stack, client: Client, batch: Sequence[Labelled], tenant: str
+    stack: Stack, client: Client, topics: dict[str, str], tenant: str
 ) -> list[Task]:
     """The true topics are not in the tasks' input, so no tier can see one before it answers."""
-    topics = {ticket.text: ticket.topic for ticket in batch}
     tasks = list(as_they_end(stack, client, "triage", [{"text": text} for text in topics], tenant))
     for task in tasks:
         label = {"topic": topics[task["input"]["text"]]}

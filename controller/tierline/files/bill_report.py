@@ -23,9 +23,16 @@ def bill_report(
     lines: list[Line], bill: Bill, side: Side, names: ModelNames, zone: ZoneInfo
 ) -> dict[str, Any]:
     total = _total(lines)
-    warnings = _warnings(lines, total)
-    if unmatched := unexplained(lines, names):
-        warnings.insert(0, _unexplained(unmatched))
+    warnings = [_unexplained(unmatched)] if (unmatched := unexplained(lines, names)) else []
+    warnings += [
+        f"Held back: {usd(_difference_usd(lines, status))} {why}. --include {status} posts it."
+        for status, (_, why) in HELD_BACK.items()
+        if any(line.status == status for line in lines)
+    ]
+    if amount := total["posted_before_usd"]:
+        warnings.append(f"The ledger includes {usd(amount)} of differences posted before.")
+    if count := total["unpriced_charges"]:
+        warnings.append(f"Unpriced charges: {count}. Their cost is part of the difference.")
     if side.other_tiers:
         warnings.append(
             f"Left out tiers that call the same models there: {', '.join(side.other_tiers)}. "
@@ -40,7 +47,7 @@ def bill_report(
         "total": total,
         "rows": list(map(asdict, lines)),
         "warnings": warnings,
-        "problems": list(map(asdict, bill.problems)),
+        "problems": [{"line": row.line, "message": row.problem} for row in bill.problems],
     }
 
 
@@ -65,19 +72,6 @@ def _total(lines: list[Line]) -> dict[str, Any]:
     total["posted_usd"] = _difference_usd(lines, "posted")
     unpriced = {"unpriced_charges": sum(line.unpriced_charges for line in lines)}
     return {name: amount.normalize() for name, amount in total.items()} | unpriced
-
-
-def _warnings(lines: list[Line], total: dict[str, Any]) -> list[str]:
-    warnings = [
-        f"Held back: {usd(_difference_usd(lines, status))} {why}. --include {status} posts it."
-        for status, (_, why) in HELD_BACK.items()
-        if any(line.status == status for line in lines)
-    ]
-    if amount := total["posted_before_usd"]:
-        warnings.append(f"The ledger includes {usd(amount)} of differences posted before.")
-    if count := total["unpriced_charges"]:
-        warnings.append(f"Unpriced charges: {count}. Their cost is part of the difference.")
-    return warnings
 
 
 def _unexplained(lines: list[Line]) -> str:

@@ -12,8 +12,8 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from tierline.base.errors import InvalidRequest, suggest
-from tierline.tables.rows import plain_name
-from tierline.tables.sheet import Column, Problem, Sheet, read_sheet
+from tierline.tables.rows import RowResult, by_line, plain_name
+from tierline.tables.sheet import Column, Sheet, read_sheet
 from tierline.tables.table import TableOptions
 
 SMALLEST_USD = Decimal("1e-12")
@@ -40,8 +40,6 @@ _OTHER_CURRENCY = re.compile(
 # Azure's meters leave out the first word of a model's name: "5.4 mini" is gpt-5.4-mini.
 _FIRST_WORDS = ("gpt", "grok", "deepseek", "kimi")
 _SNAPSHOT = re.compile(r"[-@_ ](?:(?:20\d\d-?)?(\d\d)-?(\d\d)|latest)$")
-NO_MODEL = "(no model)"
-
 # OpenAI: "priority | gpt-audio text, cached input".
 _SERVICE_TIER = r"priority|fast|flex|batch(?: api)?|scale|standard|default"
 _OPENAI = re.compile(
@@ -72,7 +70,7 @@ class Bill:
     since: datetime
     until: datetime
     """What its rows cover, which may be less than its first and last day."""
-    problems: list[Problem]
+    problems: list[RowResult]
     notes: list[str]
 
 
@@ -98,9 +96,10 @@ def read_bill(path: Path, options: TableOptions, zone: ZoneInfo) -> Bill:
                     tokens[key] += Decimal(values["quantity"].replace(",", "."))
             spans.append((since, until))
         except ValueError as error:
-            problems.append(Problem(row.line, str(error)))
+            problems.append(RowResult(row.line, "refused", str(error)))
+    problems = by_line(problems)
     if not spans and problems:
-        raise InvalidRequest(f"{path}:{min(problems).line}: {min(problems).message}")
+        raise InvalidRequest(f"{path}:{problems[0].line}: {problems[0].problem}")
     if not spans:
         raise InvalidRequest(f"{path} has no costs; export days on which something was spent")
     starts, ends = zip(*spans, strict=True)
@@ -111,7 +110,7 @@ def read_bill(path: Path, options: TableOptions, zone: ZoneInfo) -> Bill:
         dict(tokens),
         min(starts),
         max(ends),
-        sorted(problems),
+        problems,
         sheet.notes,
     )
 
@@ -148,9 +147,9 @@ def _span(values: Mapping[str, Any], zone: ZoneInfo) -> tuple[datetime, datetime
     """With no end, a row is a whole day if it starts at midnight, and else one request."""
     if not 1970 < values["day"].year < 2200:
         raise ValueError(f"the day reads as the year {values['day'].year}; write it as 2026-03-31")
-    since = _moment(values["day"], zone).astimezone(zone)
-    midnight = _moment(since.date() + timedelta(days=1), zone)
-    until = _moment(values["end"], zone) if values["end"] else since
+    since = in_zone(values["day"], zone).astimezone(zone)
+    midnight = in_zone(since.date() + timedelta(days=1), zone)
+    until = in_zone(values["end"], zone) if values["end"] else since
     if until > midnight:
         raise ValueError(
             f"the row runs past the end of {since.date()} in {zone}; "
@@ -159,7 +158,8 @@ def _span(values: Mapping[str, Any], zone: ZoneInfo) -> tuple[datetime, datetime
     return since, midnight if until == since and since.time() == time() else until
 
 
-def _moment(written: date, zone: ZoneInfo) -> datetime:
+def in_zone(written: date, zone: ZoneInfo) -> datetime:
+    """A day stands for its start."""
     if not isinstance(written, datetime):
         return datetime.combine(written, time(), zone)
     return written if written.tzinfo else written.replace(tzinfo=zone)
@@ -230,7 +230,8 @@ def _parsed(name: str) -> tuple[tuple[str, ...], str | None]:
 
 
 def model_in(line_item: str) -> str:
+    """What is not recognised is left as it is."""
     name = " ".join(line_item.split())
     if found := _OPENAI.fullmatch(name):
         name = _AZURE.sub("", found["model"])
-    return name.strip(" -") or NO_MODEL
+    return name.strip(" -") or "(no model)"

@@ -16,8 +16,8 @@ from tierline.base.validation import describe
 from tierline.config.model import Config
 from tierline.db.database import Database
 from tierline.ledger.outcomes import OutcomeRecord, check_step, find_task, record_outcome
-from tierline.tables.rows import RowResult, lines_named, plain_name
-from tierline.tables.sheet import Column, Sheet, SheetRow, read_sheet
+from tierline.tables.rows import RowResult, by_line, lines_named, plain_name
+from tierline.tables.sheet import Column, read_sheet
 from tierline.tables.table import TableOptions
 
 EVENTS: tuple[str, ...] = get_args(get_args(OutcomeRecord.model_fields["event"].annotation)[0])
@@ -40,8 +40,10 @@ _STATEMENTS = ("event", "human_minutes", "value_usd", "label", "redo_of")
 _CLOCK_SLACK = timedelta(minutes=1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Matched:
+    """Told apart by identity, since the rows of a JSON array can share a line."""
+
     line: int
     task_id: UUID
     outcome: OutcomeRecord
@@ -72,8 +74,11 @@ class OutcomeFile:
 
     def record(self, database: Database, config: Config, *, dry_run: bool) -> list[RowResult]:
         """A status is recorded, repeat, differs, unknown, refused, skipped or, if dry, sound."""
-        sheet = self._read()
-        results = [RowResult(p.line, "refused", p.message) for p in sheet.problems]
+        sheet = read_sheet(self.path, COLUMNS, self.options, [("key", "task_id"), _STATEMENTS])
+        self.notes += sheet.notes
+        if "at" not in sheet.headers:
+            self.notes.append("There is no column 'at', so new outcomes are dated now.")
+        results = list(sheet.problems)
         matched = []
         for row in sheet.rows:
             found = self._match(database, config, row)
@@ -88,24 +93,17 @@ class OutcomeFile:
         for entry in matched:
             by_task[entry.task_id].append(entry)
         for entry in matched:
-            if entry.line in clashes:
-                results.append(entry.result("refused", clashes[entry.line]))
+            if entry in clashes:
+                results.append(entry.result("refused", clashes[entry]))
             elif dry_run:
                 results.append(entry.result("sound"))
             else:
                 others = by_task[entry.task_id] if self.replace else []
                 outcomes = [other.outcome for other in others if other is not entry]
                 results.append(self._record(database, config, entry, outcomes))
-        return sorted(results, key=lambda result: result.line)
+        return by_line(results)
 
-    def _read(self) -> Sheet:
-        sheet = read_sheet(self.path, COLUMNS, self.options, [("key", "task_id"), _STATEMENTS])
-        self.notes += sheet.notes
-        if "at" not in sheet.headers:
-            self.notes.append("There is no column 'at', so new outcomes are dated now.")
-        return sheet
-
-    def _match(self, database: Database, config: Config, row: SheetRow) -> _Matched | RowResult:
+    def _match(self, database: Database, config: Config, row: RowResult) -> _Matched | RowResult:
         values = {name: value for name, value in row.values.items() if value is not None}
         try:
             if (outcome := self._outcome(values, config)) is None:
@@ -121,21 +119,18 @@ class OutcomeFile:
     def _outcome(self, values: dict[str, Any], config: Config) -> OutcomeRecord | None:
         """None for a row that has only a word that stands for no event."""
         fields = {"tenant": self.tenant, "replace": self.replace} | values
-        if "event" in values:
-            fields["event"] = self._event(values["event"])
+        if word := values.get("event"):
+            if (event := self._events.get(plain_name(word) or word)) is None:
+                raise InvalidRequest(
+                    f"'{word:.60}' is not one of {', '.join(EVENTS)}; say what it means with "
+                    f"--event '{word:.60}=EVENT', or that it means none with --event '{word:.60}='"
+                )
+            fields["event"] = event or None
             if all(fields.get(name) is None for name in _STATEMENTS):
                 return None
         if "source" in values:
             fields["source"] = values["source"].casefold()
         return outcome_from(fields, config)
-
-    def _event(self, word: str) -> str | None:
-        if (event := self._events.get(plain_name(word) or word)) is None:
-            raise InvalidRequest(
-                f"'{word:.60}' is not one of {', '.join(EVENTS)}; say what it means with "
-                f"--event '{word:.60}=EVENT', or that it means none with --event '{word:.60}='"
-            )
-        return event or None
 
     def _note_equal_minutes(self, matched: list[_Matched]) -> None:
         lines = defaultdict(list)
@@ -201,17 +196,17 @@ def outcome_from(fields: dict[str, Any], config: Config) -> OutcomeRecord:
     return outcome.in_utc(config.timezone)
 
 
-def _clashes(matched: list[_Matched]) -> dict[int, str]:
-    """By line, the rows of which the first or the last would win, only for being so."""
-    claims: dict[tuple[UUID, str, str], dict[int, object]] = defaultdict(dict)
+def _clashes(matched: list[_Matched]) -> dict[_Matched, str]:
+    """The rows of which the first or the last would win, only for being so."""
+    claims: dict[tuple[UUID, str, str], dict[_Matched, object]] = defaultdict(dict)
     for entry in matched:
         for subject, fix, claim in _claims(entry.outcome):
-            claims[entry.task_id, subject, fix][entry.line] = claim
+            claims[entry.task_id, subject, fix][entry] = claim
     clashes = {}
-    for (_, subject, fix), by_line in claims.items():
-        if len(set(by_line.values())) > 1:
-            problem = f"{lines_named([*by_line])} give one task {subject}; {fix}"
-            clashes.update(dict.fromkeys(by_line, problem))
+    for (_, subject, fix), by_row in claims.items():
+        if len(set(by_row.values())) > 1:
+            problem = f"{lines_named([row.line for row in by_row])} give one task {subject}; {fix}"
+            clashes.update(dict.fromkeys(by_row, problem))
     return clashes
 
 

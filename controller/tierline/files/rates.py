@@ -6,8 +6,8 @@ from datetime import date
 
 from tierline.db.database import Database
 from tierline.ledger.exchange_rates import Rate, put_rate
-from tierline.tables.rows import RowResult, lines_named
-from tierline.tables.sheet import Column, Sheet, SheetRow
+from tierline.tables.rows import RowResult, by_line, lines_named
+from tierline.tables.sheet import Column, Sheet
 
 COLUMNS = (
     Column("month", "month", ["period", "date"], required=True),
@@ -23,31 +23,31 @@ COLUMNS = (
 
 def import_rates(database: Database, sheet: Sheet, *, dry_run: bool) -> list[RowResult]:
     """A status is added, replaced, unchanged or refused."""
-    results = [RowResult(p.line, "refused", p.message) for p in sheet.problems]
-    rates: dict[tuple[date, str], dict[int, Rate]] = defaultdict(dict)
+    results = list(sheet.problems)
+    rates: dict[tuple[date, str], list[tuple[int, Rate]]] = defaultdict(list)
     for row in sheet.rows:
         try:
             rate = _rate(row)
         except ValueError as error:
             results.append(RowResult(row.line, "refused", str(error)))
         else:
-            rates[rate.month, rate.currency][row.line] = rate
-    for by_line in rates.values():
-        (line, rate), *others = by_line.items()
-        if len(set(by_line.values())) > 1:
+            rates[rate.month, rate.currency].append((row.line, rate))
+    for rows in rates.values():
+        (line, rate), *others = rows
+        if any(other != rate for _, other in others):
             problem = (
-                f"{lines_named([*by_line])} give different rates for {rate.currency} "
+                f"{lines_named([n for n, _ in rows])} give different rates for {rate.currency} "
                 f"in {rate.month:%Y-%m}; keep one"
             )
-            results += [RowResult(n, "refused", problem, r.shown()) for n, r in by_line.items()]
-            continue
-        result = _put(database, line, rate, dry_run)
+            result = RowResult(line, "refused", problem, rate.shown())
+        else:
+            result = _put(database, line, rate, dry_run)
         status = "refused" if result.problem else "unchanged"
         results += [result, *(RowResult(n, status, result.problem, r.shown()) for n, r in others)]
-    return sorted(results, key=lambda result: result.line)
+    return by_line(results)
 
 
-def _rate(row: SheetRow) -> Rate:
+def _rate(row: RowResult) -> Rate:
     month, currency, per_usd = (row.values[column.name] for column in COLUMNS)
     if not re.fullmatch("[A-Za-z]{3}", currency):
         raise ValueError(f"'{currency:.60}' is not a currency's ISO code; write it as EUR")

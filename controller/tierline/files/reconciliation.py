@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import date, datetime, time, timedelta
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from itertools import accumulate
 from typing import Any
@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo
 from tierline.base.errors import InvalidRequest, suggest
 from tierline.db.database import Database
 from tierline.db.queries import Row
-from tierline.files.bills import SMALLEST_USD, Bill, ModelNames
+from tierline.files.bills import SMALLEST_USD, Bill, ModelNames, in_zone
 
 _PAYER = ("tenant", "feature", "workflow", "policy_version", "tier", "model")
 # With no count of tokens to go by, a bill further below the exact charges is taken for a part.
@@ -123,7 +123,7 @@ def reconcile(
     for (day, name), cost_usd in bill.costs_usd.items():
         billed[day, names.for_bill(name)][name] = cost_usd
     days = range((bill.last_day - bill.first_day).days + 2)
-    edges = [_start(bill.first_day + timedelta(days=n), zone) for n in days]
+    edges = [in_zone(bill.first_day + timedelta(days=n), zone) for n in days]
     scope = {"provider": side.provider, "first_day": bill.first_day, "edges": edges}
     scope |= {"since": edges[0], "until": edges[-1]}
     scope |= {"billed_since": bill.since, "billed_until": bill.until}
@@ -164,7 +164,7 @@ def reconcile(
             if line.status == "differs" and line.day.replace(day=1) in blocked:
                 lines[index] = replace(line, status="blocked")
             elif line.status == "differs" and post:
-                since, until = _start(line.day, zone), _start(line.day + timedelta(days=1), zone)
+                since, until = in_zone(line.day, zone), in_zone(line.day + timedelta(days=1), zone)
                 seconds = min(until, now).timestamp() - since.timestamp()
                 at = since + timedelta(seconds=seconds / 2)
                 entry = {"provider": side.provider, "incurred_at": at, "period": line.day}
@@ -207,10 +207,6 @@ def _is_partial(line: Line, groups: list[Row], bill: Bill) -> bool:
     if counts and (tokens := sum(group["tokens"] for group in groups)):
         return bool(sum(counts) < tokens * (1 - _TOKEN_SLACK))
     return line.bill_usd < exact_usd * (1 - _MOST_DISCOUNT)
-
-
-def _start(day: date, zone: ZoneInfo) -> datetime:
-    return datetime.combine(day, time(), zone)
 
 
 def _compare(day: date, model: str, billed: dict[str, Decimal], groups: list[Row]) -> Line:

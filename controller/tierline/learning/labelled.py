@@ -13,7 +13,7 @@ from tierline.db.database import Database, record
 from tierline.learning.learners import Learner, conditions_of, shortened
 from tierline.learning.stored import learner_record
 from tierline.project.project import Project
-from tierline.tables.rows import RowResult
+from tierline.tables.rows import RowResult, by_line
 from tierline.tables.sheet import Column, Sheet
 from tierline_policies.routing.answers import comparable
 from tierline_policies.routing.policy import Policy, Rule
@@ -90,7 +90,7 @@ def import_file(
     declared = project.catalog.newest(target.workflow).data_class
     classes = project.config.data_classes(None, declared)
     _require_fit(project.config, learner, sheet, tenant, classes)
-    results = [RowResult(p.line, "refused", p.message) for p in sheet.problems]
+    results = list(sheet.problems)
     rows: dict[UUID, dict[str, Any]] = {}
     for row in sheet.rows:
         values = {k: shortened(v) if isinstance(v, str) else v for k, v in row.values.items()}
@@ -116,7 +116,7 @@ def import_file(
     )
     fates = {row["source_id"]: "added" if row["is_new"] else "relabelled" for row in changed}
     results += [RowResult(row["line"], fates.get(key, "unchanged")) for key, row in rows.items()]
-    return sorted(results, key=lambda result: result.line)
+    return by_line(results)
 
 
 def _require_fit(

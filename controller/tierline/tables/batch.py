@@ -41,11 +41,11 @@ class BatchFile:
     """What reading guessed or left out, for the user to see."""
 
     def __post_init__(self) -> None:
-        self._root = resolve(self.schema, self.schema)
+        self._root = _resolve(self.schema, self.schema)
         self._kind = self._root.get("type", "object")
         self._required: list[str] = self._root.get("required", [])
         self._types = {
-            name: FieldType.of(part, self.schema)
+            name: _FieldType.of(part, self.schema)
             for name, part in self._root.get("properties", {}).items()
         }
         self._takes_any_field = self._root.get("additionalProperties", not self._types) is not False
@@ -125,7 +125,7 @@ class BatchFile:
     def _shape(self, cells: dict[str, str], spellings: dict[str, Spelling]) -> Any:
         if self._kind != "object":
             column = next(column for column in cells if not self._is_option(column))
-            return FieldType.of(self._root, self.schema).read(cells[column], spellings[column])
+            return _FieldType.of(self._root, self.schema).read(cells[column], spellings[column])
         shaped: dict[str, Any] = {}
         for column, cell in cells.items():
             name = self._field_for(column)
@@ -178,22 +178,24 @@ def _option_in(fields: Any, column: str) -> str:
     return str(value).strip()
 
 
-def resolve(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
+def _resolve(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
     while "$ref" in schema:
         schema = root["$defs"][schema["$ref"].rpartition("/")[2]]
     return schema
 
 
 @dataclass(frozen=True)
-class FieldType:
+class _FieldType:
     kinds: frozenset[str]
     """JSON Schema's types, with `date` and `choice` for the strings that are not free text."""
     choices: tuple[str, ...]
 
     @classmethod
-    def of(cls, schema: dict[str, Any], root: dict[str, Any]) -> "FieldType":
-        schema = resolve(schema, root)
-        parts = [resolve(part, root) for part in schema.get("anyOf", schema.get("oneOf", [schema]))]
+    def of(cls, schema: dict[str, Any], root: dict[str, Any]) -> "_FieldType":
+        schema = _resolve(schema, root)
+        parts = [
+            _resolve(part, root) for part in schema.get("anyOf", schema.get("oneOf", [schema]))
+        ]
         choices = tuple(choice for part in parts for choice in _choices_of(part))
         return cls(frozenset(map(_kind_of, parts)), choices)
 

@@ -54,6 +54,10 @@ class RowResult:
     """The row as it was read."""
 
 
+def by_line(results: list[RowResult]) -> list[RowResult]:
+    return sorted(results, key=lambda result: result.line)
+
+
 def lines_named(lines: list[int]) -> str:
     more = f" and {len(lines) - 5} more" if len(lines) > 5 else ""
     return f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:5]))}{more}"

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import date, datetime
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
@@ -12,11 +11,20 @@ from typing import Any, Literal
 from tierline.base.errors import InvalidRequest
 from tierline.tables.json_rows import json_or_text
 from tierline.tables.numbers import bare_amount
-from tierline.tables.rows import BadFile, ExactNumber, Row, check_cell, is_total, plain_name
+from tierline.tables.rows import (
+    BadFile,
+    ExactNumber,
+    Row,
+    RowResult,
+    by_line,
+    check_cell,
+    is_total,
+    plain_name,
+)
 from tierline.tables.source import open_table
 from tierline.tables.table import Spelling, Table, TableOptions
 
-Kind = Literal["text", "number", "money", "moment", "day", "month", "json"]
+Kind = Literal["text", "number", "money", "moment", "month", "json"]
 
 _NUMBER = re.compile(r"-?\d{0,30}\.?\d{1,40}(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
 # What databases and data frames write for no value. In a text column it may be meant.
@@ -28,9 +36,9 @@ _FIX = "name its header with --column {}=HEADER"
 class Column:
     """By kind, a value is:
 
-    text: a trimmed str. number, money (US dollars): a Decimal. day: a date, as written whatever
-    time follows it. month: the date of its first day. moment: a datetime, naive unless an offset is
-    written, or a date if no time is. json: any JSON value; a cell that is not JSON is its text.
+    text: a trimmed str. number, money (US dollars): a Decimal. month: the date of its first day.
+    moment: a datetime, naive unless an offset is written, or a date if no time is. json: any JSON
+    value; a cell that is not JSON is its text.
     """
 
     name: str
@@ -42,24 +50,11 @@ class Column:
 
 
 @dataclass(frozen=True)
-class SheetRow:
-    line: int
-    values: dict[str, Any]
-    """By column name; None for an empty cell or an absent column."""
-
-
-@dataclass(frozen=True, order=True)
-class Problem:
-    line: int
-    message: str
-
-
-@dataclass(frozen=True)
 class Sheet:
-    rows: list[SheetRow]
-    """The sound ones."""
-    problems: list[Problem]
-    """One for each other row."""
+    rows: list[RowResult]
+    """The sound ones. An empty cell or an absent column has the value None."""
+    problems: list[RowResult]
+    """The others, as refused."""
     notes: list[str]
     """What reading guessed or left out, for the user to see."""
     headers: dict[str, str]
@@ -83,9 +78,9 @@ def read_sheet(
             table.skip_total()
         records = [_with_plain_names(row) for row in table.rows]
         sound = [record for record in records if not record.problem]
-        problems = [Problem(record.line, record.problem) for record in records if record.problem]
+        problems = [RowResult(r.line, "refused", r.problem) for r in records if r.problem]
         if problems and not table.columns:
-            raise BadFile(problems[0].line, problems[0].message)
+            raise BadFile(problems[0].line, str(problems[0].problem))
         headers = _match_headers(table, columns, wanted, options)
         for names in alternatives:
             if not headers.keys() & names:
@@ -110,10 +105,10 @@ def read_sheet(
                     value = _read(column, headers[column.name], value, spellings[column.name])
                 values[column.name] = value
         except ValueError as error:
-            problems.append(Problem(record.line, str(error)))
+            problems.append(RowResult(record.line, "refused", str(error)))
         else:
-            rows.append(SheetRow(record.line, values))
-    return Sheet(rows, sorted(problems), table.notes, headers)
+            rows.append(RowResult(record.line, "sound", None, values))
+    return Sheet(rows, by_line(problems), table.notes, headers)
 
 
 def _wanted_headers(columns: Sequence[Column], options: TableOptions) -> dict[str, list[str]]:
@@ -193,9 +188,6 @@ def _typed(kind: Kind, cell: str, spelling: Spelling) -> Any:
             return Decimal(number)
         case "moment":
             return spelling.moment(cell)
-        case "day":
-            day: date = spelling.moment(cell)
-            return day.date() if isinstance(day, datetime) else day
         case "month":
             return spelling.month(cell)
         case "json":

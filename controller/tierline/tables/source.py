@@ -20,7 +20,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
 MAX_FILE_BYTES = 256 * 2**20
 MAX_LINES = 2_000_000
 MAX_BATCH_ROWS = 1_000_000
-ZIP_START = b"PK\x03\x04"
+_ZIP_START = b"PK\x03\x04"
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old Excel workbook (.xls), or one with a password",
     b"\x1f\x8b": "compressed",
@@ -52,20 +52,20 @@ def _read(
     path: Path, expected_columns: Collection[str], options: TableOptions, rows_are_arrays: bool
 ) -> Table | None:
     content = read_content(path)
-    if content.startswith(ZIP_START):
+    if content.startswith(_ZIP_START):
         # openpyxl is slow to import.
         from tierline.tables.workbook import read_workbook
 
         return read_workbook(path, content, options.sheet, expected_columns)
     if options.sheet:
         raise InvalidRequest(f"{path} is not an xlsx workbook; leave out --sheet")
-    text = decode(content, options.encoding)
-    if not _is_json(path, text.lines):
-        table = read_csv(text.lines, expected_columns)
-        return table and replace(table, notes=text.notes + table.notes)
-    rows = read_json_rows(text.lines, rows_are_arrays=rows_are_arrays)
+    lines, notes = decode(content, options.encoding)
+    if not _is_json(path, lines):
+        table = read_csv(lines, expected_columns)
+        return table and replace(table, notes=notes + table.notes)
+    rows = read_json_rows(lines, rows_are_arrays=rows_are_arrays)
     keys = dict.fromkeys(key for row in rows if isinstance(row.value, dict) for key in row.value)
-    return Table(rows, [*keys], rows[0].line if rows else 1, notes=text.notes, is_json=True)
+    return Table(rows, [*keys], rows[0].line if rows else 1, notes=notes, is_json=True)
 
 
 def _is_json(path: Path, lines: list[str]) -> bool:
@@ -85,21 +85,17 @@ def read_content(path: Path) -> bytes:
     for start, what in _OTHER_FORMATS.items():
         if content.startswith(start):
             raise InvalidRequest(f"{path} is {what}; save it as CSV, JSON Lines or plain xlsx")
-    require_small_enough(path, content)
+    if problem := _size_problem(content):
+        raise InvalidRequest(f"{path} {problem}; split it")
     return content
 
 
-def require_small_enough(path: Path, content: bytes) -> None:
-    """`content` need not go further than one byte past the limit."""
-    if problem := _problem(content):
-        raise InvalidRequest(f"{path} {problem}; split it")
-
-
-def _problem(content: bytes) -> str | None:
+def _size_problem(content: bytes) -> str | None:
+    """Found before anything is parsed. `content` may stop one byte past the limit."""
     too_large = f"over {MAX_FILE_BYTES >> 20} MiB"
     if len(content) > MAX_FILE_BYTES:
         return f"is {too_large}"
-    if content.startswith(ZIP_START):
+    if content.startswith(_ZIP_START):
         return f"unpacks to {too_large}" if _unpacked_bytes(content) > MAX_FILE_BYTES else None
     lines = max(content.count(b"\n"), content.count(b"\r"))
     return f"has over {MAX_LINES:,} lines" if lines > MAX_LINES else None

@@ -3,7 +3,6 @@
 import codecs
 import io
 import re
-from dataclasses import dataclass
 from itertools import islice
 
 from tierline.base.errors import InvalidRequest
@@ -20,16 +19,11 @@ _SAMPLE_CHARACTERS = 60
 _LINES_PER_CHANCE_UTF8 = 10
 
 
-@dataclass(frozen=True)
-class Text:
-    lines: list[str]
-    """With their endings. Only CR and LF end a line, unlike in `str.splitlines`."""
-    notes: list[str]
-    """Names any encoding but UTF-8, with a sample by which the user can check it."""
+def decode(content: bytes, encoding: str | None = None) -> tuple[list[str], list[str]]:
+    """The lines with their endings, and a note by which to check any encoding but UTF-8.
 
-
-def decode(content: bytes, encoding: str | None = None) -> Text:
-    """Damaged bytes stay marked, so that only their rows are refused."""
+    Only CR and LF end a line. Damaged bytes stay marked, so that only their rows are refused.
+    """
     encoding = encoding or _guess_encoding(content)
     try:
         text = content.decode(encoding, _MARK_DAMAGE)
@@ -38,9 +32,9 @@ def decode(content: bytes, encoding: str | None = None) -> Text:
     # Files that were joined end to end have a byte-order mark at each joint.
     lines = [line.lstrip("\ufeff") for line in io.StringIO(text.removesuffix("\x1a"), newline="")]
     if codecs.lookup(encoding).name in ("ascii", "utf-8", "utf-8-sig"):
-        return Text(lines, [])
+        return lines, []
     note = f"The file was read as {encoding}, and {_sample(lines)}. If that is wrong, "
-    return Text(lines, [note + "give --encoding."])
+    return lines, [note + "give --encoding."]
 
 
 def _guess_encoding(content: bytes) -> str:

@@ -1,6 +1,5 @@
 """`tierline budget`."""
 
-from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -14,7 +13,7 @@ from tierline.ledger import doubts
 from tierline.ledger.budgets import list_caps, note_configs_caps, publish_caps
 from tierline.project.configs import is_deployed, note_applied
 from tierline.project.project import Project
-from tierline.reports.columns import Column, Columns, Row
+from tierline.reports.columns import Column, Columns
 from tierline.reports.figures import usd
 from tierline.tasks.reading import TaskFilter, list_tasks
 
@@ -85,7 +84,10 @@ def release(
     if not calls:
         return click.echo("No such call is in doubt, so there is nothing to release.")
     if dry_run:
-        return _print_calls(calls)
+        print_rows(calls[-_MOST_SHOWN:], _CALL_COLUMNS)
+        if len(calls) > _MOST_SHOWN:
+            click.echo(f"These are the last {_MOST_SHOWN} of {len(calls):,}.")
+        return None
     done = doubts.release(database, calls, is_unbilled=unbilled, note=note)
     click.echo(
         f"Calls released: {done.calls:,}. Caps have {usd(done.freed_usd)} back, "
@@ -98,12 +100,6 @@ def release(
             "If they were never billed, run this again with --unbilled."
         )
     return click.echo("`tierline retry --all-failed` goes on with tasks that a cap failed.")
-
-
-def _print_calls(calls: Sequence[Row]) -> None:
-    print_rows(calls[-_MOST_SHOWN:], _CALL_COLUMNS)
-    if len(calls) > _MOST_SHOWN:
-        click.echo(f"These are the last {_MOST_SHOWN} of {len(calls):,}.")
 
 
 @budget.command()

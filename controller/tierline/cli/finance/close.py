@@ -1,6 +1,6 @@
 """`tierline close`."""
 
-from datetime import datetime
+from datetime import date
 
 import click
 
@@ -20,10 +20,10 @@ from tierline.reports.selection import Selection
 @click.argument("month", type=MONTH, metavar="YYYY-MM")
 @click.option("--early", is_flag=True, help="Close a month that has not ended.")
 @json_option
-def close(month: datetime, early: bool, as_json: bool) -> None:
+def close(month: date, early: bool, as_json: bool) -> None:
     """Freeze a month's chargeback, and keep a snapshot of its unit costs. It cannot be undone."""
     database = open_database()
-    period, is_new = close_month(database, month.date(), early=early)
+    period, is_new = close_month(database, month, early=early)
     if as_json:
         return print_json(dict(period) | {"already_closed": not is_new})
     click.echo(
@@ -31,7 +31,7 @@ def close(month: datetime, early: bool, as_json: bool) -> None:
         f"{usd(period['cost_usd'])} in {counted(period['charges'], 'charge')}. "
         "What comes later is posted in the open month."
     )
-    selection = Selection(["feature"], month.date(), month.date())
+    selection = Selection(["feature"], month, month)
     if (figures := build_report(database, CLOSED, selection))["rows"]:
         click.echo("\nUnit costs of the tasks submitted in it, as they stood:")
         print_report(figures, CLOSED, selection)

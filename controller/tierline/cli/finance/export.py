@@ -10,7 +10,7 @@ from tierline.base.errors import InvalidRequest
 from tierline.cli.display import say
 from tierline.cli.reading import read_selection, selection_options
 from tierline.db.migrate import open_database
-from tierline.files.exports.formats import EXPORTERS
+from tierline.files.exports.formats import export_books
 from tierline.reports.kinds import KINDS
 
 _SUFFIXES = {".focus.csv": "focus", ".csv": "csv", ".xlsx": "xlsx"}
@@ -42,7 +42,7 @@ _SUFFIXES = {".focus.csv": "focus", ".csv": "csv", ".xlsx": "xlsx"}
 def export(form: str | None, output: Path, names: tuple[str, ...], **flags: Any) -> None:
     """Write reports or the ledger as CSV, an Excel workbook or FinOps FOCUS."""
     selection, form = read_selection(flags), _format(form, output)
-    for note in EXPORTERS[form](open_database(), output, list(dict.fromkeys(names)), selection):
+    for note in export_books(open_database(), form, output, list(dict.fromkeys(names)), selection):
         say(note, err=True)
 
 

@@ -1,6 +1,6 @@
 """`tierline hardware`."""
 
-from datetime import datetime
+from datetime import date, datetime
 from zoneinfo import ZoneInfo
 
 import click
@@ -34,11 +34,11 @@ def hardware() -> None:
     metavar="YYYY-MM-DD",
     help="Correct the days from this one on to the prices that are now in force.",
 )
-def post(reprice_since: datetime | None) -> None:
+def post(reprice_since: date | None) -> None:
     """Post busy and idle time up to now. Runners do it for each day after it ends."""
     database = open_database()
     if reprice_since:
-        reprice_days(database, reprice_since.date())
+        reprice_days(database, reprice_since)
     posted = post_hardware(database, local_today(database))
     selection = Selection(["day", "machine"], since=min((day for _, day in posted), default=None))
     figures = build_report(database, UTILISATION, selection)

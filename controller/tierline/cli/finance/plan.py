@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -64,14 +65,11 @@ def plan(bench_path: Path | None, as_json: bool, **flags: Any) -> None:
             raise
         path = None
     config = Project(path).config if path else None
-    if given.is_stored:
-        try:
-            with read_only_database() as database:
-                figures = build_plan(given, config, database, bench)
-        except Unavailable as error:
-            raise Unavailable(f"{error}. {_OR_FLAGS}") from None
-    else:
-        figures = build_plan(given, config, None, bench)
+    try:
+        with read_only_database() if given.is_stored else nullcontext() as database:
+            figures = build_plan(given, config, database, bench)
+    except Unavailable as error:
+        raise Unavailable(f"{error}. {_OR_FLAGS}") from None
     if as_json:
         print_json(figures)
     elif figures["steps"]:

@@ -65,7 +65,12 @@ def reconcile(
 
     The file is CSV, xlsx or JSON Lines, with columns for day, model and cost.
     """
-    zone = _zone(timezone)
+    try:
+        zone = ZoneInfo(timezone)
+    except (KeyError, ValueError, OSError):
+        raise InvalidRequest(
+            f"'{timezone}' is not a time zone; write one such as UTC or America/Los_Angeles"
+        ) from None
     given = pairs(models, "--model", "THEIRS=OURS")
     bill = read_bill(file, table, zone)
     database = open_database()
@@ -75,7 +80,7 @@ def reconcile(
         database, bill, side, names, zone, post=post and not bill.problems, include=include
     )
     report = bill_report(lines, bill, side, names, zone)
-    for note in [*bill.notes, *(f"{file}:{p.line}: {p.message}" for p in bill.problems)]:
+    for note in [*bill.notes, *(f"{file}:{p.line}: {p.problem}" for p in bill.problems)]:
         say(" ".join(note.splitlines()), err=True)
     if as_json:
         print_json(report)
@@ -85,12 +90,3 @@ def reconcile(
         print_paragraph(report["warnings"] + ([] if bill.problems else [verdict_on(lines)]))
     if bill.problems:
         raise SystemExit(1)
-
-
-def _zone(name: str) -> ZoneInfo:
-    try:
-        return ZoneInfo(name)
-    except (KeyError, ValueError, OSError):
-        raise InvalidRequest(
-            f"'{name}' is not a time zone; write one such as UTC or America/Los_Angeles"
-        ) from None

@@ -9,7 +9,6 @@ from tierline.db import migrate as migrations
 from tierline.db.database import Database
 from tierline.db.revisions import current_revision
 from tierline.local import backups
-from tierline.local.backups import back_up
 
 
 @click.command()
@@ -25,7 +24,7 @@ def migrate() -> None:
 def backup(file: Path) -> None:
     """Copy the private database of `tierline up` to a file."""
     done = "Replaced" if file.exists() else "Wrote"
-    back_up(environment.state_dir(environment.find_config()), file, click.echo)
+    backups.back_up(environment.state_dir(environment.find_config()), file, click.echo)
     click.echo(f"{done} {file}. It holds prompts and answers, so keep it private.")
 
 

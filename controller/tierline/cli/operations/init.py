@@ -41,7 +41,13 @@ _SET_UP = {"lead": ['pip install "pydantic-ai-slim[openai]"']}
 )
 def init(folder: Path, template: str) -> None:
     """Write a project that runs as it is, with no key."""
-    contents = _read(template)
+    found = {
+        file.name: file.read_bytes().replace(b"TEMPLATE_NAME", template.encode())
+        for part in ("common", template)
+        for file in (files("tierline") / "templates" / part).iterdir()
+        if file.is_file()
+    }
+    contents = dict(sorted(found.items()))
     if taken := [name for name in contents if (folder / name).exists()]:
         raise ConfigError(
             f"{folder / taken[0]} is already there; give a new folder, as in `tierline init desk`"
@@ -59,16 +65,6 @@ def init(folder: Path, template: str) -> None:
     _echo_commands([*_COMMANDS_TO_TRY[template], "tierline report"])
     if _ANSWER in _COMMANDS_TO_TRY[template]:
         click.echo("\n`tierline questions` lists each ID once the model has written its draft.")
-
-
-def _read(template: str) -> dict[str, bytes]:
-    contents = {
-        file.name: file.read_bytes().replace(b"TEMPLATE_NAME", template.encode())
-        for part in ("common", template)
-        for file in (files("tierline") / "templates" / part).iterdir()
-        if file.is_file()
-    }
-    return dict(sorted(contents.items()))
 
 
 def _echo_commands(commands: list[str]) -> None:

@@ -5,7 +5,6 @@ from dataclasses import asdict
 
 import click
 
-from tierline.base.durations import to_seconds
 from tierline.base.errors import InvalidRequest, NotFound, suggest
 from tierline.canary.canaries import (
     promote_canary,
@@ -19,6 +18,7 @@ from tierline.canary.text import comparison_table, conclusions, heading, new_flo
 from tierline.cli.display import print_json, print_paragraph, print_rows, say
 from tierline.cli.options import json_option
 from tierline.cli.policy.check import checked
+from tierline.cli.reading import read_seconds
 from tierline.db.database import Database
 from tierline.db.migrate import open_database
 from tierline.project.policy_sources import PolicySources
@@ -168,11 +168,7 @@ def _share(written: str) -> float:
 
 
 def _seconds(option: str, written: str) -> float:
-    try:
-        seconds = to_seconds(written)
-    except ValueError as error:
-        raise InvalidRequest(f"{option}: {error}") from None
-    if seconds < 1:
+    if (seconds := read_seconds(option, written)) < 1:
         raise InvalidRequest(f"{option}: {written!r} gives a task no time; allow at least 1s")
     return seconds
 

@@ -8,7 +8,7 @@ import click
 
 from tierline.base.errors import InvalidRequest
 from tierline.base.terminal import print_diff
-from tierline.cli.display import print_json, print_listing, say
+from tierline.cli.display import print_json, print_listing, print_result
 from tierline.cli.options import json_option
 from tierline.cli.policy.canary import canary
 from tierline.cli.policy.check import check, checked
@@ -49,11 +49,9 @@ def apply(file: str | None, force: bool, note: str | None, as_json: bool) -> Non
     new = checked(sources, file, "the policy was not applied", force=force)
     previous = policies.current_version(sources.database)
     policies.apply_policy(sources.database, new, sources.configs_policy(), note)
-    if as_json:
-        print_json({"version": new.version, "previous": previous})
-    else:
-        kept = " Tasks already submitted keep theirs." * (previous not in (None, new.version))
-        click.echo(_change(new.version, previous) + kept)
+    kept = " Tasks already submitted keep theirs." * (previous not in (None, new.version))
+    change = {"version": new.version, "previous": previous}
+    print_result(change, _change(new.version, previous) + kept, as_json)
 
 
 @policy.command()
@@ -74,11 +72,9 @@ def rollback(version: str | None, note: str | None, as_json: bool) -> None:
     previous = policies.current_version(sources.database)
     moved = policies.roll_back(sources.database, target.version, sources.configs_policy(), note)
     begun = policies.count_begun_on_withdrawn(sources.database)
-    if as_json:
-        change = {"version": target.version, "previous": previous}
-        print_json(change | {"moved_tasks": moved, "begun_tasks": begun})
-    else:
-        click.echo(f"{_change(target.version, previous)} {policies.describe_moves(moved, begun)}")
+    change = {"version": target.version, "previous": previous}
+    said = f"{_change(target.version, previous)} {policies.describe_moves(moved, begun)}"
+    print_result(change | {"moved_tasks": moved, "begun_tasks": begun}, said, as_json)
 
 
 @policy.command()
@@ -89,10 +85,9 @@ def move_tasks(as_json: bool) -> None:
     Their finished steps stand. A running task changes over when it next waits or is requeued.
     """
     moved = open_database().call("move_tasks", begun_too=True)
-    if as_json:
-        print_json({"moved_tasks": moved})
-    else:
-        click.echo(f"Tasks moved to the version in force: {moved:,}.")
+    print_result(
+        {"moved_tasks": moved}, f"Tasks moved to the version in force: {moved:,}.", as_json
+    )
 
 
 @policy.command()
@@ -157,15 +152,12 @@ def status(tenant: str | None, as_json: bool) -> None:
     found = sources.stored(None)
     floors = floor_statuses(sources.database, tenant)
     rules, unused = rule_numbers(found.policy, floors)
-    if as_json:
-        shown = [
-            {"rule": rule} | asdict(entry) | {"floor": entry.floor.model_dump(exclude_none=True)}
-            for rule, entry in zip(rules, floors, strict=True)
-        ]
-        whole = {"version": found.version, "floors": shown, "rules_with_no_step": unused}
-        print_json(whole)
-        return
-    click.echo(describe_floors(found.policy, found.version, floors))
+    shown = [
+        {"rule": rule} | asdict(entry) | {"floor": entry.floor.model_dump(exclude_none=True)}
+        for rule, entry in zip(rules, floors, strict=True)
+    ]
+    whole = {"version": found.version, "floors": shown, "rules_with_no_step": unused}
+    print_result(whole, describe_floors(found.policy, found.version, floors), as_json)
 
 
 @policy.command()
@@ -193,10 +185,8 @@ def explain(
             "and with it what was wrong with each answer."
         )
         cases = [case | {"notes": [*case["notes"], note]} for case in cases]
-    if as_json:
-        print_json(cases if task else cases[0])
-        return
-    say("\n\n".join("\n".join(_lines(case)) for case in cases))
+    said = "\n\n".join("\n".join(_lines(case)) for case in cases)
+    print_result(cases if task else cases[0], said, as_json)
 
 
 def _lines(case: dict[str, Any]) -> list[str]:

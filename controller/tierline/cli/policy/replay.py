@@ -1,7 +1,6 @@
 """`tierline policy replay` and `tune`, which try policies on stored tasks."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,12 +9,11 @@ from typing import Any
 
 import click
 
-from tierline.base.durations import to_seconds
 from tierline.base.errors import InvalidRequest
 from tierline.base.terminal import print_diff, print_table
 from tierline.cli.display import print_json, print_paragraph, print_section, say
 from tierline.cli.options import json_option, together
-from tierline.cli.reading import period_options, read_only_database, read_selection
+from tierline.cli.reading import period_options, read_only_database, read_seconds, read_selection
 from tierline.config.model import Config
 from tierline.files.exports.output import STDOUT, opened
 from tierline.project.policy_sources import PolicySources
@@ -28,7 +26,7 @@ from tierline.tuning.results import replay_policy, tune_policy
 from tierline_policies.replay.history import History
 from tierline_policies.routing.quality import MEASURES, Floor
 
-history_options = together(
+_history_options = together(
     period_options,
     *(click.option(f"--{name.replace('_', '-')}", metavar="NAME") for name in GROUP),
     click.option(
@@ -57,8 +55,6 @@ Format = Callable[[Any], str]
 
 _MOST_LINES = 12
 _POINTS_SHOWN = 10
-
-
 _ROWS: dict[str, tuple[str, Format]] = {
     "cost_per_resolved_usd": ("cost per resolved task", usd),
     "cost_per_task_usd": ("cost per task", usd),
@@ -68,10 +64,10 @@ _ROWS: dict[str, tuple[str, Format]] = {
 }
 
 
-def read_history(config: Config, flags: dict[str, Any]) -> History:
+def _read_history(config: Config, flags: dict[str, Any]) -> History:
     if math.isnan(flags["rework_usd"] or 0):
         raise InvalidRequest("--rework-usd is not a number; give an amount, such as 2.50")
-    selection = read_selection(defaultdict(lambda: None, flags))
+    selection = read_selection(flags)
     with read_only_database() as database:
         return load_history(
             database, config, selection, most_tasks=flags["max_tasks"], seed=flags["seed"]
@@ -80,15 +76,15 @@ def read_history(config: Config, flags: dict[str, Any]) -> History:
 
 @click.command()
 @click.argument("file")
-@history_options
+@_history_options
 @json_option
 def replay(file: str, as_json: bool, **flags: Any) -> None:
     """What FILE would have cost on stored tasks, beside what they did. No model is called."""
     sources = PolicySources()
     policy = sources.file(file).policy
-    history = read_history(sources.project.config, flags)
+    history = _read_history(sources.project.config, flags)
     result = replay_policy(history, policy, flags["seed"], flags["rework_usd"])
-    (print_json if as_json else print_replay)(result)
+    (print_json if as_json else _print_replay)(result)
 
 
 @click.command()
@@ -101,7 +97,7 @@ def replay(file: str, as_json: bool, **flags: Any) -> None:
 @click.option("--step", metavar="NAME", help="Tune only this step.")
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE")
 @click.option("--force", is_flag=True, help="Replace the output file if it exists.")
-@history_options
+@_history_options
 @json_option
 def tune(file: str | None, output: Path | None, force: bool, as_json: bool, **flags: Any) -> None:
     """Find the cheapest policy that meets a quality floor, as a diff to review.
@@ -109,7 +105,8 @@ def tune(file: str | None, output: Path | None, force: bool, as_json: bool, **fl
     It starts from FILE, or else from the version in force, and applies nothing. The exit status
     is 1 if no policy is shown to meet the floor and the budget.
     """
-    floor, p95_ms = _floor(flags), _milliseconds(flags["p95"])
+    floor = _floor(flags)
+    p95_ms = None if flags["p95"] is None else read_seconds("--p95", flags["p95"]) * 1000
     if output == STDOUT:
         raise InvalidRequest("the report goes to standard output; give -o a file's name")
     if output and output.exists() and not force:
@@ -117,13 +114,13 @@ def tune(file: str | None, output: Path | None, force: bool, as_json: bool, **fl
     sources = PolicySources()
     project = sources.project
     start = sources.file(file).policy if file else sources.stored(None).policy
-    history = partial(read_history, project.config, flags)
+    history = partial(_read_history, project.config, flags)
     tuned, result = tune_policy(project, start, history, floor, p95_ms, flags)
     result["written"] = str(output) if tuned and output else None
     if tuned and output:
         with opened(output) as written:
             written.write(as_yaml(tuned).encode())
-    (print_json if as_json else print_tuning)(result)
+    (print_json if as_json else _print_tuning)(result)
     if result["verdict"] not in ("changed", "already_best"):
         raise SystemExit(1)
 
@@ -140,14 +137,7 @@ def _floor(flags: dict[str, Any]) -> Floor:
     return Floor.model_validate({name: level})
 
 
-def _milliseconds(text: str | None) -> float | None:
-    try:
-        return None if text is None else to_seconds(text) * 1000
-    except ValueError as error:
-        raise InvalidRequest(f"--p95: {error}") from None
-
-
-def print_replay(result: dict[str, Any], tasks_are: str = "tasks") -> None:
+def _print_replay(result: dict[str, Any], tasks_are: str = "tasks") -> None:
     click.echo(
         f"{result['version']} on {result['tasks']:,} {tasks_are} with {result['steps']:,} model "
         "steps. 95% intervals are in brackets.\n"
@@ -175,11 +165,11 @@ def print_replay(result: dict[str, Any], tasks_are: str = "tasks") -> None:
     print_paragraph(result["notes"])
 
 
-def print_tuning(result: dict[str, Any]) -> None:
+def _print_tuning(result: dict[str, Any]) -> None:
     for step in result["steps"]:
         _print_curve(step)
     if result["held_out"]:
-        print_replay(result["held_out"], tasks_are="held-out tasks")
+        _print_replay(result["held_out"], tasks_are="held-out tasks")
     print_paragraph(result["notes"])
     if result["diff"]:
         print_diff(["", *result["diff"]])

@@ -1,8 +1,9 @@
 """Commands on tasks that were submitted."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -46,12 +47,8 @@ def list_tasks(limit: int, refused: bool, as_json: bool, **filters: str | None) 
     # The keys that `submit --file` makes up are long, and say nothing.
     has_keys = any(row["key"] and not row["key"].startswith("row-") for row in rows)
     names = [*["key"] * has_keys, "workflow", "tenant", "state", "outcome"]
-    shown: Columns = [
-        Column("id", form="code"),
-        *names,
-        Column("cost_usd", text=cost_of),
-        "submitted_at",
-    ]
+    cost = Column("cost_usd", text=cost_of)
+    shown: Columns = [Column("id", form="code"), *names, cost, "submitted_at"]
     return print_listing(rows, shown, "No task matches.", as_json)
 
 
@@ -63,7 +60,7 @@ def list_tasks(limit: int, refused: bool, as_json: bool, **filters: str | None) 
 def show(task_id: str, follow: bool, drafts: bool, as_json: bool) -> None:
     """Show each step's tier, reason, tokens, time and cost. TASK_ID may be a key."""
     with Client() as client:
-        handle = task_named(client, task_id)
+        handle = _task_named(client, task_id)
         if follow or drafts:
             print_feed(handle.events(drafts=drafts or None), to_stderr=as_json)
         task = handle.get()
@@ -80,7 +77,7 @@ def show(task_id: str, follow: bool, drafts: bool, as_json: bool) -> None:
 def cancel(task_ids: tuple[str, ...]) -> None:
     """Cancel tasks. A call in flight finishes, and is charged."""
     with Client() as client:
-        _for_each(task_ids, lambda task_id: task_named(client, task_id).cancel(), "Cancelled")
+        _for_each(client, task_ids, TaskHandle.cancel, "Cancelled")
 
 
 @click.command()
@@ -103,23 +100,19 @@ def retry(
     if task_ids and any(only.values()):
         raise InvalidRequest("--workflow and --tenant narrow --all-failed; leave them out")
     with Client() as client:
-        if all_failed:
-            task_ids = tuple(
-                task["id"] for task in _newest(client, 2**62, {"state": "failed"} | only)
-            )
-        _for_each(
-            task_ids,
-            lambda task_id: task_named(client, task_id).retry(fresh=fresh, budget_usd=budget_usd),
-            "Queued",
-        )
+        failed = _newest(client, 2**62, {"state": "failed"} | only) if all_failed else []
+        action = partial(TaskHandle.retry, fresh=fresh, budget_usd=budget_usd)
+        _for_each(client, task_ids or [task["id"] for task in failed], action, "Queued")
 
 
-def _for_each(task_ids: tuple[str, ...], action: Callable[[str], None], done: str) -> None:
+def _for_each(
+    client: Client, task_ids: Sequence[str], action: Callable[[TaskHandle], None], done: str
+) -> None:
     """One task's refusal does not stop the others."""
     refused = 0
     for task_id in task_ids:
         try:
-            action(task_id)
+            action(_task_named(client, task_id))
             click.echo(f"{done} {task_id}")
         except (Conflict, InvalidRequest, NotFound) as error:
             click.echo(f"Error: {error}", err=True)
@@ -158,7 +151,7 @@ def signal(
 ) -> None:
     """Send a JSON VALUE to a task's `run.wait`."""
     with Client() as client:
-        handle = task_named(client, task_id)
+        handle = _task_named(client, task_id)
         is_new = handle.signal(name, _read(value, text), id=signal_id, human_minutes=minutes)
         task = handle.get(steps=False)
     state = f"waiting for {task['waiting_for']}" if task["state"] == "waiting" else task["state"]
@@ -224,21 +217,16 @@ def _read(value: str | None, text: str | None) -> Any:
         raise InvalidRequest(f"VALUE is not JSON ({error}); give plain text with --text") from None
 
 
-def task_named(client: Client, id_or_key: str) -> TaskHandle:
+def _task_named(client: Client, id_or_key: str) -> TaskHandle:
     """What has the form of an id is one. Raises Conflict for a key that several tenants use."""
+    with suppress(ValueError):
+        return client.task(str(UUID(id_or_key)))
     found = []
     with suppress(InvalidRequest):
-        found = [] if _is_id(id_or_key) else client.tasks(key=id_or_key, limit=2)
+        found = client.tasks(key=id_or_key, limit=2)
     if len(found) > 1:
         raise Conflict(
             f"several tenants have a task with key '{id_or_key}'; "
             "give its id, from `tierline list --key`"
         )
     return client.task(found[0]["id"] if found else id_or_key)
-
-
-def _is_id(written: str) -> bool:
-    try:
-        return bool(UUID(written))
-    except ValueError:
-        return False

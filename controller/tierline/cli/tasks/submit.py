@@ -25,17 +25,8 @@ from tierline.tables.json_rows import parse_json
 from tierline.tables.source import JSON_SUFFIXES, MAX_BATCH_ROWS, TABLE_SUFFIXES
 from tierline.tables.table import TableOptions
 
-_FILE_ONLY = (
-    "key_column",
-    "tenant_column",
-    "feature_column",
-    "again",
-    "dry_run",
-    "decimal",
-    "encoding",
-    "dates",
-    "sheet",
-)
+_TASK_OPTIONS = ("tenant", "feature", "data_class", "budget_usd", "priority")
+_SINGLE_ONLY = ("key", "redo_of")
 _MOST_NAMED_WAITS = 5
 
 
@@ -69,27 +60,24 @@ def submit(workflow: str, task_input: str | None, file: Path | None, **flags: An
         raise InvalidRequest("""give either an INPUT, such as '{"text": "Hi"}', or --file FILE""")
     if task_input is not None and _names_a_file(task_input):
         file = Path(task_input)
-    misplaced = ("key", "redo_of") if file else _FILE_ONLY
-    for name in misplaced:
+    options = {name: flags.pop(name) for name in _TASK_OPTIONS}
+    file_only = [name for name in flags if name not in (*_SINGLE_ONLY, "wait", "as_json")]
+    for name in _SINGLE_ONLY if file else file_only:
         if flags[name]:
             fix = "use --key-column" if name == "key" else "leave it out"
             fix += "" if file else ", or give --file"
             raise InvalidRequest(f"--{name.replace('_', '-')} does not apply here; {fix}")
-    options = {
-        name: flags.pop(name)
-        for name in ("tenant", "feature", "data_class", "budget_usd", "priority")
-    }
     with Client(patience=math.inf) as client:
         if file:
-            return submit_file(client, workflow, file, options, flags)
-        options |= {name: flags[name] for name in ("key", "redo_of")}
+            return _submit_file(client, workflow, file, options, flags)
+        options |= {name: flags[name] for name in _SINGLE_ONLY}
         handle = client.submit(workflow, _parse(task_input or ""), **options)
         if not flags["wait"]:
             task = handle.get(steps=False) if flags["as_json"] else None
             return click.echo(json.dumps(task) if task else handle.id)
         click.echo(f"Task {handle.id}", err=True)
-        with noting_ctrl_c():
-            [_] = as_they_end([handle], lambda _, why: say(f"It {why}", err=True))
+        with _noting_ctrl_c():
+            [_] = _as_they_end([handle], lambda _, why: say(f"It {why}", err=True))
         if flags["as_json"]:
             click.echo(json.dumps(handle.wait()))
             handle.result()
@@ -115,7 +103,7 @@ def _parse(written: str) -> Any:
         raise InvalidRequest(f"INPUT: {error}") from None
 
 
-def submit_file(
+def _submit_file(
     client: Client, workflow: str, path: Path, options: dict[str, Any], flags: dict[str, Any]
 ) -> None:
     """Exits with 1 if a row was refused or, with --wait, a task did not complete."""
@@ -206,12 +194,12 @@ def _is_about_a_flag(error: Exception, entry: Entry, options: dict[str, Any]) ->
 def _wait_for_all(path: Path, handles: list[tuple[int, TaskHandle]]) -> dict[str, dict[str, Any]]:
     line_of = {handle.id: line for line, handle in handles}
     tasks = {}
-    with noting_ctrl_c(), progress_bars() as progress:
+    with _noting_ctrl_c(), progress_bars() as progress:
 
         def tell(task_id: str, news: str) -> None:
             _complain(progress, f"{path}:{line_of[task_id]}: task {task_id} {news}")
 
-        ends = as_they_end([handle for _, handle in handles], tell)
+        ends = _as_they_end([handle for _, handle in handles], tell)
         for task in progress.track(ends, total=len(handles), description="Running"):
             tasks[task["id"]] = task
             if task["state"] == "failed":
@@ -233,12 +221,12 @@ def _complain(progress: Progress, line: str) -> None:
     progress.console.print(harmless(line), markup=False, highlight=False, emoji=False)
 
 
-def as_they_end(
-    handles: Sequence[TaskHandle], say: Callable[[str, str], None]
+def _as_they_end(
+    handles: Sequence[TaskHandle], tell: Callable[[str, str], None]
 ) -> Iterator[dict[str, Any]]:
     """In order, but those that wait come last, so that they hide no other's end.
 
-    `say` gets the id of a task that waits, and what to tell of it.
+    A task that waits for a person may take days, so `tell` gets its id and what it waits for.
     """
     waiting = []
     for handle in handles:
@@ -248,13 +236,13 @@ def as_they_end(
             continue
         waiting.append(handle)
         if len(waiting) <= _MOST_NAMED_WAITS:
-            say(handle.id, f"waits for {task['waiting_for']}; see `tierline show {handle.id}`")
+            tell(handle.id, f"waits for {task['waiting_for']}; see `tierline show {handle.id}`")
     for handle in waiting:
         yield handle.wait(steps=False)
 
 
 @contextmanager
-def noting_ctrl_c() -> Iterator[None]:
+def _noting_ctrl_c() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:

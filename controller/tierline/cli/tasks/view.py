@@ -44,6 +44,8 @@ def print_task(task: dict[str, Any], questions: Sequence[dict[str, Any]] = ()) -
     budget = f" ({describe_budget(task)})" if task["budget_usd"] else ""
     content_gone = _gone(task["content_gone"])
     output = _gone(task["output_gone"]) or _preview(task["output"])
+    ran_here = task["policy_version"] != "outside"
+    may_be_retried = task["state"] == "failed" and ran_here and not content_gone
     lines = {
         "task": task["id"] + (f" (key {task['key']})" if task["key"] else ""),
         "workflow": f"{task['workflow']} version {task['workflow_version']}, "
@@ -58,7 +60,7 @@ def print_task(task: dict[str, Any], questions: Sequence[dict[str, Any]] = ()) -
         "input": None if content_gone else _preview(task["input"]),
         "output": output if task["state"] == "completed" else None,
         "error": task["error"],
-        "next": f"tierline retry {task['id']}" if _may_be_retried(task) else None,
+        "next": f"tierline retry {task['id']}" if may_be_retried else None,
     }
     print_fields(lines.items())
     print_fields(("doubt", describe_doubt(doubt)) for doubt in task["doubts"])
@@ -72,14 +74,9 @@ def print_task(task: dict[str, Any], questions: Sequence[dict[str, Any]] = ()) -
         click.echo()
         print_rows([vars(line) for line in step_lines(task)], _STEP_COLUMNS)
         click.echo()
-        print_waterfall(task)
+        _print_waterfall(task)
     if task["traceback"]:
         print_paragraph([task["traceback"]])
-
-
-def _may_be_retried(task: dict[str, Any]) -> bool:
-    ran_here = task["policy_version"] != "outside"
-    return bool(task["state"] == "failed" and ran_here and not task["content_gone"])
 
 
 def _gone(gone: dict[str, str] | None) -> str | None:
@@ -91,7 +88,7 @@ def _preview(value: Any) -> str:
     return text if len(text) <= _PREVIEW_CHARACTERS else text[:_PREVIEW_CHARACTERS] + "..."
 
 
-def print_waterfall(task: dict[str, Any]) -> None:
+def _print_waterfall(task: dict[str, Any]) -> None:
     glyphs = _GLYPHS if can_draw() else _ASCII_GLYPHS
     whole = waterfall_of(task)
     bars = whole.bars
@@ -131,7 +128,9 @@ def print_feed(events: Iterable[dict[str, Any]], *, to_stderr: bool) -> None:
             if not is_text:
                 say(_line(event, _details(event)), err=to_stderr)
                 continue
-            heading = "" if running_on else _heading(event, has_begun=attempt_id in begun)
+            again = ", from the start" if event["replace"] else ", continued"
+            note = again if attempt_id in begun else ""
+            heading = "" if running_on else _line(event, f"{event['step']}{note}: ")
             text = event["text"].replace("\r", "").replace("\n", _NEW_LINE)
             click.echo(harmless(heading + text), nl=False, err=to_stderr)
             running_on = attempt_id
@@ -139,11 +138,6 @@ def print_feed(events: Iterable[dict[str, Any]], *, to_stderr: bool) -> None:
     finally:
         if running_on:
             click.echo(err=to_stderr)
-
-
-def _heading(event: dict[str, Any], *, has_begun: bool) -> str:
-    note = (", from the start" if event["replace"] else ", continued") if has_begun else ""
-    return _line(event, f"{event['step']}{note}: ")
 
 
 def _details(event: dict[str, Any]) -> str:

@@ -1,7 +1,6 @@
-"""One function for each format. Each returns what the user should be told."""
+"""Picks the tables that an export holds, and writes them in its format."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -23,58 +22,55 @@ from tierline.reports.summary import columns_of, configured_baseline, dimensions
 CHARGES = "charges"
 
 
-def export_csv(
-    database: Database, path: Path, names: Sequence[str], selection: Selection
+def export_books(
+    database: Database, form: str, path: Path, names: Sequence[str], selection: Selection
 ) -> list[str]:
+    """Returns what the user should be told."""
+    write = {"csv": _csv, "xlsx": _xlsx, "focus": _focus}[form]
+    # As of one moment, so that all sheets agree, and with times in the books' zone.
+    with database.snapshot() as books:
+        books.rows("SELECT set_config('timezone', tierline.timezone(), true)")
+        return write(books, path, names, selection)
+
+
+def _csv(books: Session, path: Path, names: Sequence[str], selection: Selection) -> list[str]:
     if len(names) > 1:
         raise InvalidRequest("a CSV file holds one table; give one --of, or --format xlsx")
-    with _open_books(database) as books:
-        if CHARGES in names:
-            _refuse_grouping(selection)
-            table = _charges_table(Ledger(books, selection))
-        else:
-            kind = KINDS[names[0]] if names else kind_for(selection)
-            table = report_table(books, kind, selection)
-        save_csv(path, table.columns, table.rows, for_excel=True)
+    if CHARGES in names:
+        _refuse_grouping(selection)
+        table = _charges_table(Ledger(books, selection))
+    else:
+        table = _report_table(books, KINDS[names[0]] if names else kind_for(selection), selection)
+    save_csv(path, table.columns, table.rows, for_excel=True)
     return [*table.warnings, f"Exported rows of {table.name}: {table.row_count:,}."]
 
 
-def export_xlsx(
-    database: Database, path: Path, names: Sequence[str], selection: Selection
-) -> list[str]:
-    with _open_books(database) as books:
-        tables, notes = workbook_reports(books, [n for n in names if n != CHARGES], selection)
-        now = datetime.now(ZoneInfo(books.value("SELECT tierline.timezone()")))
-        if CHARGES in names:
-            tables.append(_charges_table(Ledger(books, selection)))
-        with opened(path) as file:
-            write_workbook(file, tables, selection, notes, now)
+def _xlsx(books: Session, path: Path, names: Sequence[str], selection: Selection) -> list[str]:
+    tables, notes = _workbook_reports(books, [n for n in names if n != CHARGES], selection)
+    now = datetime.now(ZoneInfo(books.value("SELECT tierline.timezone()")))
+    if CHARGES in names:
+        tables.append(_charges_table(Ledger(books, selection)))
+    with opened(path) as file:
+        write_workbook(file, tables, selection, notes, now)
     written = ", ".join(["summary", *(table.name for table in tables if table.row_count)])
     return [*notes, f"Exported sheets: {written}."]
 
 
-def export_focus(
-    database: Database, path: Path, names: Sequence[str], selection: Selection
-) -> list[str]:
+def _focus(books: Session, path: Path, names: Sequence[str], selection: Selection) -> list[str]:
     if set(names) - {CHARGES}:
         raise InvalidRequest("FOCUS holds charges, not a report; leave out --of")
     if selection.local_suffix:
         raise InvalidRequest("FOCUS is in the ledger's US dollars; leave out --currency")
     _refuse_grouping(selection)
-    with _open_books(database) as books:
-        ledger = Ledger(books, selection)
-        save_csv(path, focus.COLUMNS, focus.focus_rows(ledger), for_excel=False)
+    ledger = Ledger(books, selection)
+    save_csv(path, focus.COLUMNS, focus.focus_rows(ledger), for_excel=False)
     totals, notes = ledger.totals, list(ledger.notes)
-    if unpriced := totals.unpriced_charges:
+    if unpriced := totals["unpriced"]:
         notes.append(
             f"Unpriced charges left out: {unpriced:,}. The true cost is higher; "
             "`--format csv --of charges` lists them."
         )
-    cost_usd = totals.amounts["cost_usd"]
-    return [*notes, f"Exported charges: {totals.billed_charges:,}, for {usd(cost_usd)}."]
-
-
-EXPORTERS = {"csv": export_csv, "xlsx": export_xlsx, "focus": export_focus}
+    return [*notes, f"Exported charges: {totals['billed']:,}, for {usd(totals['cost_usd'])}."]
 
 
 def _refuse_grouping(selection: Selection) -> None:
@@ -85,8 +81,8 @@ def _refuse_grouping(selection: Selection) -> None:
 
 def _charges_table(ledger: Ledger) -> ExportTable:
     rows, totals, warnings = ledger.charges(), ledger.totals, list(ledger.notes)
-    if totals.unpriced_charges:
-        warnings.append(f"Unpriced charges: {totals.unpriced_charges:,}. Their cost is left empty.")
+    if unpriced := totals["unpriced"]:
+        warnings.append(f"Unpriced charges: {unpriced:,}. Their cost is left empty.")
     columns = [column.name for column in rows.description or ()]
     return ExportTable(
         name=CHARGES,
@@ -96,21 +92,13 @@ def _charges_table(ledger: Ledger) -> ExportTable:
         dimensions=columns[:1],
         shown=("period", "incurred_at", "tenant", "feature", "kind", "basis", "cost_usd"),
         rows=rows,
-        row_count=totals.charges,
-        total=totals.amounts,
+        row_count=totals["charges"],
+        total=ledger.amounts,
         warnings=warnings,
     )
 
 
-@contextmanager
-def _open_books(database: Database) -> Iterator[Session]:
-    """As of one moment, so that all sheets agree, and with times in the books' zone."""
-    with database.snapshot() as books:
-        books.rows("SELECT set_config('timezone', tierline.timezone(), true)")
-        yield books
-
-
-def report_table(database: Queries, kind: Kind, selection: Selection) -> ExportTable:
+def _report_table(database: Queries, kind: Kind, selection: Selection) -> ExportTable:
     report = build_report(database, kind, selection)
     return ExportTable(
         name=kind.name,
@@ -124,7 +112,7 @@ def report_table(database: Queries, kind: Kind, selection: Selection) -> ExportT
     )
 
 
-def workbook_reports(
+def _workbook_reports(
     database: Queries, names: Sequence[str], selection: Selection
 ) -> tuple[list[ExportTable], list[str]]:
     """Those named, else each that the selection can be put to; and notes on those left out."""
@@ -137,7 +125,7 @@ def workbook_reports(
         if not names and (lacking := [n for n in selection.only if n not in kind.dimensions]):
             notes.append(f"The {kind.name} report is left out: it has no {lacking[0]}.")
         elif names or kind is not SAVINGS or selection.baseline or configured_baseline(database):
-            tables.append(report_table(database, kind, replace(selection, by=by)))
+            tables.append(_report_table(database, kind, replace(selection, by=by)))
     return tables, notes
 
 

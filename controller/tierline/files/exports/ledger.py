@@ -1,8 +1,5 @@
 """The ledger's charges by the month that they were posted in."""
 
-from dataclasses import dataclass
-from decimal import Decimal
-
 from psycopg import ServerCursor
 
 from tierline.db.queries import Row, Session
@@ -28,15 +25,6 @@ _IS_UNPRICED = """
 """
 
 
-@dataclass(frozen=True)
-class Totals:
-    charges: int
-    billed_charges: int
-    unpriced_charges: int
-    amounts: dict[str, Decimal]
-    """By column name."""
-
-
 class Ledger:
     def __init__(self, books: Session, selection: Selection) -> None:
         """Raises InvalidRequest."""
@@ -51,6 +39,7 @@ class Ledger:
         if suffix := selection.local_suffix:
             self._local[f"cost{suffix}"] = "trim_scale(round(f.cost_usd * rate.per_usd, 12))"
         self.totals = self._add_up()
+        self.amounts = {name: self.totals[name] for name in ("cost_usd", *self._local)}
 
     def charges(self) -> ServerCursor[Row]:
         """The columns of finance.charges, the policy's version, and any local cost."""
@@ -63,7 +52,7 @@ class Ledger:
         query = f"SELECT {columns} {self._from} {billed} ORDER BY f.charge_id"
         return self._books.stream(query, **self._selection.parameters)
 
-    def _add_up(self) -> Totals:
+    def _add_up(self) -> Row:
         amounts = {"cost_usd": "f.cost_usd"} | self._local
         sums = (f"trim_scale(coalesce(sum({sql}), 0)) AS {name}" for name, sql in amounts.items())
         query = f"""
@@ -75,4 +64,4 @@ class Ledger:
         [row] = self._books.rows(query, **self._selection.parameters)
         if self._local and row["month_without_rate"]:
             raise no_rate(self._selection, [f"{row['month_without_rate']:%Y-%m}"])
-        return Totals(row["charges"], row["billed"], row["unpriced"], {n: row[n] for n in amounts})
+        return row

@@ -1,6 +1,6 @@
 """Where an export goes. A file is replaced whole, or not at all."""
 
-import io
+import codecs
 import os
 import secrets
 import shutil
@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO, cast
 
 from tierline.base.errors import InvalidRequest
 from tierline.reports.csv_text import write_csv
@@ -56,12 +56,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
 def save_csv(
     path: Path, columns: Sequence[str], rows: Iterable[Mapping[Any, Any]], *, for_excel: bool
 ) -> None:
-    # Excel needs this mark to see UTF-8; a program at the end of a pipe may trip on it.
-    mark = "\ufeff" if for_excel and path != STDOUT else ""
+    # Excel needs a mark to see UTF-8; a program at the end of a pipe may trip on it.
+    encoding = "utf-8-sig" if for_excel and path != STDOUT else "utf-8"
     with opened(path) as file:
-        text = io.TextIOWrapper(file, encoding="utf-8", newline="")
-        try:
-            text.write(mark)
-            write_csv(text, columns, rows)
-        finally:
-            text.detach()
+        write_csv(cast(TextIO, codecs.getwriter(encoding)(file)), columns, rows)

@@ -37,18 +37,18 @@ _MONTHS = ("month", "period", "incurred_period")
 _INK = "1F3864"
 
 Style = dict[str, Any]
-HEADER: Style = {
+_HEADER: Style = {
     "font": Font(name="Calibri", size=11, bold=True, color="FFFFFF"),
     "fill": PatternFill("solid", fgColor=_INK),
     "alignment": Alignment(wrap_text=True, vertical="center", horizontal="center"),
 }
-TOTAL: Style = {
+_TOTAL: Style = {
     "font": Font(name="Calibri", size=11, bold=True),
     "border": Border(top=Side("thin")),
 }
-TITLE: Style = {"font": Font(name="Calibri", size=16, bold=True, color=_INK)}
-HEADING: Style = {"font": Font(name="Calibri", size=12, bold=True, color=_INK)}
-LEFT: Style = {"alignment": Alignment(horizontal="left", vertical="top", wrap_text=True)}
+_TITLE: Style = {"font": Font(name="Calibri", size=16, bold=True, color=_INK)}
+_HEADING: Style = {"font": Font(name="Calibri", size=12, bold=True, color=_INK)}
+_LEFT: Style = {"alignment": Alignment(horizontal="left", vertical="top", wrap_text=True)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,8 +119,8 @@ def _write_summary(
     def figures(values: Mapping[str, Any]) -> list[list[Any]]:
         return [
             [
-                make_cell(sheet, _label(name, selection.currency), **LEFT),
-                make_cell(sheet, value, name, places_for([value]), **LEFT),
+                make_cell(sheet, _label(name, selection.currency), **_LEFT),
+                make_cell(sheet, value, name, _places_for([value]), **_LEFT),
             ]
             for name, value in values.items()
             if value is not None
@@ -133,10 +133,10 @@ def _write_summary(
         "Warnings": [*warnings.values(), *notes, *([] if sheets else ["Nothing matches."])],
         "Sheets": [[make_cell(sheet, words) for words in line] for line in sheets],
     }
-    lines: list[Any] = [[make_cell(sheet, "Tierline cost report", **TITLE)]]
+    lines: list[Any] = [[make_cell(sheet, "Tierline cost report", **_TITLE)]]
     for heading, section in sections.items():
         if section:
-            lines += [[], [make_cell(sheet, heading, **HEADING)], *section]
+            lines += [[], [make_cell(sheet, heading, **_HEADING)], *section]
     sheet.sheet_view.showGridLines = False
     _fit_to_page(sheet)
     for letter, width in _SUMMARY_WIDTHS.items():
@@ -147,7 +147,7 @@ def _write_summary(
             sheet.merged_cells.add(f"A{number}:B{number}")
             height = math.ceil(len(line) / sum(_SUMMARY_WIDTHS.values()))
             sheet.row_dimensions[number].height = _LINE_POINTS * min(height, 25) + 2
-            line = [make_cell(sheet, line, **LEFT)]
+            line = [make_cell(sheet, line, **_LEFT)]
         sheet.append(line)
 
 
@@ -157,7 +157,7 @@ def _write_table(sheet: Any, table: ExportTable, currency: str | None) -> None:
     columns = list(dict.fromkeys([*leading, *table.columns]))
     rows = iter(table.rows)
     measured = list(islice(rows, _ROWS_MEASURED))
-    places = {name: places_for(row[name] for row in measured) for name in columns}
+    places = {name: _places_for(row[name] for row in measured) for name in columns}
     for number, name in enumerate(columns, start=1):
         values = [table.total.get(name), *(row[name] for row in measured)]
         width = _width(_label(name, currency), values, places[name])
@@ -169,7 +169,7 @@ def _write_table(sheet: Any, table: ExportTable, currency: str | None) -> None:
     sheet.print_title_rows = "1:1"
     _fit_to_page(sheet, pages=math.ceil(len(columns) / 14))
 
-    sheet.append([make_cell(sheet, _label(name, currency), **HEADER) for name in columns])
+    sheet.append([make_cell(sheet, _label(name, currency), **_HEADER) for name in columns])
     for row in chain(measured, rows):
         sheet.append(
             [None if row[n] is None else make_cell(sheet, row[n], n, places[n]) for n in columns]
@@ -177,8 +177,8 @@ def _write_table(sheet: Any, table: ExportTable, currency: str | None) -> None:
     if table.total:
         # The gap keeps the total out of sorts, filters and pivot tables.
         sheet.append([])
-        totals = [make_cell(sheet, table.total.get(n), n, places[n], **TOTAL) for n in columns[1:]]
-        sheet.append([make_cell(sheet, "Total", **TOTAL), *totals])
+        totals = [make_cell(sheet, table.total.get(n), n, places[n], **_TOTAL) for n in columns[1:]]
+        sheet.append([make_cell(sheet, "Total", **_TOTAL), *totals])
 
 
 def _label(name: str, currency: str | None) -> str:
@@ -215,7 +215,7 @@ def _fit_to_page(sheet: Any, pages: int = 1) -> None:
     sheet.page_setup.fitToWidth, sheet.page_setup.fitToHeight = pages, 0
 
 
-def places_for(values: Iterable[Any]) -> int:
+def _places_for(values: Iterable[Any]) -> int:
     """Decimal places for a column. A tinier amount in it gets more of its own."""
     needed = (_places(value, digits=3) for value in values if isinstance(value, Decimal))
     return min(max(needed, default=2), _COLUMN_PLACES)
@@ -238,7 +238,7 @@ def make_cell(sheet: Any, value: Any, name: str = "", places: int = 2, **style: 
         cell.value = value.replace(tzinfo=None)
     elif isinstance(value, date):
         cell.number_format = "yyyy-mm" if name in _MONTHS else "yyyy-mm-dd"
-        cell.value, cell.alignment = value, LEFT["alignment"]
+        cell.value, cell.alignment = value, _LEFT["alignment"]
     elif isinstance(value, int) and "_rate" not in name:
         cell.value, cell.number_format = value, "0" if name.endswith("_id") else "#,##0"
     elif isinstance(value, int | float):
