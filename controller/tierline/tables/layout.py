@@ -5,13 +5,14 @@ The sniffers of csv and CleverCSV cannot use those names, and find no header bel
 files saved as people save them, they also chose another separator for 3 and for 9.
 """
 
+import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
-from tierline.tables.csv_records import read_records
 from tierline.tables.rows import BadFile, Row, plain_name
 from tierline.tables.table import Table
 from tierline.tables.text import DAMAGED, DAMAGED_PROBLEM
@@ -20,6 +21,10 @@ _DELIMITERS = ",;\t|"
 # In a file of one column a comma is text; the csv module still wants some separator.
 _NO_DELIMITER = "\x1f"
 _RECORDS_SAMPLED = 50
+_STRAY_QUOTE = 'a quote is not closed, or not doubled; write a " inside quoted text as ""'
+
+csv.field_size_limit(2**31 - 1)
+_reader = partial(csv.reader, strict=True, skipinitialspace=True)
 
 
 @dataclass(frozen=True)
@@ -37,14 +42,14 @@ def read_csv(lines: list[str], expected_columns: Collection[str]) -> Table | Non
     if lines and (declared := re.fullmatch(r'"?sep=([^"\r\n])"?\s*', lines[0], re.IGNORECASE)):
         delimiters, lines = declared[1], ["", *lines[1:]]
     expected = set(map(plain_name, expected_columns))
-    guesses = (_guess_layout(read_records(lines, d), d, expected) for d in delimiters)
+    guesses = (_guess_layout(_read_records(lines, d), d, expected) for d in delimiters)
     if not (layouts := [layout for layout in guesses if layout]):
         return None
     layout = max(layouts, key=lambda layout: (layout.known_columns, layout.fit))
     _check_header(layout)
     width = len(layout.header.value)
     delimiter = layout.delimiter if width > 1 else _NO_DELIMITER
-    return _table(layout, delimiter, read_records(lines, delimiter, width))
+    return _table(layout, delimiter, _read_records(lines, delimiter, width))
 
 
 def table_of(records: list[Row], expected_columns: Collection[str]) -> Table | None:
@@ -143,3 +148,47 @@ def _name_cells(record: Row, columns: list[str]) -> Row:
         return Row(record.line, named)
     count = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
     return Row(record.line, problem=f"it has {count} and the header has {len(columns)}; {fix}")
+
+
+def _read_records(lines: list[str], delimiter: str, width: int | None = None) -> Iterator[Row]:
+    """Lists of cells, empty ones left out. It finds its place again after a stray quote.
+
+    `width` is the header's.
+    """
+    start = 0
+    while start < len(lines):
+        reader = _reader((lines[index] for index in range(start, len(lines))), delimiter=delimiter)
+        try:
+            cells = next(reader)
+        except csv.Error:
+            cells = None
+        line_count = reader.line_num
+        below = lines[start + 1 : start + line_count]
+        if cells is None:
+            yield Row(start + 1, problem=_STRAY_QUOTE)
+            # An open quote swallows the rows below it; a closed one's lines are not rows.
+            if not (below and _closes_a_quote(below[-1], delimiter)):
+                line_count = 1
+        elif len(cells) != width and _are_rows(below, delimiter, width):
+            yield Row(start + 1, problem=_STRAY_QUOTE)
+            line_count = 1
+        elif any(cell.strip() for cell in cells):
+            yield Row(start + 1, cells)
+        start += line_count
+
+
+def _cells_alone(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(_reader([line], delimiter=delimiter))
+    except csv.Error:
+        return []
+
+
+def _closes_a_quote(line: str, delimiter: str) -> bool:
+    ends_in_quote = any(cell.endswith('"') for cell in _cells_alone(line, delimiter))
+    return ends_in_quote and line.count('"') % 2 == 1
+
+
+def _are_rows(lines: list[str], delimiter: str, width: int | None) -> bool:
+    widths = {len(_cells_alone(line, delimiter)) for line in lines if line.strip()}
+    return widths == {width}
