@@ -39,5 +39,5 @@ def _read(
     for note in (note for note in sheet.notes if "--encoding" in note):
         logging.getLogger(__name__).warning("%s: %s", path, with_keys(note))
     if sheet.problems:
-        raise InvalidRequest(f"{path}:{sheet.problems[0].line}: {sheet.problems[0].message}")
+        raise InvalidRequest(f"{path}:{sheet.problems[0].line}: {sheet.problems[0].problem}")
     return tuple((row.values["text"], comparable(row.values["label"])) for row in sheet.rows)
