@@ -1,6 +1,6 @@
 """What the commands that read the books share: the database, and options' values."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,10 @@ from tierline.db.connections import connect
 from tierline.db.queries import Queries
 from tierline.db.revisions import require_current_schema
 from tierline.reports.selection import Selection
+
+
+def filter_option(name: str) -> Callable[[Any], Any]:
+    return click.option(f"--{name.replace('_', '-')}", metavar="NAME", help="Only this one.")
 
 
 class _Date(click.DateTime):
@@ -41,7 +45,7 @@ selection_options = together(
         "machine, hop.",
     ),
     period_options,
-    *(click.option(f"--{name.replace('_', '-')}", metavar="NAME") for name in _FILTERS),
+    *map(filter_option, _FILTERS),
     click.option("--currency", metavar="CODE", help="Also in this currency, at imported rates."),
     click.option("--baseline", metavar="TIER", help="Estimate savings against this tier."),
 )

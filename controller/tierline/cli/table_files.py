@@ -17,8 +17,10 @@ from tierline.tables.table import TableOptions
 reading_options = together(
     click.option("--sheet", metavar="NAME", help="The workbook's sheet."),
     click.option("--encoding", help="The file's encoding.  [default: detected]"),
-    click.option("--decimal", type=click.Choice(["point", "comma"]), help="Settles 1.200."),
-    click.option("--dates", type=click.Choice(["dmy", "mdy"]), help="Settles 01/02/2026."),
+    click.option(
+        "--decimal", type=click.Choice(["point", "comma"]), help="The decimal mark, as in 1.200."
+    ),
+    click.option("--dates", type=click.Choice(["dmy", "mdy"]), help="The order of day and month."),
 )
 _column_option = click.option(
     "--column",

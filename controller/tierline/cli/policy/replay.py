@@ -13,7 +13,13 @@ from tierline.base.errors import InvalidRequest
 from tierline.base.terminal import print_diff, print_table
 from tierline.cli.display import print_json, print_paragraph, print_section, say
 from tierline.cli.options import json_option, together
-from tierline.cli.reading import period_options, read_only_database, read_seconds, read_selection
+from tierline.cli.reading import (
+    filter_option,
+    period_options,
+    read_only_database,
+    read_seconds,
+    read_selection,
+)
 from tierline.config.model import Config
 from tierline.files.exports.output import STDOUT, opened
 from tierline.project.policy_sources import PolicySources
@@ -28,7 +34,7 @@ from tierline_policies.routing.quality import MEASURES, Floor
 
 _history_options = together(
     period_options,
-    *(click.option(f"--{name.replace('_', '-')}", metavar="NAME") for name in GROUP),
+    *map(filter_option, GROUP),
     click.option(
         "--rework-usd",
         type=click.FloatRange(0, 10**9),
@@ -93,9 +99,19 @@ def replay(file: str, as_json: bool, **flags: Any) -> None:
 @click.option("--max-loss", metavar="SHARE", help="Below the strong tier's accuracy.")
 @click.option("--min-agreement", metavar="SHARE", help="With the strong tier.")
 @click.option("--p95", metavar="TIME", help="A task's latency budget, such as 2s.")
-@click.option("--strong", metavar="TIER", help="[default: the baseline tier, else the dearest]")
+@click.option(
+    "--strong",
+    metavar="TIER",
+    help="The tier to escalate to.  [default: the baseline tier, else the dearest]",
+)
 @click.option("--step", metavar="NAME", help="Tune only this step.")
-@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Write the policy here.",
+)
 @click.option("--force", is_flag=True, help="Replace the output file if it exists.")
 @_history_options
 @json_option
