@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 from urllib.parse import parse_qsl, quote, unquote
 
 from starlette.concurrency import run_in_threadpool
@@ -15,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tierline.auth.change_log import acting_as
 from tierline.auth.keys import Keyring, digest_of
-from tierline.auth.sign_ins import use_link
+from tierline.auth.sign_ins import end_session, use_link
 from tierline.base.errors import (
     STATUS_OF,
     Forbidden,
@@ -129,7 +128,8 @@ class Dashboard:
         response = RedirectResponse("/", 303)
         if session and request.method == "POST":
             session.check_form(form.get("token", ""))
-            self._sessions.end(request, response, session)
+            end_session(self._database, session.secret)
+            set_cookie(request, response, "session", "", 0)
         return response
 
     def _elsewhere(self, request: Request, session: Session | None, form: Fields) -> Response:
@@ -191,16 +191,17 @@ class Dashboard:
             blocks = visit.page.show(visit)
         except (InvalidRequest, Forbidden) as mistake:
             error = error or mistake
-        context: dict[str, Any] = {
-            "blocks": blocks,
-            "has_charts": any(isinstance(b, Chart) and b.rows for b in blocks),
-            "names": names_in_use(self._database, visit.caller.tenant)
-            if visit.page.filters
-            else {},
-            "problem": error and str(error),
-        }
-        status = _status_of(error) if error else 200
-        return self._html("page.html", status, session=session, visit=visit, news=news, **context)
+        return self._html(
+            "page.html",
+            _status_of(error) if error else 200,
+            session=session,
+            visit=visit,
+            news=news,
+            blocks=blocks,
+            has_charts=any(isinstance(b, Chart) and b.rows for b in blocks),
+            names=names_in_use(self._database, visit.caller.tenant) if visit.page.filters else {},
+            problem=error and str(error),
+        )
 
 
 def is_for_the_api(scope: Scope) -> bool:

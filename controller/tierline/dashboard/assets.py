@@ -2,7 +2,6 @@
 
 import gzip
 import hashlib
-from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
@@ -13,12 +12,6 @@ from starlette.responses import PlainTextResponse, Response
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
 
-@dataclass(frozen=True)
-class _Asset:
-    gzipped: bytes
-    version: str
-
-
 @cache
 def _paths() -> dict[str, Path]:
     plotly = distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
@@ -27,19 +20,19 @@ def _paths() -> dict[str, Path]:
 
 
 @cache
-def _asset(name: str) -> _Asset:
-    content = _paths()[name].read_bytes()
-    return _Asset(gzip.compress(content, 3), hashlib.sha256(content).hexdigest()[:12])
+def _gzipped(name: str) -> bytes:
+    return gzip.compress(_paths()[name].read_bytes(), 3)
 
 
+@cache
 def asset_url(name: str) -> str:
-    return f"/static/{name}?v={_asset(name).version}"
+    return f"/static/{name}?v={hashlib.sha256(_paths()[name].read_bytes()).hexdigest()[:12]}"
 
 
 def serve_asset(request: Request) -> Response:
     if (name := request.path_params["name"]) not in _paths():
         return PlainTextResponse("No such file.", 404)
-    content = _asset(name).gzipped
+    content = _gzipped(name)
     headers = {"Cache-Control": "max-age=31536000, immutable", "Vary": "Accept-Encoding"}
     if "gzip" in request.headers.get("accept-encoding", ""):
         headers["Content-Encoding"] = "gzip"

@@ -71,8 +71,7 @@ class Part:
 
     template: str
     context: Mapping[str, Any] = field(default_factory=dict)
-    tables: Sequence[Table] = ()
-    """Those that it shows, so that they can be downloaded."""
+    """Its tables can be downloaded."""
 
 
 Block = Table | Tiles | Notes | Empty | Part
@@ -86,10 +85,9 @@ def badge(column: Column | str) -> Column:
 
 def paged(table: Table, links: Mapping[str, Any]) -> Part:
     """Links with no URL are left out."""
-    return Part("product/paged.html", {"table": table, "links": links}, [table])
+    return Part("product/paged.html", {"table": table, "links": links})
 
 
 def tables_in(blocks: Sequence[Block]) -> dict[str, Table]:
-    tables = [block for block in blocks if isinstance(block, Table)]
-    tables += [table for block in blocks if isinstance(block, Part) for table in block.tables]
-    return {table.id: table for table in tables}
+    within = [each for b in blocks if isinstance(b, Part) for each in b.context.values()]
+    return {each.id: each for each in (*blocks, *within) if isinstance(each, Table)}

@@ -32,18 +32,13 @@ def chart_spec(chart: Chart) -> dict[str, Any]:
             "title": x.header,
         },
         "y": {"form": columns[chart.y[0]].form, "title": columns[chart.y[0]].header},
-        "series": [
-            {"name": name, "points": [[_plain(x), _plain(y)] for x, y in points]}
-            for name, points in series.items()
-        ],
-        "marks": [[label, _plain(x), _plain(y)] for label, x, y in chart.marks],
-        "interval": chart.interval and [[_plain(row[k]) for k in chart.interval] for row in rows],
+        "series": [{"name": name, "points": points} for name, points in series.items()],
+        "marks": chart.marks,
+        "interval": chart.interval and [[row[key] for key in chart.interval] for row in rows],
     }
 
 
-def _split(
-    rows: list[Row], x_key: str, split: str, chart: Chart
-) -> dict[str, list[tuple[Any, Any]]]:
+def _split(rows: list[Row], x_key: str, split: str, chart: Chart) -> dict[str, list[Any]]:
     """In a stack, the smallest series are added up as one. Otherwise they are left to the table."""
     [key] = chart.y
     by_name: dict[str, dict[Any, Any]] = defaultdict(dict)
@@ -60,7 +55,5 @@ def _split(
     return {name: list(by_name[name].items()) for name in sorted(names[:_MOST_SERIES])}
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Decimal):
-        return float(value)
-    return value.isoformat() if isinstance(value, date) else value
+def in_json(value: Decimal | date) -> float | str:
+    return float(value) if isinstance(value, Decimal) else value.isoformat()

@@ -1,8 +1,10 @@
 """How a page is declared, and what it is told of a request."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
+from inspect import getdoc
 from typing import Any
 from urllib.parse import urlencode
 
@@ -71,12 +73,18 @@ class Visit:
         tenant = self.caller.tenant_for(only.get("tenant"))
         return Selection(by, since, until, only | ({"tenant": tenant} if tenant else {}))
 
-    def page_number(self, pages: int) -> int:
-        """Of a list that is shown in that many parts, from 1. Past its end, the last."""
+    def one_page_of(
+        self, count: int, size: int, before: str, after: str
+    ) -> tuple[slice, dict[str, str]]:
+        """The part of a list that is asked for, or else its last, and links to those beside it."""
+        pages = max(math.ceil(count / size), 1)
         asked = self.query.get("page", "1")
         if not (asked.isdecimal() and len(asked) < 9 and int(asked)):
             raise InvalidRequest(f"'{asked:.20}' is not a page; give a number from 1 to {pages}")
-        return min(int(asked), pages)
+        number = min(int(asked), pages)
+        beside = {before: number - 1, after: number + 1}
+        links = {text: self.url(page=n) for text, n in beside.items() if 1 <= n <= pages}
+        return slice((number - 1) * size, min(number * size, count)), links
 
     def url(self, path: str | None = None, /, **changes: Any) -> str:
         """This page or another, with this query and those changes. None drops a name."""
@@ -100,12 +108,14 @@ class Visit:
         return day
 
 
+Do = Callable[[Visit], str]
+Show = Callable[[Visit], Sequence[Block]]
+
+
 @dataclass(frozen=True)
 class Action:
-    """A form posts to its own page, with the action's name in the field `action`."""
-
     needs: Right
-    do: Callable[[Visit], str]
+    do: Do
     """Gives a sentence to show. Its TierlineError is shown over the page."""
 
 
@@ -114,11 +124,25 @@ class Page:
     path: str
     title: str
     needs: Right
-    show: Callable[[Visit], Sequence[Block]]
-    about: str = ""
-    filters: Sequence[Filter] = ()
-    actions: Mapping[str, Action] = field(default_factory=dict)
-    is_live: bool = False
+    show: Show
+    about: str
+    filters: Sequence[Filter]
+    is_live: bool
     """The browser reads it again every few seconds."""
-    under: str | None = None
-    """For a page that is not in the menu: the path of the one that it belongs to."""
+    actions: dict[str, Action] = field(default_factory=dict)
+
+    @property
+    def under(self) -> str:
+        """The path of the page that it belongs to. Only those with none are in the menu."""
+        return self.path.rpartition("/")[0]
+
+    def action(self, name: str, needs: Right) -> Callable[[Do], Action]:
+        """Declares a form, which posts to this page with the name in its field `action`."""
+        return lambda do: self.actions.setdefault(name, Action(needs, do))
+
+
+def page(
+    path: str, title: str, needs: Right, filters: Sequence[Filter] = (), *, is_live: bool = False
+) -> Callable[[Show], Page]:
+    """Declares a page. Users see the function's docstring under the title, as a command's help."""
+    return lambda show: Page(path, title, needs, show, getdoc(show) or "", filters, is_live)

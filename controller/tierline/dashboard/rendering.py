@@ -14,7 +14,7 @@ from tierline.base.text import storable
 from tierline.dashboard import words
 from tierline.dashboard.assets import asset_url
 from tierline.dashboard.blocks import TONES
-from tierline.dashboard.charts import chart_spec
+from tierline.dashboard.charts import chart_spec, in_json
 from tierline.dashboard.page import Page
 from tierline.reports.columns import Table
 from tierline.reports.csv_text import write_csv
@@ -41,6 +41,7 @@ class Renderer:
             lstrip_blocks=True,
             auto_reload=False,
         )
+        self._templates.policies["json.dumps_kwargs"] = {"default": in_json}
         zone = ZoneInfo(timezone)
         self._templates.filters |= {
             "prose": words.prose,
@@ -58,7 +59,6 @@ class Renderer:
             "zone": zone,
             "chart_spec": chart_spec,
             "sections": sections,
-            "timezone": timezone,
         }
 
     def html(self, template: str, status: int = 200, **context: Any) -> Response:

@@ -54,10 +54,6 @@ class Sessions:
         set_cookie(request, response, "session", token, int(sign_ins.LIFETIME.total_seconds()))
         return True
 
-    def end(self, request: Request, response: Response, session: Session) -> None:
-        sign_ins.end_session(self._database, session.secret)
-        set_cookie(request, response, "session", "", 0)
-
 
 def refuse_other_sites(request: Request) -> None:
     """Also guards the sign-in form, which has no session to tie a token to."""

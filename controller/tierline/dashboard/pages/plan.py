@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
 
 from tierline.auth.rights import Right
 from tierline.base.errors import InvalidRequest
 from tierline.dashboard.blocks import Block, Empty, Notes, Part, Tiles, badge
-from tierline.dashboard.page import Page, Visit
+from tierline.dashboard.page import Visit, page
 from tierline.dashboard.words import sentence
 from tierline.planning.build import build_plan
 from tierline.planning.inputs import DEFAULT_DAYS, GROUPS, read_inputs
@@ -16,7 +15,9 @@ from tierline.planning.tables import plan_tables, value_text
 from tierline.reports.columns import Column, Row, Table, Tone
 
 
+@page("/plan", "Capacity plan", Right.PLAN)
 def show(visit: Visit) -> list[Block]:
+    """CPU, GPU or API? Estimates for each step, the same as `tierline plan` gives."""
     try:
         given = read_inputs(visit.query)
         with visit.database.snapshot() if given.is_stored else nullcontext() as database:
@@ -34,7 +35,7 @@ def show(visit: Visit) -> list[Block]:
         Notes(plan["warnings"], "warning"),
         _form(_placeholders(plan["assumptions"])),
         *tables,
-        Part("planning/origins.html", {"table": inputs}, [inputs]),
+        Part("planning/origins.html", {"table": inputs}),
     ]
 
 
@@ -43,7 +44,7 @@ def _form(placeholders: Mapping[str, str], problem: str = "", is_open: bool = Fa
     return Part("planning/form.html", context | {"groups": GROUPS})
 
 
-def _placeholders(assumptions: list[dict[str, Any]]) -> dict[str, str]:
+def _placeholders(assumptions: list[Row]) -> dict[str, str]:
     """What is used for each empty field."""
     texts: dict[str, str] = {"days": str(DEFAULT_DAYS), "step": "All"}
     for row in assumptions:
@@ -53,7 +54,7 @@ def _placeholders(assumptions: list[dict[str, Any]]) -> dict[str, str]:
     return texts
 
 
-def _tiles(plan: dict[str, Any]) -> Tiles:
+def _tiles(plan: Row) -> Tiles:
     total, grown = plan["total"], plan["fivefold"]["total"]
     unfit = sum(step["option"] is None for step in plan["fivefold"]["steps"])
     growth = f"But no option fits {unfit} of the steps" if unfit else "A month, planned anew"
@@ -78,12 +79,3 @@ def _with_badges(table: Table) -> Table:
     badges["answer"] = Column("answer", tone=_answer_tone)
     columns = [badges.get(column.key, column) for column in table.filled_columns]
     return replace(table, columns=columns, most_rows=2000)
-
-
-PAGE = Page(
-    "/plan",
-    "Capacity plan",
-    Right.PLAN,
-    show,
-    about="CPU, GPU or API? Estimates for each step, the same as `tierline plan` gives.",
-)

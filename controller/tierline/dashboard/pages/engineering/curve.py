@@ -6,7 +6,7 @@ import shlex
 from tierline.auth.rights import Right
 from tierline.base.errors import InvalidRequest
 from tierline.dashboard.blocks import Block, Chart, Empty, Notes, Part
-from tierline.dashboard.page import DAYS, GROUPS, Action, Filter, Page, Visit
+from tierline.dashboard.page import DAYS, GROUPS, Filter, Visit, page
 from tierline.dashboard.pages.engineering.tunings import Question, Tunings
 from tierline.dashboard.words import sentence
 from tierline.project.policies import current_version, load_policy
@@ -20,11 +20,15 @@ _LEVEL = Filter("level", "Level, as 0.9")
 _STEP = Filter("step", "Step")
 _REWORK = Filter("rework_usd", "A wrong answer, $")
 _USUAL_LEVELS = {"min_accuracy": 0.9, "min_agreement": 0.9, "max_loss": 0.02}
+_AMOUNT = re.compile(r"[0-9]{1,9}(\.[0-9]{1,12})?")
 _MOST_CURVES = 8
 _TUNINGS = Tunings()
+_FILTERS = (*DAYS, *GROUPS[:3], _STEP, _MEASURE, _LEVEL, _REWORK)
 
 
+@page("/curve", "Cost and quality", Right.READ_POLICIES, _FILTERS, is_live=True)
 def show(visit: Visit) -> list[Block]:
+    """What each route and threshold would have cost on stored tasks. No model is called."""
     if (question := _question(visit)) is None:
         return [Empty("No policy is in force", "Run `tierline policy apply`.")]
     tuned, is_awaited = _TUNINGS.ask(question)
@@ -53,7 +57,8 @@ def show(visit: Visit) -> list[Block]:
     return [*blocks, Notes(notes)]
 
 
-def work_out_again(visit: Visit) -> str:
+@show.action("again", Right.READ_POLICIES)
+def _work_out_again(visit: Visit) -> str:
     if question := _question(visit):
         _TUNINGS.forget(question)
     return "The curve was asked for afresh."
@@ -72,7 +77,8 @@ def _question(visit: Visit) -> Question | None:
     floors = tuple((name, _level(visit) or levels[name]) for name in dict.fromkeys(tried))
     given = {"since": selection.since, "until": selection.until, **selection.only}
     given |= {each.name: visit.query.get(each.name) for each in (_STEP, _REWORK)}
-    _check_rework(visit)
+    if not _AMOUNT.fullmatch(written := visit.query.get(_REWORK.name, "0")):
+        raise InvalidRequest(f"'{written}' is not an amount; write one such as 2.50")
     flags = tuple(f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value)
     return Question(visit.project.path, version, floors, flags)
 
@@ -83,12 +89,6 @@ def _level(visit: Visit) -> float | None:
     if not 0 < (level := read_share(written)) < 1:
         raise InvalidRequest(f"'{written}' is not a level between 0 and 1; write 90% as 0.9")
     return level
-
-
-def _check_rework(visit: Visit) -> None:
-    written = visit.query.get(_REWORK.name, "0")
-    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,12})?", written):
-        raise InvalidRequest(f"'{written}' is not an amount; write one such as 2.50")
 
 
 def _curve(number: int, step: Row) -> list[Block]:
@@ -102,15 +102,3 @@ def _curve(number: int, step: Row) -> list[Block]:
         Chart(**vars(table), x=cost, y=["quality"], split="route", marks=marks),
         Table(f"choice-{number}", title, marked, table.columns, about=describe_choice(step)),
     ]
-
-
-PAGE = Page(
-    "/curve",
-    "Cost and quality",
-    Right.READ_POLICIES,
-    show,
-    about="What each route and threshold would have cost on stored tasks. No model is called.",
-    filters=(*DAYS, *GROUPS[:3], _STEP, _MEASURE, _LEVEL, _REWORK),
-    actions={"again": Action(Right.READ_POLICIES, work_out_again)},
-    is_live=True,
-)

@@ -1,23 +1,32 @@
 """Each quality floor's evidence, and the alerts on quality."""
 
 from dataclasses import asdict
-from typing import Any
 from zoneinfo import ZoneInfo
 
 from tierline.auth.rights import Right
 from tierline.dashboard.blocks import Block, Empty, Notes, Part, Tiles, badge, paged
-from tierline.dashboard.page import GROUPS, Page, Visit
-from tierline.dashboard.pages.floor_pages import page_of_learners
-from tierline.learning.status import FloorStatus, floor_statuses, quality_alerts, rule_numbers
+from tierline.dashboard.page import GROUPS, Visit, page
+from tierline.learning.status import (
+    FloorStatus,
+    floor_statuses,
+    learners_with_floors,
+    quality_alerts,
+    rule_numbers,
+)
 from tierline.learning.status_text import sentences, unit_of
 from tierline.project.policies import current_version, load_policy
-from tierline.reports.columns import Column, Table
+from tierline.reports.columns import Column, Row, Table
 
+# Each floor takes time to work out, and each tenant may have one.
+_LEARNERS_A_PAGE = 8
 _MOST_ALERTS = 200
 _MEASURES = {"min_accuracy": "Accuracy", "min_agreement": "Agreement", "max_loss": "Gain"}
+_FILTERS = [each for each in GROUPS if each.name == "tenant"]
 
 
+@page("/floors", "Quality floors", Right.READ_POLICIES, _FILTERS)
 def show(visit: Visit) -> list[Block]:
+    """A cheap tier serves under a floor only once later evidence has certified it."""
     database = visit.database
     learner_ids, links = page_of_learners(visit, visit.tenant)
     floors = floor_statuses(database, visit.tenant, learner_ids)
@@ -64,7 +73,14 @@ def show(visit: Visit) -> list[Block]:
     return [idle, paged(overview, links), alerts, *cards]
 
 
-def _summary(number: int, entry: FloorStatus, rule: int | None) -> dict[str, Any]:
+def page_of_learners(visit: Visit, tenant: str | None) -> tuple[list[str], dict[str, str]]:
+    """Their ids, and links to the pages beside this one."""
+    ids = learners_with_floors(visit.database, tenant)
+    shown, links = visit.one_page_of(len(ids), _LEARNERS_A_PAGE, "Earlier floors", "More floors")
+    return ids[shown], links
+
+
+def _summary(number: int, entry: FloorStatus, rule: int | None) -> Row:
     return {
         "number": number,
         "workflow": entry.workflow,
@@ -127,14 +143,4 @@ def _card(visit: Visit, number: int, entry: FloorStatus) -> Part:
         "notes": Notes(entry.notes, "warning"),
         "trials": table,
     }
-    return Part("engineering/floor.html", context, [table])
-
-
-PAGE = Page(
-    "/floors",
-    "Quality floors",
-    Right.READ_POLICIES,
-    show,
-    about="A cheap tier serves under a floor only once later evidence has certified it.",
-    filters=[each for each in GROUPS if each.name == "tenant"],
-)
+    return Part("engineering/floor.html", context)

@@ -5,7 +5,7 @@ from typing import Any
 from tierline.auth.rights import Right
 from tierline.base.json_output import LATENCY_PARTS
 from tierline.dashboard.blocks import Block, Chart, Empty, Notes, Part, Tiles, badge
-from tierline.dashboard.page import DAYS, GROUPS, PER, Page, Visit
+from tierline.dashboard.page import DAYS, GROUPS, PER, Visit, page
 from tierline.reports.columns import Column, Row, Table, header_of
 from tierline.reports.kinds import MEAN_TIMES
 from tierline.reports.latency import FINISHED, PERCENTILE_KEYS, WITHIN_BUDGET, latency_report
@@ -17,7 +17,9 @@ _BUDGETS = {"first_token": "first token", "hop": "one hop", "hops": "number of h
 _MOST_FINDINGS = 5
 
 
+@page("/latency", "Latency", Right.READ_ROUTING, (*DAYS, *GROUPS, PER))
 def show(visit: Visit) -> list[Block]:
+    """What is queued now, and where the time of finished tasks went."""
     per = visit.chosen(PER)
     with visit.database.snapshot() as database:
         report = latency_report(database, visit.selection("workflow"))
@@ -27,13 +29,14 @@ def show(visit: Visit) -> list[Block]:
     if not report["rows"]:
         return [*now, Empty("No finished task", "Submit one with `tierline submit`.")]
     total = report["total"]
+    broke = f"{total['breached']:,} of {total['budgeted']:,} broke theirs"
     parts = [f"{part}_ms" for part in LATENCY_PARTS if part != "waiting"]
     return [
         Tiles(
             total,
             {
                 **{Column(key, f"Task time, {header_of(key)}"): "" for key in PERCENTILE_KEYS},
-                WITHIN_BUDGET: _on_budgets(total),
+                WITHIN_BUDGET: broke if total["budgeted"] else "No task has a latency budget",
                 Column("hops", "Hops a task"): "The mean",
             },
         ),
@@ -49,17 +52,37 @@ def show(visit: Visit) -> list[Block]:
             style="stack",
         ),
         Notes(report["findings"][:_MOST_FINDINGS]),
-        _by_workflow(report),
-        _calls(report["calls"]),
+        Table(
+            "latency-by-workflow",
+            "By workflow",
+            report["rows"],
+            (
+                "workflow",
+                FINISHED,
+                *PERCENTILE_KEYS,
+                "hops",
+                WITHIN_BUDGET,
+                Column("target", form="percent"),
+                Column("target_met", tone=lambda row: "good" if row["target_met"] else "bad"),
+            ),
+            total=total,
+            about="A task's time, without its waits.",
+        ),
+        Table(
+            "calls",
+            "Calls and time to first token",
+            report["calls"],
+            (
+                *("workflow", "step", "tier", "hop", "calls"),
+                *("p50_ms", "p95_ms", "first_token_p50_ms", "first_token_p95_ms", "hop_p95_ms"),
+                *("decode_tokens_per_s", "cache_hit_rate"),
+            ),
+            when_empty="These tasks called no model and no tool.",
+            most_rows=100,
+        ),
         _breaches(report),
         Part("engineering/style.html"),
     ]
-
-
-def _on_budgets(total: Row) -> str:
-    if not total["budgeted"]:
-        return "No task has a latency budget"
-    return f"{total['breached']:,} of {total['budgeted']:,} broke theirs"
 
 
 def _queues(visit: Visit, queued: list[dict[str, Any]]) -> list[Block]:
@@ -96,40 +119,6 @@ def _queues(visit: Visit, queued: list[dict[str, Any]]) -> list[Block]:
     return [Notes([] if runners else stalled, "bad"), tasks, tiers]
 
 
-def _by_workflow(report: Row) -> Table:
-    return Table(
-        "latency-by-workflow",
-        "By workflow",
-        report["rows"],
-        (
-            "workflow",
-            FINISHED,
-            *PERCENTILE_KEYS,
-            "hops",
-            WITHIN_BUDGET,
-            Column("target", form="percent"),
-            Column("target_met", tone=lambda row: "good" if row["target_met"] else "bad"),
-        ),
-        total=report["total"],
-        about="A task's time, without its waits.",
-    )
-
-
-def _calls(calls: list[Row]) -> Table:
-    return Table(
-        "calls",
-        "Calls and time to first token",
-        calls,
-        (
-            *("workflow", "step", "tier", "hop", "calls"),
-            *("p50_ms", "p95_ms", "first_token_p50_ms", "first_token_p95_ms", "hop_p95_ms"),
-            *("decode_tokens_per_s", "cache_hit_rate"),
-        ),
-        when_empty="These tasks called no model and no tool.",
-        most_rows=100,
-    )
-
-
 def _breaches(report: Row) -> Table:
     """A step and tier name a hop, and its calls say between which regions it runs."""
     hops: dict[tuple[Any, ...], list[str]] = {}
@@ -157,13 +146,3 @@ def _breaches(report: Row) -> Table:
         if report["total"]["budgeted"]
         else "Give a workflow a `latency_budget` to see which hop breaks it.",
     )
-
-
-PAGE = Page(
-    "/latency",
-    "Latency",
-    Right.READ_ROUTING,
-    show,
-    about="What is queued now, and where the time of finished tasks went.",
-    filters=(*DAYS, *GROUPS, PER),
-)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tierline.auth.rights import Right
 from tierline.dashboard.blocks import Block, Chart, Empty, Tiles
-from tierline.dashboard.page import DAYS, GROUPS, PER, Page, Visit
+from tierline.dashboard.page import DAYS, GROUPS, PER, Visit, page
 from tierline.db.queries import Row
 from tierline.reports.columns import Column, Table
 from tierline.reports.figures import counted
@@ -25,7 +25,9 @@ _REJECTED = Column("rejected_share", "Share rejected", bar=True)
 _MOST_TILES = 4
 
 
+@page("/routing", "Routing", Right.READ_ROUTING, (*DAYS, *GROUPS, PER))
 def show(visit: Visit) -> list[Block]:
+    """Which tier serves each step, and how often a step escalates."""
     per = visit.chosen(PER)
     with visit.database.snapshot() as database:
         by_step = summarise(database, REWORK, visit.selection("workflow", "step", "tier"))
@@ -95,13 +97,3 @@ def _with_shares(rows: list[Row], *whole: str) -> list[Row]:
         }
         for row in answered
     ]
-
-
-PAGE = Page(
-    "/routing",
-    "Routing",
-    Right.READ_ROUTING,
-    show,
-    about="Which tier serves each step, and how often a step escalates.",
-    filters=(*DAYS, *GROUPS, PER),
-)

@@ -36,7 +36,6 @@ class Question:
 @dataclass(frozen=True)
 class Tuned:
     began_at: datetime
-    floor: tuple[str, float]
     flags: list[str]
     result: dict[str, Any] | None
     problem: str | None = None
@@ -100,19 +99,18 @@ def _tune(question: Question, floor: tuple[str, float]) -> Tuned:
             text=True,
             errors="replace",
             timeout=_TIMEOUT_S,
-            check=False,
         )
     except subprocess.TimeoutExpired:
-        return Tuned(began_at, floor, flags, None, f"it took over {_TIMEOUT_S} s; pick fewer days")
+        return Tuned(began_at, flags, None, f"it took over {_TIMEOUT_S} s; pick fewer days")
     except OSError as error:
-        return Tuned(began_at, floor, flags, None, f"the command did not start ({error.strerror})")
+        return Tuned(began_at, flags, None, f"the command did not start ({error.strerror})")
     try:
         # A workflow's module may print as it is imported.
         printed = "{" + f"\n{done.stdout}".rpartition("\n{\n")[2]
-        return Tuned(began_at, floor, flags, json.loads(printed))
+        return Tuned(began_at, flags, json.loads(printed))
     except ValueError:
         _, is_named, problem = f"\n{done.stderr}".rpartition("\nError: ")
         if not is_named:
             log.error("`tierline policy tune` ended with %s: %s", done.returncode, done.stderr)
             problem = "the command failed; see the API's log"
-        return Tuned(began_at, floor, flags, None, problem.strip())
+        return Tuned(began_at, flags, None, problem.strip())

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 from tierline.auth.rights import Right
 from tierline.dashboard.blocks import Block, Empty, Notes, Part, Tiles, badge
-from tierline.dashboard.page import DAYS, GROUPS, Page, Visit
+from tierline.dashboard.page import DAYS, GROUPS, Visit, page
 from tierline.dashboard.pages.finance.common import newest_first, recent
 from tierline.reports.columns import Column, Row, Table
 from tierline.reports.kinds import BUDGETS
@@ -29,9 +29,12 @@ _COLUMNS = (
 _NO_CAP = Empty(
     "No cap matches", "Add `budgets` to the config, and put them in force: `tierline budget apply`."
 )
+_FILTERS = (*DAYS, *(each for each in GROUPS if each.name in _SCOPE))
 
 
+@page("/budgets", "Budgets", Right.READ_COSTS, _FILTERS)
 def show(visit: Visit) -> list[Block]:
+    """Each cap against the model and tool charges that it governs. Dates pick whole months."""
     with visit.database.snapshot() as database:
         visit, days = recent(visit, database)
         selection = visit.selection(*BUDGETS.usual_by)
@@ -41,7 +44,7 @@ def show(visit: Visit) -> list[Block]:
     if not report["rows"]:
         return [narrowed, _NO_CAP]
     rows = [row | {"scope": _scope(row), "status": _status(row)} for row in report["rows"]]
-    rows.sort(key=_urgency)
+    rows.sort(key=lambda cap: (_STATUSES.index(cap["status"]), -(cap["used_share"] or 0)))
     this_month = f"{datetime.now(ZoneInfo(visit.project.config.timezone)):%Y-%m}"
     current = [row for row in rows if row["month"] == this_month]
     earlier = newest_first([row for row in rows if row["month"] != this_month], "month")
@@ -66,10 +69,6 @@ def _status(cap: Row) -> str:
     return "Will run out" if will_run_out else "Within budget"
 
 
-def _urgency(cap: Row) -> tuple[int, float]:
-    return _STATUSES.index(cap["status"]), -(cap["used_share"] or 0)
-
-
 def _tiles(caps: list[Row]) -> Tiles:
     return Tiles(
         Counter(cap["status"].lower().replace(" ", "_") for cap in caps),
@@ -89,20 +88,10 @@ def _meters(caps: list[Row]) -> Part:
     )
     table = Table("budgets", "This month", caps, _COLUMNS, about=about)
     meters = [{"cap": cap, "widths": _widths(cap)} for cap in caps[: table.most_rows]]
-    return Part("finance/meters.html", {"table": table, "meters": meters}, [table])
+    return Part("finance/meters.html", {"table": table, "meters": meters})
 
 
 def _widths(cap: Row) -> dict[str, str]:
     amounts_usd = {name: cap[f"{name}_usd"] for name in ("actual", "forecast", "budget")}
     longest_usd = max(amounts_usd.values()) or 1
     return {name: f"{max(usd, 0) / longest_usd:.1%}" for name, usd in amounts_usd.items()}
-
-
-PAGE = Page(
-    "/budgets",
-    "Budgets",
-    Right.READ_COSTS,
-    show,
-    about="Each cap against the model and tool charges that it governs. Dates pick whole months.",
-    filters=(*DAYS, *(each for each in GROUPS if each.name in _SCOPE)),
-)

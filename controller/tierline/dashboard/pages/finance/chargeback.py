@@ -2,7 +2,7 @@
 
 from tierline.auth.rights import Right
 from tierline.dashboard.blocks import Block, Chart, Notes
-from tierline.dashboard.page import DAYS, GROUPS, Page, Visit
+from tierline.dashboard.page import DAYS, GROUPS, Visit, page
 from tierline.dashboard.pages.finance.common import (
     DIRECT,
     LOADED,
@@ -18,9 +18,12 @@ from tierline.reports.report import build_report
 from tierline.reports.summary import summarise
 
 _COST = Column("cost_usd", blank="Unpriced")
+_FILTERS = (*DAYS, *(each for each in GROUPS if each.name in CHARGEBACK.dimensions))
 
 
+@page("/chargeback", "Chargeback", Right.READ_COSTS, _FILTERS)
 def show(visit: Visit) -> list[Block]:
+    """Who pays, by the month in which each charge was posted. Dates pick whole months."""
     payer = "feature" if visit.tenant else "tenant"
     with visit.database.snapshot() as database:
         lines = build_report(database, CHARGEBACK, visit.selection(*CHARGEBACK.usual_by))
@@ -74,13 +77,3 @@ def show(visit: Visit) -> list[Block]:
             most_rows=20,
         ),
     ]
-
-
-PAGE = Page(
-    "/chargeback",
-    "Chargeback",
-    Right.READ_COSTS,
-    show,
-    about="Who pays, by the month in which each charge was posted. Dates pick whole months.",
-    filters=(*DAYS, *(each for each in GROUPS if each.name in CHARGEBACK.dimensions)),
-)

@@ -65,10 +65,6 @@ def newest_first(rows: Sequence[Row], period: str) -> list[Row]:
     return sorted(rows, key=lambda row: row[period], reverse=True)
 
 
-def share(part: Decimal | None, whole: Decimal | None) -> float | None:
-    return round(float(part / whole), 12) if part is not None and whole else None
-
-
 def of_the_cost(part_usd: Decimal, cost_usd: Decimal | None) -> str:
     return f"{part_usd / cost_usd:.1%} of the cost" if cost_usd else ""
 

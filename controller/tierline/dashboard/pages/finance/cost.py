@@ -2,7 +2,7 @@
 
 from tierline.auth.rights import Right
 from tierline.dashboard.blocks import Block, Chart, Notes, Tiles
-from tierline.dashboard.page import DAYS, GROUPS, PER, Page, Visit
+from tierline.dashboard.page import DAYS, GROUPS, PER, Visit, page
 from tierline.dashboard.pages.finance.common import (
     DIRECT,
     LOADED,
@@ -24,7 +24,9 @@ _COUNTS = ("tasks", "resolved", "pending", "cost_usd")
 _FIGURES = (*_COUNTS, DIRECT, _LOW, _HIGH, LOADED)
 
 
+@page("/cost", "Cost", Right.READ_COSTS, (*DAYS, *GROUPS, PER))
 def show(visit: Visit) -> list[Block]:
+    """Every charge of a day's tasks, failed ones too, over the number that were resolved."""
     per = visit.chosen(PER)
     with visit.database.snapshot() as database:
         visit, days = recent(visit, database)
@@ -114,13 +116,3 @@ def _outcomes(rows: list[Row], per: str) -> Chart:
     parts = ("resolved", "unresolved", "pending")
     columns = (per, "tasks", *parts)
     return Chart("outcomes", "Tasks by outcome", counts, columns, half=True, y=parts, style="stack")
-
-
-PAGE = Page(
-    "/cost",
-    "Cost",
-    Right.READ_COSTS,
-    show,
-    about="Every charge of a day's tasks, failed ones too, over the number that were resolved.",
-    filters=(*DAYS, *GROUPS, PER),
-)

@@ -2,7 +2,7 @@
 
 from tierline.auth.rights import Right
 from tierline.dashboard.blocks import Block, Chart, Notes, Tiles
-from tierline.dashboard.page import DAYS, GROUPS, PER, Page, Visit
+from tierline.dashboard.page import DAYS, GROUPS, PER, Visit, page
 from tierline.dashboard.pages.finance.common import (
     NO_TASK,
     dimension,
@@ -26,7 +26,9 @@ _HOW_TO_VALUE = (
 )
 
 
+@page("/margin", "Margin", Right.READ_COSTS, (*DAYS, *GROUPS, PER))
 def show(visit: Visit) -> list[Block]:
+    """The value of resolved tasks, less the whole cost of all of them."""
     per = visit.chosen(PER)
     with visit.database.snapshot() as database:
         visit, days = recent(visit, database)
@@ -80,13 +82,3 @@ def _tiles(total: Row, losing_features: int, features: int) -> Tiles:
             Column("losing_features", "Features at a loss"): f"Of {features:,}",
         },
     )
-
-
-PAGE = Page(
-    "/margin",
-    "Margin",
-    Right.READ_COSTS,
-    show,
-    about="The value of resolved tasks, less the whole cost of all of them.",
-    filters=(*DAYS, *GROUPS, PER),
-)

@@ -2,18 +2,20 @@
 
 from tierline.auth.rights import Right
 from tierline.dashboard.blocks import Block, Chart, Notes, Part
-from tierline.dashboard.page import DAYS, GROUPS, Filter, Page, Visit
+from tierline.dashboard.page import DAYS, GROUPS, Filter, Visit, page
 from tierline.dashboard.pages.finance.common import LOADED, NO_TASK, findings, newest_first
 from tierline.reports.columns import Column, Row, Table, Tone
 from tierline.reports.kinds import UTILISATION
 from tierline.reports.review import BAD_VERDICTS, GOOD_VERDICTS, review
 from tierline.reports.selection import Selection
-from tierline.reports.summary import Summary, summarise
+from tierline.reports.summary import summarise
 
 _PER = Filter("per", "By", ("week", "month", "quarter", "day"))
 
 
+@page("/review", "Review", Right.READ_COSTS, (*DAYS, *GROUPS, _PER))
 def show(visit: Visit) -> list[Block]:
+    """A saving is real only if quality held. These are the curves to read together."""
     per = visit.chosen(_PER)
     selection = visit.selection(per)
     # How busy a machine is tells of other tenants' work.
@@ -33,7 +35,7 @@ def show(visit: Visit) -> list[Block]:
         posted = rows if machines["rows"] else []
         curves.append(_curve(posted, per, "utilisation", "Utilisation", "Of all own machines."))
         columns.append("utilisation")
-    return [
+    blocks: list[Block] = [
         Part("finance/style.html"),
         *curves,
         findings(report["findings"][::-1], f"tierline report --review --by {per}"),
@@ -46,9 +48,14 @@ def show(visit: Visit) -> list[Block]:
             about=f"Each {per} against the one before, where the move is more than chance. "
             "The mix of work moves the figures too, so try one feature at a time.",
         ),
-        *([_machines(machines)] if machines and machines["rows"] else []),
-        Notes(report["warnings"], "warning"),
     ]
+    if machines and machines["rows"]:
+        about = "For all tenants and features, whatever the filters say but the dates."
+        shown, total = ("machine", *UTILISATION.shown), machines["total"]
+        blocks.append(
+            Table("machines", "Own hardware", machines["rows"], shown, total=total, about=about)
+        )
+    return [*blocks, Notes(report["warnings"], "warning")]
 
 
 def _curve(rows: list[Row], per: str, key: str, title: str, about: str) -> Chart:
@@ -67,24 +74,3 @@ def _curve(rows: list[Row], per: str, key: str, title: str, about: str) -> Chart
 def _tone(row: Row) -> Tone | None:
     verdict = row["verdict"]
     return "bad" if verdict in BAD_VERDICTS else "good" if verdict in GOOD_VERDICTS else None
-
-
-def _machines(machines: Summary) -> Table:
-    return Table(
-        "machines",
-        "Own hardware",
-        machines["rows"],
-        ("machine", *UTILISATION.shown),
-        total=machines["total"],
-        about="For all tenants and features, whatever the filters say but the dates.",
-    )
-
-
-PAGE = Page(
-    "/review",
-    "Review",
-    Right.READ_COSTS,
-    show,
-    about="A saving is real only if quality held. These are the curves to read together.",
-    filters=(*DAYS, *GROUPS, _PER),
-)

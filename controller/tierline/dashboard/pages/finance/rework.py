@@ -2,7 +2,7 @@
 
 from tierline.auth.rights import Right
 from tierline.dashboard.blocks import Block, Chart, Notes, Tiles
-from tierline.dashboard.page import DAYS, GROUPS, PER, Page, Visit
+from tierline.dashboard.page import DAYS, GROUPS, PER, Visit, page
 from tierline.dashboard.pages.finance.common import (
     NO_TASK,
     dimensions,
@@ -23,7 +23,9 @@ _HOW_TO_RECORD = (
 )
 
 
+@page("/rework", "Rework", Right.READ_COSTS, (*DAYS, *GROUPS, PER))
 def show(visit: Visit) -> list[Block]:
+    """Finished tasks that a person corrected, reopened or edited, or that were redone."""
     per = visit.chosen(PER)
     with visit.database.snapshot() as database:
         visit, days = recent(visit, database)
@@ -87,13 +89,3 @@ def _tiles(total: Row) -> Tiles:
             "escalation_rate": "First answers rejected",
         },
     )
-
-
-PAGE = Page(
-    "/rework",
-    "Rework",
-    Right.READ_COSTS,
-    show,
-    about="Finished tasks that a person corrected, reopened or edited, or that were redone.",
-    filters=(*DAYS, *GROUPS, PER),
-)

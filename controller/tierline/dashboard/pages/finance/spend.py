@@ -1,10 +1,11 @@
 """Where the money goes, what is wasted, and what routing saves."""
 
 from dataclasses import replace
+from decimal import Decimal
 
 from tierline.auth.rights import Right
 from tierline.dashboard.blocks import Block, Chart, Notes, Tiles
-from tierline.dashboard.page import DAYS, GROUPS, PER, Filter, Page, Visit
+from tierline.dashboard.page import DAYS, GROUPS, PER, Filter, Visit, page
 from tierline.dashboard.pages.finance.common import (
     NO_CHARGE,
     dimension,
@@ -13,7 +14,6 @@ from tierline.dashboard.pages.finance.common import (
     largest_first,
     of_the_cost,
     recent,
-    share,
     signed,
 )
 from tierline.dashboard.words import NO_NAME
@@ -34,7 +34,9 @@ _COSTS = replace(SPEND, counts=("unpriced_charges",), amounts=("cost_usd",))
 _WASTE = replace(SPEND, counts=("unpriced_charges",))
 
 
+@page("/spend", "Spend", Right.READ_COSTS, (*DAYS, *GROUPS, PER, _SPLIT))
 def show(visit: Visit) -> list[Block]:
+    """Where the money goes: every charge, idle hardware and evals too."""
     per, split = visit.chosen(PER), visit.chosen(_SPLIT)
     with visit.database.snapshot() as database:
         visit, days = recent(visit, database)
@@ -47,6 +49,8 @@ def show(visit: Visit) -> list[Block]:
     if not spend["rows"]:
         return [NO_CHARGE]
     total, name = spend["total"], split.replace("_", " ")
+    rows = largest_first(spend["rows"])
+    rows = [{**row, "cost_share": _share(row["cost_usd"], total["cost_usd"])} for row in rows]
     blocks: list[Block] = [
         days,
         _tiles(total, savings, baseline),
@@ -63,10 +67,7 @@ def show(visit: Visit) -> list[Block]:
         Table(
             "spend",
             f"By {name}",
-            [
-                {**row, "cost_share": share(row["cost_usd"], total["cost_usd"])}
-                for row in largest_first(spend["rows"])
-            ],
+            rows,
             (
                 dimension(visit, split),
                 Column("cost_usd", blank="Unpriced"),
@@ -79,7 +80,16 @@ def show(visit: Visit) -> list[Block]:
             else "",
             most_rows=20,
         ),
-        _waste(visit, waste),
+        Table(
+            "waste",
+            "Waste",
+            [row for row in largest_first(waste["rows"], _WASTED) if row[_WASTED]],
+            (*dimensions(visit, *SAVINGS.usual_by), *_KINDS_OF_WASTE),
+            total=waste["total"],
+            about="A rejected answer of a task that then failed is wasted only once.",
+            when_empty="Nothing was spent on a rejected answer or a failed task.",
+            most_rows=10,
+        ),
     ]
     if savings and baseline:
         losses = losses_in(savings["rows"], baseline)
@@ -88,25 +98,16 @@ def show(visit: Visit) -> list[Block]:
     return [*blocks, Notes([advice])]
 
 
+def _share(part: Decimal | None, whole: Decimal | None) -> float | None:
+    return round(float(part / whole), 12) if part is not None and whole else None
+
+
 def _tiles(total: Row, savings: Summary | None, baseline: str | None) -> Tiles:
     abouts: dict[Column | str, str] = {Column("cost_usd", "Spend"): f"Calls: {total['calls']:,}"}
     abouts |= {Column(key): of_the_cost(total[key], total["cost_usd"]) for key in _KINDS_OF_WASTE}
     if savings:
         abouts[_SAVED] = f"Against using only {baseline}"
     return Tiles({**total, _SAVED: savings and savings["total"][_SAVED]}, abouts)
-
-
-def _waste(visit: Visit, waste: Summary) -> Table:
-    return Table(
-        "waste",
-        "Waste",
-        [row for row in largest_first(waste["rows"], _WASTED) if row[_WASTED]],
-        (*dimensions(visit, *SAVINGS.usual_by), *_KINDS_OF_WASTE),
-        total=waste["total"],
-        about="A rejected answer of a task that then failed is wasted only once.",
-        when_empty="Nothing was spent on a rejected answer or a failed task.",
-        most_rows=10,
-    )
 
 
 def _savings(visit: Visit, savings: Summary, baseline: str) -> Table:
@@ -127,13 +128,3 @@ def _savings(visit: Visit, savings: Summary, baseline: str) -> Table:
         when_empty="No model was called.",
         most_rows=20,
     )
-
-
-PAGE = Page(
-    "/spend",
-    "Spend",
-    Right.READ_COSTS,
-    show,
-    about="Where the money goes: every charge, idle hardware and evals too.",
-    filters=(*DAYS, *GROUPS, PER, _SPLIT),
-)

@@ -3,13 +3,13 @@
 The list is live and so has no buttons: one could move under a click, and approve another draft.
 """
 
-from typing import Any
+from collections.abc import Sequence
 from uuid import uuid4
 
 from tierline.auth.rights import Right
 from tierline.base.errors import Conflict
 from tierline.dashboard.blocks import Block, Empty, Part, paged
-from tierline.dashboard.page import Action, Filter, Page, Visit
+from tierline.dashboard.page import Filter, Visit, page
 from tierline.dashboard.pages.product.typed_form import TypedForm, checked, typed_form
 from tierline.dashboard.words import gist
 from tierline.reports.columns import Column, Row, Table
@@ -27,14 +27,16 @@ _ON_A_PAGE = 50
 _FILTERS = (Filter("workflow", "Workflow"), Filter("tenant", "Tenant"))
 
 
-def _open_questions(visit: Visit, limit: int, after: str | None = None) -> list[dict[str, Any]]:
+def _open_questions(visit: Visit, limit: int, after: str | None = None) -> Sequence[Row]:
     if after:
         require_own_question(visit.database, visit.caller, after)
     only = {"workflow": visit.query.get("workflow"), "tenant": visit.tenant}
     return list_questions(visit.database, checked(QuestionFilter, after=after, limit=limit, **only))
 
 
+@page("/inbox", "Inbox", Right.READ_TASKS, _FILTERS, is_live=True)
 def show(visit: Visit) -> list[Block]:
+    """Tasks that wait for a person to approve, edit or answer."""
     after = visit.query.get("after")
     questions = _open_questions(visit, _ON_A_PAGE + 1, after)
     if not (questions or after):
@@ -71,7 +73,7 @@ def show(visit: Visit) -> list[Block]:
     return [paged(table, links)]
 
 
-def _own_question(visit: Visit) -> dict[str, Any]:
+def _own_question(visit: Visit) -> Row:
     require_own_question(visit.database, visit.caller, visit.path_params["question_id"])
     return read_question(visit.database, visit.path_params["question_id"])
 
@@ -92,6 +94,7 @@ def _why_closed(question: Row) -> str:
     return f"its task is {question['state']}"
 
 
+@page("/inbox/{question_id}", "Question", Right.READ_TASKS)
 def show_question(visit: Visit) -> list[Block]:
     question = _own_question(visit)
     others = [q for q in _open_questions(visit, 2) if q["id"] != question["id"]]
@@ -105,6 +108,7 @@ def show_question(visit: Visit) -> list[Block]:
     return [Part("product/question.html", context)]
 
 
+@show_question.action("answer", Right.RUN_TASKS)
 def _answer(visit: Visit) -> str:
     question = _own_question(visit)
     if question["is_content_gone"]:
@@ -129,22 +133,3 @@ def _too_late(question: Row) -> Conflict:
     if question["answered_at"] and not question["rejection"]:
         return Conflict("someone else answered first, so yours was not used; theirs is below")
     return Conflict(f"your answer was not used, since {_why_closed(question)}")
-
-
-PAGE = Page(
-    "/inbox",
-    "Inbox",
-    Right.READ_TASKS,
-    show,
-    about="Tasks that wait for a person to approve, edit or answer.",
-    filters=_FILTERS,
-    is_live=True,
-)
-QUESTION = Page(
-    "/inbox/{question_id}",
-    "Question",
-    Right.READ_TASKS,
-    show_question,
-    actions={"answer": Action(Right.RUN_TASKS, _answer)},
-    under="/inbox",
-)

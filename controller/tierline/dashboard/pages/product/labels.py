@@ -7,8 +7,8 @@ from uuid import UUID
 from tierline.auth.rights import Right
 from tierline.base.errors import NotFound
 from tierline.dashboard.blocks import Block, Empty, Part, badge, paged
-from tierline.dashboard.page import Action, Page, Visit
-from tierline.dashboard.pages.floor_pages import page_of_learners
+from tierline.dashboard.page import Visit, page
+from tierline.dashboard.pages.engineering.floors import page_of_learners
 from tierline.dashboard.pages.product.typed_form import label_form, read_label
 from tierline.dashboard.words import messages_in
 from tierline.learning.label_sample import NO_RIGHT_ANSWER, Sample, floors_to_label, not_in_sample
@@ -54,7 +54,9 @@ def _row(status: FloorStatus, setup: Setup, tenant: str | None) -> Row:
     }
 
 
+@page("/labels", "Labels", Right.READ_TASKS)
 def show(visit: Visit) -> list[Block]:
+    """A quality floor is proved on the right answers to a random sample of its steps."""
     learner_ids, links = page_of_learners(visit, visit.caller.tenant)
     floors = floors_to_label(visit.database, visit.caller.tenant, learner_ids=learner_ids)
     if not (floors or links):
@@ -92,7 +94,9 @@ def _own_sample(visit: Visit) -> tuple[Learner, Sample]:
     raise NotFound("there is no such floor in use; choose one on the Labels page")
 
 
+@page("/labels/{floor_id}", "Label a sample", Right.READ_TASKS)
 def show_floor(visit: Visit) -> list[Block]:
+    """Steps are drawn at random. The model's answer is hidden, so that it cannot sway yours."""
     learner, sample = _own_sample(visit)
     step = sample.in_hand()
     context = {
@@ -114,10 +118,12 @@ def _step_id(visit: Visit) -> UUID:
         raise not_in_sample() from None
 
 
+@show_floor.action("draw", Right.RECORD_OUTCOMES)
 def _draw(visit: Visit) -> str:
     return "" if _own_sample(visit)[1].draw() else _NONE_LEFT
 
 
+@show_floor.action("label", Right.RECORD_OUTCOMES)
 def _label(visit: Visit) -> str:
     _, sample = _own_sample(visit)
     step_id = _step_id(visit)
@@ -128,6 +134,7 @@ def _label(visit: Visit) -> str:
     return news if sample.draw() else f"{news} {_NONE_LEFT}"
 
 
+@show_floor.action("pass", Right.RECORD_OUTCOMES)
 def _pass_on(visit: Visit) -> str:
     _, sample = _own_sample(visit)
     sample.pass_on(_step_id(visit))
@@ -138,32 +145,7 @@ def _pass_on(visit: Visit) -> str:
     return "Passed on. It stays in the sample until someone labels it."
 
 
+@show_floor.action("take-back", Right.RECORD_OUTCOMES)
 def _take_back(visit: Visit) -> str:
     _own_sample(visit)[1].take_back()
     return ""
-
-
-PAGE = Page(
-    "/labels",
-    "Labels",
-    Right.READ_TASKS,
-    show,
-    about="A quality floor is proved on the right answers to a random sample of its steps.",
-)
-FLOOR = Page(
-    "/labels/{floor_id}",
-    "Label a sample",
-    Right.READ_TASKS,
-    show_floor,
-    about="Steps are drawn at random. The model's answer is hidden, so that it cannot sway yours.",
-    actions={
-        name: Action(Right.RECORD_OUTCOMES, do)
-        for name, do in {
-            "draw": _draw,
-            "label": _label,
-            "pass": _pass_on,
-            "take-back": _take_back,
-        }.items()
-    },
-    under="/labels",
-)

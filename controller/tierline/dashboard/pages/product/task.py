@@ -5,29 +5,38 @@ from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
+from uuid import UUID
 
 from tierline.auth.rights import Right
+from tierline.base.errors import InvalidRequest
 from tierline.base.json_output import LATENCY_PARTS
+from tierline.base.payloads import fingerprint
 from tierline.dashboard.blocks import Block, Notes, Part, Tiles
-from tierline.dashboard.page import Page, Visit
-from tierline.dashboard.pages.product.task_actions import ACTIONS, own_task_id
-from tierline.dashboard.pages.product.typed_form import label_form
+from tierline.dashboard.page import Visit, page
+from tierline.dashboard.pages.product.typed_form import checked, label_form, read_label
 from tierline.dashboard.words import clipped, messages_in
+from tierline.ledger.outcomes import OutcomeRecord, record_outcome
 from tierline.reports.columns import Column, Row, Table
 from tierline.reports.figures import duration
 from tierline.reports.step_lines import describe_budget, describe_doubt, describe_signals, lines_of
 from tierline.reports.waterfall import PARTS, Bar, describe_breach, describe_hop, waterfall_of
+from tierline.retention import erasure
+from tierline.retention.redis_erasure import erase_copies
+from tierline.tasks import control as task_control
 from tierline.tasks.reading import read_task
 from tierline.tasks.records import Rows, find_step_to_label, read_charges, read_outcomes
 from tierline.tasks.signals import QuestionFilter, list_questions
+from tierline.tasks.tenancy import require_allowed_budget, require_own_task
 
 _LINES_ON_A_PAGE = 200
 _ANSWER_CHARACTERS = 2000
 _COLUMNS = ("step", "tier", "result", "input_tokens", "output_tokens", "duration_ms", "reason")
+_FIGURES = (*_COLUMNS, "cost_usd", "hop", "started_at", *(f"{part}_ms" for part in PARTS))
 
 
+@page("/tasks/{task_id}", "Task", Right.READ_TASKS, is_live=True)
 def show(visit: Visit) -> list[Block]:
-    task = read_task(visit.database, own_task_id(visit))
+    task = read_task(visit.database, _own_task_id(visit))
     charges = read_charges(visit.database, task["id"])
     outcomes = read_outcomes(visit.database, task["id"])
     to_label = None
@@ -116,13 +125,10 @@ def _waterfall(visit: Visit, task: Row) -> Part:
     lines = list(
         heapq.merge(queued, _lines(task, bars), key=lambda line: line[1]["figures"]["started_at"])
     )
-    pages = max(-(-len(lines) // _LINES_ON_A_PAGE), 1)
-    page = visit.page_number(pages)
-    first = (page - 1) * _LINES_ON_A_PAGE
-    shown = lines[first : first + _LINES_ON_A_PAGE]
+    shown, links = visit.one_page_of(len(lines), _LINES_ON_A_PAGE, "Earlier steps", "Later steps")
     about = f"The bars span {duration(whole.width_ms)}" + ", less waits" * whole.has_cuts + "."
-    if pages > 1:
-        about += f" Lines {first + 1:,} to {first + len(shown):,} of {len(lines):,}."
+    if links:
+        about += f" Lines {shown.start + 1:,} to {shown.stop:,} of {len(lines):,}."
     table = Table(
         "waterfall",
         "Steps",
@@ -131,12 +137,9 @@ def _waterfall(visit: Visit, task: Row) -> Part:
         about=about if whole.bars else "",
         when_empty="No step has run.",
     )
-    links = {
-        "Earlier steps": page > 1 and f"{visit.url(page=page - 1)}#waterfall",
-        "Later steps": page < pages and f"{visit.url(page=page + 1)}#waterfall",
-    }
-    context = {"table": table, "lines": shown, "width_ms": whole.width_ms, "links": links}
-    return Part("product/waterfall.html", context | {"parts": PARTS}, [table])
+    links = {text: f"{url}#waterfall" for text, url in links.items()}
+    context = {"table": table, "lines": lines[shown], "width_ms": whole.width_ms, "links": links}
+    return Part("product/waterfall.html", context | {"parts": PARTS})
 
 
 def _lines(task: Row, bars: dict[int, Bar]) -> Iterator[tuple[Bar | None, dict[str, Any]]]:
@@ -169,10 +172,7 @@ def _lines(task: Row, bars: dict[int, Bar]) -> Iterator[tuple[Bar | None, dict[s
 
 
 def _queue_line(queued: Row) -> dict[str, Any]:
-    figures = dict.fromkeys(
-        (*_COLUMNS, "cost_usd", "hop", "started_at", *(f"{p}_ms" for p in PARTS))
-    )
-    figures |= {
+    figures = dict.fromkeys(_FIGURES) | {
         "step": "Waiting for a runner",
         "started_at": datetime.fromisoformat(queued["started_at"]),
         **dict.fromkeys(("duration_ms", "queue_ms"), queued["duration_ms"]),
@@ -194,12 +194,52 @@ def _result(result: Any) -> str | None:
     return None if result is None else clipped(result, _ANSWER_CHARACTERS)
 
 
-PAGE = Page(
-    "/tasks/{task_id}",
-    "Task",
-    Right.READ_TASKS,
-    show,
-    actions=ACTIONS,
-    is_live=True,
-    under="/tasks",
-)
+def _own_task_id(visit: Visit) -> UUID:
+    return require_own_task(visit.database, visit.caller, visit.path_params["task_id"])
+
+
+@show.action("cancel", Right.RUN_TASKS)
+def _cancel(visit: Visit) -> str:
+    scope = erasure.task_scope(visit.database, task_id := _own_task_id(visit))
+    task_control.cancel_task(visit.database, task_id)
+    erase_copies(visit.database, scope, lambda: visit.broker)
+    return "Cancelled. A call in flight finishes, and is charged."
+
+
+@show.action("retry", Right.RUN_TASKS)
+def _retry(visit: Visit) -> str:
+    posted = {name: visit.form.get(name) for name in task_control.RetryOptions.model_fields}
+    options = checked(task_control.RetryOptions, **posted)
+    catalog, task_id = visit.project.catalog, _own_task_id(visit)
+    require_allowed_budget(visit.database, catalog, visit.caller, task_id, options.budget_usd)
+    task_control.retry_task(visit.database, catalog, task_id, by=visit.caller, **dict(options))
+    visit.broker.wake_runners()
+    return "Queued to run again."
+
+
+@show.action("outcome", Right.RECORD_OUTCOMES)
+def _record_outcome(visit: Visit) -> str:
+    news = {name: visit.form.get(name, "") for name in ("event", "human_minutes", "value_usd")}
+    if not any(news.values()):
+        raise InvalidRequest("that says nothing; choose what happened, or give minutes or a value")
+    return _record(visit, "The outcome", news)
+
+
+@show.action("label", Right.RECORD_OUTCOMES)
+def _record_label(visit: Visit) -> str:
+    path = visit.form.get("step", "")
+    step = find_step_to_label(visit.database, _own_task_id(visit), path)
+    if step is None:
+        raise InvalidRequest(f"'{path:.80}' takes no label; use the Label link of a model step")
+    # Whoever opens a task has chosen it, so this is never a sample.
+    news = {"step": path, "label": read_label(step["request"], visit.form), "source": "complaint"}
+    return _record(visit, "The label", news)
+
+
+def _record(visit: Visit, what: str, news: dict[str, Any]) -> str:
+    # A form carries the number of records that its page showed. So the same form twice is one
+    # record, and the same news from a later page is another.
+    once = fingerprint([visit.form.get("records"), visit.caller.name, news])
+    outcome = checked(OutcomeRecord, task_id=_own_task_id(visit), id=f"dashboard:{once}", **news)
+    receipt = record_outcome(visit.database, visit.project.config, outcome)
+    return f"{what} is recorded{'' if receipt.status == 'recorded' else ', and counts once'}."

@@ -1,11 +1,11 @@
 """The newest tasks, and a search of the rest."""
 
-from typing import Any, get_args
+from typing import get_args
 from zoneinfo import ZoneInfo
 
 from tierline.auth.rights import Right
 from tierline.dashboard.blocks import Block, Empty, badge, paged
-from tierline.dashboard.page import DAYS, GROUPS, Filter, Page, Visit
+from tierline.dashboard.page import DAYS, GROUPS, Filter, Visit, page
 from tierline.dashboard.words import gist
 from tierline.reports.columns import Column, Row, Table
 from tierline.reports.figures import moment
@@ -24,9 +24,19 @@ _COLUMNS = (
     *map(Column, ("workflow", "tenant", "feature", "submitted_at")),
     Column("error", blank=""),
 )
+_FILTERS = (
+    Filter("key", "Id, key or start of a key", kind="search"),
+    Filter("text", "Text in the input or error", kind="search"),
+    STATE,
+    OUTCOME,
+    *GROUPS,
+    *DAYS,
+)
 
 
+@page("/tasks", "Tasks", Right.READ_TASKS, _FILTERS, is_live=True)
 def show(visit: Visit) -> list[Block]:
+    """State says whether the code ran. Outcome says whether it helped."""
     selection = visit.selection()
     chosen = {own.name: visit.chosen(own) for own in (STATE, OUTCOME) if visit.chosen(own)}
     before = visit.query.get("before")
@@ -67,25 +77,7 @@ def show(visit: Visit) -> list[Block]:
     return [paged(table, links)]
 
 
-def _row(task: Row) -> dict[str, Any]:
+def _row(task: Row) -> Row:
     doubts = [basis for basis in ("estimated", "unpriced") if task[f"{basis}_charges"]]
     said = {"error": gist(task["error"]), "doubt": " and ".join(doubts) or None}
     return {"task": task["key"] or str(task["id"]), **task, **said}
-
-
-PAGE = Page(
-    "/tasks",
-    "Tasks",
-    Right.READ_TASKS,
-    show,
-    about="State says whether the code ran. Outcome says whether it helped.",
-    filters=(
-        Filter("key", "Id, key or start of a key", kind="search"),
-        Filter("text", "Text in the input or error", kind="search"),
-        STATE,
-        OUTCOME,
-        *GROUPS,
-        *DAYS,
-    ),
-    is_live=True,
-)

@@ -40,12 +40,8 @@ class Field:
             return ""
         if self.kind == "choice":
             return json.dumps(self.start)
-        is_plain = self.kind == "text"
-        text = (
-            as_text(self.start)
-            if is_plain
-            else json.dumps(self.start, indent=2, ensure_ascii=False)
-        )
+        as_json = json.dumps(self.start, indent=2, ensure_ascii=False)
+        text = self.start if self.kind == "text" else as_json
         return storable(text).replace("\r\n", "\n").replace("\r", "\n")
 
     def read(self, posted: str) -> Any:
@@ -65,11 +61,10 @@ class Field:
         try:
             return json.loads(posted)
         except (ValueError, RecursionError) as error:
+            problem = f"is not JSON ({error}); mend it"
             if self.kind == "number":
-                raise InvalidRequest(
-                    f"'{self.title}' is not a number; write it as 1500.25"
-                ) from None
-            raise InvalidRequest(f"'{self.title}' is not JSON ({error}); mend it") from None
+                problem = "is not a number; write it as 1500.25"
+            raise InvalidRequest(f"'{self.title}' {problem}") from None
 
 
 @dataclass(frozen=True)
