@@ -123,7 +123,7 @@ def run_workflow(
     completion = run_once()
     script.is_replay = True
     run_once()
-    resolved = completion.resolution.resolved
+    resolved = completion.resolved
     outcome = "pending" if resolved is None else "resolved" if resolved else "unresolved"
     return Result(completion.output, outcome, list(script.steps.values()), script.reworked)
 
@@ -196,7 +196,7 @@ class _Script:
         return copy.deepcopy(self._recorded)
 
     def hold(self, step: Step, attempt: Attempt) -> None:
-        self.begin_step(step)
+        self.write_step(step, None)
         self._step_of_attempt[str(attempt.id)] = step
 
     def settle(self, attempt: Attempt, settlement: Settlement, end: StepEnd | None) -> None:
@@ -204,24 +204,22 @@ class _Script:
         if settlement.state == "rejected":
             self.steps[step.id].rejected.append(settlement.problem or "")
         if end:
-            self.end_step(step, end)
+            self.write_step(step, end)
 
-    def end_step(self, step: Step, end: StepEnd) -> None:
-        self.begin_step(step)
+    def write_step(self, step: Step, end: StepEnd | None) -> None:
         place = step.place
-        recorded = Recorded(step.id, place.path, step.kind, step.fingerprint, copy.deepcopy(end))
-        self._recorded[place.scope, place.position] = recorded
+        if self.is_replay:
+            raise WorkflowFault(
+                f"on replay the workflow ran step '{place.path}', which it first did not; "
+                "it must take the same path when it gets the same results"
+            )
+        self.steps.setdefault(step.id, StepRecord(place.path, step.kind, step.request, []))
+        if end:
+            kept = Recorded(step.id, place.path, step.kind, step.fingerprint, copy.deepcopy(end))
+            self._recorded[place.scope, place.position] = kept
 
     def pause(self, seconds: float) -> None:
         """Tests do not wait."""
-
-    def begin_step(self, step: Step) -> None:
-        if self.is_replay:
-            raise WorkflowFault(
-                f"on replay the workflow ran step '{step.place.path}', which it first did not; "
-                "it must take the same path when it gets the same results"
-            )
-        self.steps.setdefault(step.id, StepRecord(step.place.path, step.kind, step.request, []))
 
     def conclude(
         self, attempt_id: UUID, rejection: Reason | None, problem: str, end: StepEnd | None
@@ -241,7 +239,7 @@ class _Script:
         """Tests keep no times."""
 
     def poll(self, step: Step, timeout_s: float | None) -> Signal | StepEnd | None:
-        self.begin_step(step)
+        self.write_step(step, None)
         value = None if step.kind == "sleep" else self._next_answer(step)
         if callable(value):
             value = value(step.request.get("draft"))
@@ -249,12 +247,12 @@ class _Script:
             return Signal(0, to_json_value(value))
         if timeout_s is None:
             raise WorkflowFault(f"step '{step.place.path}' has no timeout; script a value for it")
-        self.end_step(step, StepEnd())
+        self.write_step(step, StepEnd())
         return StepEnd()
 
     def take_signal(self, step: Step, signal: Signal, work: PersonsWork | None) -> bool:
         self.reworked |= bool(work and work.is_rework)
-        self.end_step(step, StepEnd(result={"value": signal.value}))
+        self.write_step(step, StepEnd(result={"value": signal.value}))
         return True
 
     def reject_signal(self, step: Step, signal: Signal, problem: str) -> None:

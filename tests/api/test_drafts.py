@@ -12,7 +12,7 @@ from tests.support.cluster import eventually
 from tierline.api.feed import Feed
 from tierline.config.retention import Retention
 from tierline.db.broker import Broker
-from tierline.steps.follow_ups import read_ruling
+from tierline.steps.acceptance import read_ruling
 from tierline.tasks.drafts import MOST_BYTES, bar_drafts, read_drafts
 from tierline.tasks.events import StoredEvent
 from tierline.wire.model import ModelAnswer

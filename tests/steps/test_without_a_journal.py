@@ -34,7 +34,7 @@ class Stub:
     def settle(self, attempt, settlement, end):
         self.settled.append((attempt.role, settlement.state, settlement.rejection))
 
-    def end_step(self, step, end):
+    def write_step(self, step, end):
         pass
 
     def load(self):

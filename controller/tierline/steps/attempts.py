@@ -17,7 +17,6 @@ from tierline_policies.routing.facts import Path
 from tierline_policies.routing.reasons import OUT_OF_MONEY, Reason
 
 Role = Literal["answer", "repair", "judge"]
-Basis = Literal["reported", "computed", "estimated"]
 
 
 class MoneyHeld(Exception):
@@ -44,7 +43,7 @@ class Allowance:
 @dataclass(frozen=True)
 class Charge:
     kind: Literal["model", "hardware", "tool"]
-    basis: Basis
+    basis: Literal["reported", "computed", "estimated"]
     cost_usd: Decimal
     usage: Usage | None = None
     price: dict[str, Any] | None = None
@@ -139,8 +138,8 @@ class Attempts(Protocol):
     ) -> None:
         """Accept or reject an answer that was settled as `judging`."""
 
-    def end_step(self, step: Step, end: StepEnd) -> None:
-        """Finish a step that no attempt finished."""
+    def write_step(self, step: Step, end: StepEnd | None) -> None:
+        """Finish a step that no attempt finished or, with no `end`, record that it has begun."""
 
     def pause(self, seconds: float) -> None:
         """Wait before trying again."""
@@ -164,16 +163,20 @@ def attempting(
     After an Interrupt, or with no settlement, the hold expires and is charged as lost.
     """
     started_s, waited_s = time.perf_counter(), 0.0
+    retries = count()
     while True:
         try:
-            _hold_once_free(attempts, step, attempt)
+            attempts.hold(step, attempt)
             break
+        except MoneyHeld:
+            # Ends, since every hold is settled or expires by its attempt's deadline.
+            attempts.pause(backoff_s(next(retries), 0.02, 1))
         except Refused as refusal:
             may_wait = waits_for_limits and waited_s <= attempt.timeout_s
             if not (may_wait and refusal.reason is Reason.LIMITED):
                 raise
-        attempts.pause(min(0.02 + waited_s / 4, 0.25) * random.uniform(0.5, 1.5))
-        waited_s = time.perf_counter() - started_s
+            attempts.pause(min(0.02 + waited_s / 4, 0.25) * random.uniform(0.5, 1.5))
+            waited_s = time.perf_counter() - started_s
     if step.place.trail is not None:
         step.place.trail.append(attempt.id)
     held = OpenAttempt(attempt, waited_s * 1000)
@@ -185,12 +188,3 @@ def attempting(
     finally:
         if held.settlement:
             attempts.settle(attempt, held.settlement, held.end)
-
-
-def _hold_once_free(attempts: Attempts, step: Step, attempt: Attempt) -> None:
-    # Ends, since every hold is settled or expires by its attempt's deadline.
-    for retry in count():
-        try:
-            return attempts.hold(step, attempt)
-        except MoneyHeld:
-            attempts.pause(backoff_s(retry, 0.02, 1))

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter, defaultdict
 from dataclasses import KW_ONLY, dataclass
+from decimal import Decimal
 from uuid import uuid4, uuid5
 
 from tierline.steps.acceptance import AcceptanceHook
@@ -41,6 +42,9 @@ class Execution(StepContext):
         self._calls_seen: Counter[tuple[str, str]] = Counter()
         self._steps_seen = 0
         self.sources = Sources()
+        # What the workflow says of its own outcome. It counts only if the task completes.
+        self.resolved: bool | None = None
+        self.value_usd: Decimal | None = None
         # Kept so that a workflow which swallows an Interrupt still cannot go on.
         self.interrupt: Interrupt | None = None
 

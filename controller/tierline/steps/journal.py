@@ -41,9 +41,6 @@ class Journal(Attempts, Protocol):
     def await_money(self, recheck_s: float) -> None:
         """When the task next parks, have a change of the caps, or this long, wake it."""
 
-    def begin_step(self, step: Step) -> None:
-        """Record a step that will hold others."""
-
     def mark_critical(self, attempt_ids: list[UUID]) -> None:
         """These attempts, among others that ran beside them, are what the task waited for."""
 

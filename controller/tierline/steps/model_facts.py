@@ -1,6 +1,5 @@
 """Gathers the facts that a policy decides a model step on."""
 
-from dataclasses import replace
 from typing import Any
 
 from tierline.config.model import Config
@@ -8,10 +7,9 @@ from tierline.config.tier import Tier
 from tierline.steps.attempts import Allowance
 from tierline.steps.context import StepContext
 from tierline.steps.model_call import ModelCall
-from tierline.steps.pricing import InputSize
 from tierline.steps.step import Place
 from tierline.wire.model import ModelRequest
-from tierline_policies.routing.facts import Facts, Path, TierFacts
+from tierline_policies.routing.facts import Facts, TierFacts
 from tierline_policies.routing.prediction import Leg, predict
 
 
@@ -21,19 +19,22 @@ def gather_facts(context: StepContext, place: Place, call: ModelCall, classes: l
     allowance = Allowance()
     if task.has_latency_budget or "budget_left_usd" in context.policy.facts_tested:
         allowance = context.attempts.allowance(place)
-    legs = _legs(context, place, request, size) if task.has_latency_budget else []
+    legs = _legs(context, place, call) if task.has_latency_budget else []
     configured = config_facts(config, task.tenant, classes, size.likely_tokens, size.images > 0)
     tiers = {}
     for name, tier in config.tiers.items():
         load = context.engines[name].load()
         depth = context.monitor.calls_in_flight(name) / (load.instances or tier.instances)
+        known = configured[name]
+        if legs:
+            speed, is_remote = context.monitor.measurements().get(name), not tier.has_workers
+            known["path"] = predict(name, speed, is_remote, depth, legs)
+            known["own_step"] = predict(name, speed, is_remote, depth, legs[:1])
         tiers[name] = TierFacts(
-            **configured[name],
+            **known,
             queue_depth=depth,
             server_queue_depth=load.server_queue_depth,
             kv_cache_use=load.kv_cache_use,
-            path=_path(context, name, depth, legs) if legs else Path(),
-            own_step=_path(context, name, depth, legs[:1]) if legs else Path(),
         )
     return Facts(
         workflow=task.workflow,
@@ -93,25 +94,13 @@ def _kind_of(request: ModelRequest) -> str:
     return "extract"
 
 
-def _legs(context: StepContext, place: Place, request: ModelRequest, size: InputSize) -> list[Leg]:
+def _legs(context: StepContext, place: Place, call: ModelCall) -> list[Leg]:
     """This step, then those that followed it in a typical task."""
-    usual = context.monitor.usual_steps(context.task.workflow)
-    namesakes = [step.leg.output_tokens for step in usual if step.name == place.name]
+    usual, cap = context.monitor.usual_steps(context.task.workflow), call.request.max_output_tokens
     # With no history, an answer is taken to run to its cap.
-    output_tokens = min(
-        max(namesakes, default=request.max_output_tokens), request.max_output_tokens
-    )
-    legs = [Leg(list(context.config.tiers), size.likely_tokens, output_tokens)]
+    longest = max((leg.output_tokens for leg in usual if leg.name == place.name), default=cap)
     position = int(place.scope.partition("[")[0]) if place.scope else place.position
-    here = next((i for i, step in enumerate(usual) if step.position == position), len(usual))
-    return legs + [step.leg for step in usual[here + 1 :]]
-
-
-def _path(context: StepContext, name: str, depth: float, legs: list[Leg]) -> Path:
-    is_remote = not context.config.tiers[name].has_workers
-    measured = context.monitor.measurements().get(name)
-    if measured is None:
-        return predict(name, None, is_remote, legs)
-    # A local model takes one call at a time, so its wait follows from the queue as it is now.
-    queue_ms = measured.speed.queue_ms if is_remote else depth * measured.work_ms
-    return predict(name, replace(measured.speed, queue_ms=queue_ms), is_remote, legs)
+    tiers = list(context.config.tiers)
+    own = Leg(position, place.name, tiers, call.size.likely_tokens, min(longest, cap))
+    here = next((i for i, leg in enumerate(usual) if leg.position == position), len(usual))
+    return [own, *usual[here + 1 :]]

@@ -4,23 +4,8 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from tierline_policies.routing.prediction import Leg, Speed
-
-
-@dataclass(frozen=True)
-class Measured:
-    speed: Speed
-    work_ms: float
-    """The mean for one call."""
-
-
-@dataclass(frozen=True)
-class UsualStep:
-    position: int
-    name: str
-    leg: Leg
 
 
 class Monitor:
@@ -44,9 +29,9 @@ class Monitor:
     def calls_in_flight(self, tier: str) -> int:
         return self._own_calls[tier]
 
-    def measurements(self) -> Mapping[str, Measured]:
+    def measurements(self) -> Mapping[str, Speed]:
         return {}
 
-    def usual_steps(self, workflow: str) -> Sequence[UsualStep]:
+    def usual_steps(self, workflow: str) -> Sequence[Leg]:
         """The steps of a typical recent task, in order."""
         return []

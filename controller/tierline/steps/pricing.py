@@ -52,30 +52,20 @@ class InputSize:
     @classmethod
     def of(cls, request: ModelRequest) -> "InputSize":
         # An image's tokens have nothing to do with the length of its data.
-        images = 0
-        messages = []
-        for message in request.messages:
-            if isinstance(content := message.get("content"), list):
-                rest = [part for part in content if not _is_image(part)]
-                images += len(content) - len(rest)
-                message = message | {"content": rest}
-            messages.append(message)
+        messages, images = request.split_images()
         parts = [messages, request.output_schema, [vars(tool) for tool in request.tools]]
         written = "".join(json.dumps(part, ensure_ascii=False) for part in parts if part)
         size_bytes = len(written.encode(errors="replace"))
         template_tokens = _TOOL_TEMPLATE_TOKENS if request.tools else _TEMPLATE_TOKENS
-        # No tokeniser makes more than one token of a byte.
-        likely_tokens = math.ceil(size_bytes / _BYTES_PER_TOKEN) + images * _LIKELY_IMAGE_TOKENS
+        text_tokens = math.ceil(size_bytes / _BYTES_PER_TOKEN)
+        likely_tokens = text_tokens + len(images) * _LIKELY_IMAGE_TOKENS
         kinds = _parts_in(written).union(["image_input"] if images else [])
-        return cls(likely_tokens, size_bytes + template_tokens, images, kinds)
+        # No tokeniser makes more than one token of a byte.
+        return cls(likely_tokens, size_bytes + template_tokens, len(images), kinds)
 
 
 def _parts_in(written: str) -> frozenset[str]:
     return frozenset(_PARTS[found] for found in _ASKS_FOR_PART.findall(written))
-
-
-def _is_image(part: object) -> bool:
-    return isinstance(part, dict) and part.get("type") == "image_url"
 
 
 def hold_usd(

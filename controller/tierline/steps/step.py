@@ -1,5 +1,6 @@
 """A task's steps, how one ends, and what stops a task between two."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from tierline_policies.routing.decision import Decision
 from tierline_policies.routing.facts import Facts
 
 StepKind = Literal["model", "tool", "map", "wait", "human", "sleep", "value"]
+FAILED_STEP_HEADER = "x-tierline-failed-step"
 
 
 class Interrupt(BaseException):
@@ -89,3 +91,23 @@ class Step:
     decision: Decision | None = None
     usual_minutes: Decimal | None = None
     """What a question is charged if its answer gives none."""
+
+
+def steps_at_fault(error: BaseException) -> list[UUID]:
+    """Those that a retry runs again: its causes, and not what it was merely raised after."""
+    waiting: list[BaseException | None] = [error]
+    seen, ids = set(), []
+    while waiting:
+        if (link := waiting.pop()) is None or id(link) in seen:
+            continue
+        seen.add(id(link))
+        headers = getattr(getattr(link, "response", None), "headers", None)
+        if isinstance(link, errors.StepError) and link._step_id:
+            ids.append(link._step_id)
+        elif isinstance(headers, Mapping) and FAILED_STEP_HEADER in headers:
+            ids.append(UUID(headers[FAILED_STEP_HEADER]))
+        elif isinstance(link, errors.BranchesFailed):
+            waiting += link.errors.values()
+        else:
+            waiting += link.exceptions if isinstance(link, BaseExceptionGroup) else [link.__cause__]
+    return ids

@@ -107,15 +107,14 @@ class Tool(Generic[P, R]):
     def load_result(self, dumped: Any) -> R:
         return cast(R, self._result_type.validate_json(to_json(dumped), by_name=True))
 
-    def parse_arguments(self, written: str) -> Arguments:
+    def parse_arguments(self, written: str) -> dict[str, Any]:
         """Validate a model's arguments. Raises ValidationError."""
         parsed = self._arguments_model.model_validate_json(written.strip() or "{}")
-        given = {
+        return {
             field.alias: getattr(parsed, name)
             for name, field in self._arguments_model.model_fields.items()
             if name in parsed.model_fields_set and field.alias
         }
-        return self.signature.bind(**given)
 
     @functools.cached_property
     def spec(self) -> ToolSpec:

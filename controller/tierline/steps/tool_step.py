@@ -12,15 +12,7 @@ from uuid import uuid4
 from tierline.base.backoff import backoff_s
 from tierline.base.errors import BudgetExceeded, ToolError, one_line
 from tierline.base.payloads import fingerprint, refuse_iterators, to_json_value
-from tierline.steps.attempts import (
-    Attempt,
-    Basis,
-    Charge,
-    OpenAttempt,
-    Refused,
-    Settlement,
-    attempting,
-)
+from tierline.steps.attempts import Attempt, Charge, OpenAttempt, Refused, Settlement, attempting
 from tierline.steps.execution import Execution
 from tierline.steps.step import Place, Step, StepEnd, WorkflowFault
 from tierline.steps.tool import Arguments, Tool
@@ -81,7 +73,7 @@ class ToolStep:
         return end
 
     def _end_with(self, end: StepEnd) -> StepEnd:
-        self.execution.journal.end_step(self._step, end)
+        self.execution.journal.write_step(self._step, end)
         return end
 
     def _attempt(self, reason: str, *, is_last: bool) -> StepEnd | None:
@@ -131,8 +123,8 @@ class ToolStep:
                 held.end = StepEnd.failure(ToolError(f"{tool.name} {problem}"))
             if context._fee_usd is not None:
                 # One that timed out may go on, and spend more.
-                basis: Basis = "estimated" if error_code == "timeout" else "reported"
-                charge = Charge("tool", basis, context._fee_usd)
+                is_final = error_code != "timeout"
+                charge = Charge("tool", "reported" if is_final else "estimated", context._fee_usd)
             held.settlement = Settlement(
                 "failed" if problem else "accepted",
                 self._timing((time.perf_counter() - started_s) * 1000, context._server_ms),

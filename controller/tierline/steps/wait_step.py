@@ -57,7 +57,7 @@ def run_wait_step(
         minutes = question.usual_minutes if question else None
         step = Step(recorded.id, place, kind, recorded.fingerprint, request, usual_minutes=minutes)
         if end := execution.effects.wait_end(step, read, timeout_s):
-            execution.journal.end_step(step, end)
+            execution.journal.write_step(step, end)
         else:
             end = _next_signal(execution, step, read, timeout_s, question)
     return None if end.result is None else read(end.result["value"])
@@ -108,7 +108,7 @@ def run_sleep_step(execution: Execution, place: Place, seconds: float) -> None:
     recorded = execution.recall(place, "sleep", "")
     step = Step(recorded.id, place, "sleep", "", {"seconds": seconds})
     if recorded.end is None and (end := execution.effects.wait_end(step, str, seconds)):
-        execution.journal.end_step(step, end)
+        execution.journal.write_step(step, end)
     elif not (recorded.end or execution.journal.poll(step, seconds)):
         raise Parked
 
@@ -119,5 +119,5 @@ def run_value_step(execution: Execution, place: Place, value: str) -> str:
     end = recorded.end
     if end is None:
         end = StepEnd(result=value)
-        execution.journal.end_step(Step(recorded.id, place, "value", "", None), end)
+        execution.journal.write_step(Step(recorded.id, place, "value", "", None), end)
     return str(end.result)

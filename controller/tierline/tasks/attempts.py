@@ -173,13 +173,10 @@ class PostgresAttempts:
         usd = left.pop("usd")
         return Allowance(None if usd is None else Decimal(usd), Path(**left))
 
-    def end_step(self, step: Step, end: StepEnd) -> None:
-        if end.error and self._stopping.is_set():
+    def write_step(self, step: Step, end: StepEnd | None) -> None:
+        if end and end.error and self._stopping.is_set():
             # The tiers may be failing only because they are stopping too.
             raise RunnerStopping
-        self._write_step(step, end)
-
-    def _write_step(self, step: Step, end: StepEnd | None) -> None:
         self._write_as_owner(
             "write_step",
             step=step_columns(step),

@@ -11,9 +11,8 @@ from tierline.base.secrets import hide
 from tierline.base.text import storable
 from tierline.db.database import payload, record
 from tierline.steps.attempts import PastAnswer
-from tierline.steps.blame import steps_at_fault
 from tierline.steps.journal import PersonsWork, Recorded, Signal
-from tierline.steps.step import LeaseLost, Step, StepEnd, WorkflowFault
+from tierline.steps.step import LeaseLost, Step, StepEnd, WorkflowFault, steps_at_fault
 from tierline.tasks.attempts import PostgresAttempts, step_columns
 from tierline.workflows.execute import Completion
 from tierline_policies.routing.reasons import Reason
@@ -59,9 +58,6 @@ class PostgresJournal(PostgresAttempts):
         # The oldest that any branch saw, so that no change is missed.
         if self._awaited_caps_version is None:
             self._awaited_caps_version = self._caps_version
-
-    def begin_step(self, step: Step) -> None:
-        self._write_step(step, None)
 
     def mark_critical(self, attempt_ids: list[UUID]) -> None:
         self._write("mark_critical", attempt_ids=attempt_ids)
@@ -111,8 +107,8 @@ class PostgresJournal(PostgresAttempts):
         self._write(
             "finish_task",
             output=payload(completion.json_output),
-            resolved=completion.resolution.resolved,
-            value_usd=completion.resolution.value_usd,
+            resolved=completion.resolved,
+            value_usd=completion.value_usd,
             answer_step_id=completion.answer_step_id,
         )
 

@@ -11,7 +11,7 @@ from uuid import UUID
 from tierline.base.errors import Unavailable
 from tierline.config.model import Config
 from tierline.db.database import Database
-from tierline.steps.monitor import Measured, Monitor, UsualStep
+from tierline.steps.monitor import Monitor
 from tierline_policies.routing.prediction import Leg, Speed
 
 T = TypeVar("T")
@@ -92,37 +92,26 @@ class PostgresMonitor(Monitor):
         self._config = config
         self._runner_id = runner_id
         self._others_calls = _Cached[Mapping[str, int]](self._count_others_calls, {}, 0.2)
-        self._measurements = _Cached[Mapping[str, Measured]](self._measure, {}, 0.5)
-        self._usual_steps: dict[str, _Cached[Sequence[UsualStep]]] = {}
+        self._measurements = _Cached[Mapping[str, Speed]](self._measure, {}, 0.5)
+        self._usual_steps: dict[str, _Cached[Sequence[Leg]]] = {}
 
     def calls_in_flight(self, tier: str) -> int:
         return self._others_calls.get().get(tier, 0) + super().calls_in_flight(tier)
 
-    def measurements(self) -> Mapping[str, Measured]:
+    def measurements(self) -> Mapping[str, Speed]:
         return self._measurements.get()
 
-    def usual_steps(self, workflow: str) -> Sequence[UsualStep]:
-        fresh = _Cached[Sequence[UsualStep]](partial(self._read_usual_steps, workflow), [], 1)
+    def usual_steps(self, workflow: str) -> Sequence[Leg]:
+        fresh = _Cached[Sequence[Leg]](partial(self._read_usual_steps, workflow), [], 1)
         return self._usual_steps.setdefault(workflow, fresh).get()
 
     def _count_others_calls(self) -> Mapping[str, int]:
         rows = self._database.rows(_OTHERS_CALLS, runner_id=self._runner_id)
         return {row["tier"]: row["count"] for row in rows}
 
-    def _measure(self) -> Mapping[str, Measured]:
-        return {
-            row["name"]: Measured(
-                Speed(**{name: row[name] for name in Speed.__dataclass_fields__}), row["work_ms"]
-            )
-            for row in self._database.rows(_SPEEDS, tiers=list(self._config.tiers))
-        }
+    def _measure(self) -> Mapping[str, Speed]:
+        rows = self._database.rows(_SPEEDS, tiers=list(self._config.tiers))
+        return {row.pop("name"): Speed(**row) for row in rows}
 
-    def _read_usual_steps(self, workflow: str) -> Sequence[UsualStep]:
-        return [
-            UsualStep(
-                row["position"],
-                row["name"],
-                Leg(**{name: row[name] for name in Leg.__dataclass_fields__}),
-            )
-            for row in self._database.rows(_USUAL_STEPS, workflow=workflow)
-        ]
+    def _read_usual_steps(self, workflow: str) -> Sequence[Leg]:
+        return [Leg(**row) for row in self._database.rows(_USUAL_STEPS, workflow=workflow)]

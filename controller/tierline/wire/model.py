@@ -3,7 +3,7 @@
 from decimal import Decimal
 from typing import Any, Protocol
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt
+from pydantic import BaseModel, NonNegativeInt
 
 Message = dict[str, Any]
 """A chat message in the OpenAI format."""
@@ -22,24 +22,20 @@ RESERVED_PARAMS = frozenset(
 )
 
 
-class _Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class ToolSpec(_Frozen):
+class ToolSpec(BaseModel, frozen=True):
     name: str
     description: str
     parameters: dict[str, Any]
 
 
-class ToolCall(_Frozen):
+class ToolCall(BaseModel, frozen=True):
     id: str
     name: str
     arguments: str
     """As the model wrote them, so possibly not JSON."""
 
 
-class ModelRequest(_Frozen):
+class ModelRequest(BaseModel, frozen=True):
     messages: list[Message]
     max_output_tokens: int
     output_schema: dict[str, Any] | None = None
@@ -52,8 +48,23 @@ class ModelRequest(_Frozen):
     tenant: str | None = None
     """Keeps a local model's warm prompts apart. It is not sent to a remote tier."""
 
+    def split_images(self) -> tuple[list[Message], list[dict[str, Any]]]:
+        """The messages without their images, and those."""
+        messages = []
+        images: list[dict[str, Any]] = []
+        for message in self.messages:
+            if isinstance(parts := message.get("content"), list):
+                images += filter(_is_image, parts)
+                message = message | {"content": [part for part in parts if not _is_image(part)]}
+            messages.append(message)
+        return messages, images
 
-class Usage(_Frozen):
+
+def _is_image(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "image_url"
+
+
+class Usage(BaseModel, frozen=True):
     input_tokens: NonNegativeInt
     """Includes the cached tokens."""
     output_tokens: NonNegativeInt
@@ -72,7 +83,7 @@ class Usage(_Frozen):
     """Why these figures may not be what is billed."""
 
 
-class Timing(_Frozen):
+class Timing(BaseModel, frozen=True):
     """Parts of what the caller waited; they do not overlap."""
 
     queue_ms: float = 0
@@ -85,7 +96,7 @@ class Timing(_Frozen):
     bytes_sent: int | None = None
 
 
-class ModelAnswer(_Frozen):
+class ModelAnswer(BaseModel, frozen=True):
     text: str = ""
     tool_calls: list[ToolCall] = []
     finish_reason: str = "stop"
@@ -144,7 +155,7 @@ class EngineError(Exception):
         self.timing = timing or (partial.timing if partial else Timing())
 
 
-class Load(_Frozen):
+class Load(BaseModel, frozen=True):
     """What a tier says of itself; None where it does not."""
 
     instances: int | None = None

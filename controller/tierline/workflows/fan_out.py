@@ -4,7 +4,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
-from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
@@ -13,19 +12,17 @@ from tierline.steps.step import Interrupt, Parked, Step, StepEnd
 from tierline.workflows.scope import Scope
 
 
-@dataclass
-class Job:
-    work: Callable[[list[UUID]], Any]
-    trail: list[UUID] = field(default_factory=list)
-    """The attempts that the work opened."""
-    result: Any = None
-    error: BaseException | None = None
+def run_side_by_side(
+    scope: Scope, work: Callable[[int], Any], trails: Sequence[list[UUID]], concurrency: int
+) -> tuple[list[Any], dict[int, Exception]]:
+    """The results and errors of `work` for each index of `trails`, which gather its attempts.
 
-
-def run_side_by_side(scope: Scope, jobs: Sequence[Job], concurrency: int) -> None:
-    """Returns when every job has ended, so that none still spends once the task moves on."""
+    Returns when all of it has ended, so that none still spends once the task moves on.
+    """
     execution = scope.execution
-    waiting = deque(jobs)
+    waiting = deque(range(len(trails)))
+    results: list[Any] = [None] * len(trails)
+    raised: dict[int, BaseException] = {}
     # In the order in which they end. The last one's attempts are what the task waited for.
     lanes: list[list[UUID]] = []
 
@@ -33,21 +30,21 @@ def run_side_by_side(scope: Scope, jobs: Sequence[Job], concurrency: int) -> Non
         trail: list[UUID] = []
         while not execution.interrupt:
             try:
-                job = waiting.popleft()
+                index = waiting.popleft()
             except IndexError:
                 break
             try:
-                job.result = job.work(job.trail)
+                results[index] = work(index)
             except BaseException as error:
-                job.error = error
+                raised[index] = error
                 if isinstance(error, Interrupt) and not isinstance(error, Parked):
                     execution.interrupt = execution.interrupt or error
-            trail += job.trail
+            trail += trails[index]
         if trail:
             lanes.append(trail)
 
     started: list[threading.Thread] = []
-    for _ in range(min(concurrency, len(jobs))):
+    for _ in range(min(concurrency, len(trails))):
         thread = threading.Thread(target=copy_context().run, args=(lane,), daemon=True)
         try:
             thread.start()
@@ -65,9 +62,12 @@ def run_side_by_side(scope: Scope, jobs: Sequence[Job], concurrency: int) -> Non
         execution.journal.mark_critical(lanes[-1])
     elif lanes and scope.trail is not None:
         scope.trail += lanes[-1]
-    for job in jobs:
-        if job.error is not None and not isinstance(job.error, Exception):
-            raise job.error
+    errors = {}
+    for index, failure in sorted(raised.items()):
+        if not isinstance(failure, Exception):
+            raise failure
+        errors[index] = failure
+    return results, errors
 
 
 def run_map(
@@ -84,36 +84,30 @@ def run_map(
     recorded = execution.recall(place, "map", str(len(items)), branches=len(items))
     step = Step(recorded.id, place, "map", recorded.fingerprint, {"items": len(items)})
     if recorded.end is None:
-        execution.journal.begin_step(step)
+        execution.journal.write_step(step, None)
+    trails: list[list[UUID]] = [[] for _ in items]
 
-    def job(index: int) -> Job:
-        def work(trail: list[UUID]) -> Any:
-            own_id = f"{scope.id}{place.position}[{index}]/"
-            own = Scope(execution, own_id, f"{place.path}[{index}]", trail)
-            try:
-                result = own.run_body(lambda: branch(own, items[index]))
-            except Exception as error:
-                # Else a wait that it no longer reaches would wake the task again and again.
-                execution.require_used_up(own_id, raised=one_line(error))
-                raise
-            execution.require_used_up(own_id, within=False)
-            return result
+    def run_branch(index: int) -> Any:
+        own_id = f"{scope.id}{place.position}[{index}]/"
+        own = Scope(execution, own_id, f"{place.path}[{index}]", trails[index])
+        try:
+            result = own.run_body(lambda: branch(own, items[index]))
+        except Exception as error:
+            # Else a wait that it no longer reaches would wake the task again and again.
+            execution.require_used_up(own_id, raised=one_line(error))
+            raise
+        execution.require_used_up(own_id, within=False)
+        return result
 
-        return Job(work)
-
-    jobs = [job(index) for index in range(len(items))]
-    run_side_by_side(scope, jobs, concurrency)
+    results, errors = run_side_by_side(scope, run_branch, trails, concurrency)
     if recorded.end is None:
-        execution.journal.end_step(step, StepEnd())
-    errors = {
-        index: job.error for index, job in enumerate(jobs) if isinstance(job.error, Exception)
-    }
+        execution.journal.write_step(step, StepEnd())
     if return_exceptions or not errors:
-        return [errors.get(index, job.result) for index, job in enumerate(jobs)]
+        return [errors.get(index, result) for index, result in enumerate(results)]
     index, first = next(iter(errors.items()))
     raise BranchesFailed(
-        f"{len(errors)} of {len(jobs)} items of '{place.path}' failed; "
+        f"{len(errors)} of {len(items)} items of '{place.path}' failed; "
         f"the first, {place.path}[{index}], with {one_line(first)}",
-        [job.result for job in jobs],
+        results,
         errors,
     ) from first

@@ -9,9 +9,9 @@ import openai
 
 from tierline.base.errors import BudgetExceeded, StepError, one_line
 from tierline.base.payloads import fingerprint
-from tierline.steps.blame import FAILED_STEP_HEADER
 from tierline.steps.model_call import ModelCall
 from tierline.steps.model_step import run_model_step
+from tierline.steps.step import FAILED_STEP_HEADER
 from tierline.wire import chat_serving
 from tierline.workflows import chat_protocol
 from tierline.workflows.as_step import off_the_loop

@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -51,17 +52,14 @@ class OutputType:
     def verdict_on(self, text: str, check: Callable[[Any], object] | None) -> Verdict:
         if not text.strip():
             return EMPTY
-        if self.schema and (problem := unusable_json(self._json_in(text))):
-            return off_schema(problem)
-        try:
-            value = self.parse(text)
-            kept = self._with_defaults(text, value)
-        except ValidationError as error:
-            return off_schema(describe(error))
-        except Exception as error:
-            return Verdict(Reason.SCHEMA, f"a validator raised {one_line(error)}")
-        if has_non_finite(value):
-            return off_schema("a number is not finite")
+        value, kept = text, None
+        if self.schema:
+            try:
+                value, kept = read_json(self._json_in(text), self._adapter.validate_json)
+            except ValueError as error:
+                return off_schema(str(error))
+            if kept and self._is_wrapped:
+                kept = f'{{"value": {kept}}}'
         if check is None:
             return Verdict(text=kept)
         try:
@@ -79,15 +77,6 @@ class OutputType:
         if text.startswith(_FENCE) and text[len(_FENCE) :].endswith(_FENCE):
             text = text[len(_FENCE) : -len(_FENCE)].removeprefix("json").strip()
         return self._unwrap(text) if self._is_wrapped else text
-
-    def _with_defaults(self, text: str, value: Any) -> str | None:
-        if self.schema is None:
-            return None
-        written = json.loads(self._json_in(text))
-        fixed = with_defaults_fixed(written, value)
-        if fixed == written:
-            return None
-        return json.dumps({"value": fixed} if self._is_wrapped else fixed)
 
     @staticmethod
     def _unwrap(text: str) -> str:
@@ -112,15 +101,22 @@ def _is_a_pass(found: object) -> bool:
     return bool(found)
 
 
-def unusable_json(text: str) -> str | None:
-    """What pydantic would let through, such as NaN. It words bad syntax itself."""
+def read_json(text: str, parse: Callable[[str], Any]) -> tuple[Any, str | None]:
+    """A model's JSON as parsed, and rewritten if it had defaults to fix. Raises ValueError."""
+    written = None
+    # pydantic words bad syntax itself, but would let such as NaN through.
+    with suppress(json.JSONDecodeError):
+        written = load_json(text)
     try:
-        load_json(text)
-    except json.JSONDecodeError:
-        pass
-    except ValueError as error:
-        return str(error)
-    return None
+        value = parse(text)
+        fixed = with_defaults_fixed(written, value)
+    except ValidationError as error:
+        raise ValueError(describe(error)) from None
+    except Exception as error:
+        raise ValueError(f"a validator raised {one_line(error)}") from None
+    if has_non_finite(value):
+        raise ValueError("a number is not finite")
+    return value, None if fixed == written else json.dumps(fixed)
 
 
 def output_type(annotation: Any) -> OutputType:

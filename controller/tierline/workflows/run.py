@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
@@ -18,7 +17,7 @@ from tierline.steps.tool import Tool, as_tool
 from tierline.steps.tool_step import ToolStep
 from tierline.steps.wait_step import Question, run_sleep_step, run_value_step, run_wait_step
 from tierline.wire.model import ModelRequest
-from tierline.workflows.agent import Agent
+from tierline.workflows.agent import run_agent
 from tierline.workflows.fan_out import run_map
 from tierline.workflows.output import adapter_for_draft, output_type
 from tierline.workflows.prompt import Prompt, to_messages
@@ -40,26 +39,18 @@ _USD: TypeAdapter[Decimal | None] = TypeAdapter(Usd | None)
 _MINUTES: TypeAdapter[Decimal | None] = TypeAdapter(Minutes | None)
 
 
-@dataclass
-class Resolution:
-    """What the workflow says of its own outcome; it counts only if the task completes."""
-
-    resolved: bool | None = None
-    value_usd: Decimal | None = None
-
-
 class Run:
-    def __init__(self, scope: Scope, resolution: Resolution | None) -> None:
+    def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._resolution = resolution
+        self._execution = scope.execution
 
     @property
     def task_id(self) -> str:
-        return str(self._scope.execution.task.id)
+        return str(self._execution.task.id)
 
     @property
     def tenant(self) -> str:
-        return self._scope.execution.task.tenant
+        return self._execution.task.tenant
 
     @overload
     def ask(
@@ -134,7 +125,7 @@ class Run:
                 is_checked=check is not None,
                 redacted_as=redacted_as,
             )
-            return wanted.parse(run_model_step(self._scope.execution, place, call).text)
+            return wanted.parse(run_model_step(self._execution, place, call).text)
 
     @overload
     def call(self, tool: Tool[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
@@ -153,7 +144,7 @@ class Run:
             except TypeError as error:
                 raise TypeError(f"tool '{called.name}': {error}") from None
             place = self._scope.next_place(called.name)
-            result = ToolStep(self._scope.execution, place, called, arguments).run()
+            result = ToolStep(self._execution, place, called, arguments).run()
             return called.load_result(result)
 
     def agent(
@@ -178,12 +169,18 @@ class Run:
                 raise TypeError(f"`tools` is a list; write tools=[{as_tool(tools).name}]")
             _require_plain_function(check)
             usable = [as_tool(tool) for tool in tools]
-            return Agent(self._scope, step, usable, output_type(output), check).run(
-                to_messages(prompt, system),
-                max_turns=_at_least_one("max_turns", max_turns),
-                max_repeats=max(max_repeats, 0),
+            named = {tool.name: tool for tool in usable}
+            if len(named) < len(usable):
+                raise ValueError(f"agent '{step}' has two tools with one name; rename one")
+            wanted = output_type(output)
+            request = ModelRequest(
+                messages=to_messages(prompt, system),
                 max_output_tokens=_at_least_one("max_output_tokens", max_output_tokens),
+                output_schema=wanted.schema,
+                tools=[tool.spec for tool in usable],
             )
+            turns, repeats = _at_least_one("max_turns", max_turns), max(max_repeats, 0)
+            return run_agent(self._scope, step, request, named, wanted, check, turns, repeats)
 
     def map(
         self,
@@ -205,7 +202,7 @@ class Run:
         listed = list(items)
 
         def branch(scope: Scope, item: Item) -> T:
-            return fn(Run(scope, None), item)
+            return fn(Run(scope), item)
 
         with self._scope.stepping():
             at_once = _at_least_one("concurrency", concurrency)
@@ -215,7 +212,7 @@ class Run:
         """Park the task until it gets the signal `name`. Returns its value, or None on timeout."""
         with self._scope.stepping():
             place = self._scope.next_place(name)
-            return run_wait_step(self._scope.execution, place, TypeAdapter(output), _limit(timeout))
+            return run_wait_step(self._execution, place, TypeAdapter(output), _limit(timeout))
 
     def human(
         self,
@@ -241,13 +238,13 @@ class Run:
             )
             wanted = adapter_for_draft(draft) if output is None else TypeAdapter(output)
             place = self._scope.next_place(step)
-            return run_wait_step(self._scope.execution, place, wanted, _limit(timeout), asked)
+            return run_wait_step(self._execution, place, wanted, _limit(timeout), asked)
 
     def sleep(self, duration: Duration) -> None:
         """Park the task, holding no thread. It wakes up to about a second late."""
         with self._scope.stepping():
             seconds = to_seconds(duration)
-            run_sleep_step(self._scope.execution, self._scope.next_place("sleep"), seconds)
+            run_sleep_step(self._execution, self._scope.next_place("sleep"), seconds)
 
     def now(self) -> datetime:
         """The time in UTC, and the same again on every replay."""
@@ -274,7 +271,7 @@ class Run:
     ) -> None:
         """Say whether the task helped. Without this its outcome stays pending."""
         with self._scope.stepping():
-            if self._resolution is None:
+            if self._scope.id:
                 self._scope.fault(
                     "a branch of `run.map` called `run.resolve`, but a task has one outcome; "
                     "return what the branch found, and resolve after the map"
@@ -283,11 +280,11 @@ class Run:
                 word = resolved.strip().lower()
                 resolved = _OUTCOMES.get(word, word)
             said = _yes_or_no("resolved", resolved), _USD.validate_python(value_usd)
-            self._resolution.resolved, self._resolution.value_usd = said
+            self._execution.resolved, self._execution.value_usd = said
 
     def _fixed(self, name: str, value: str) -> str:
         with self._scope.stepping():
-            return run_value_step(self._scope.execution, self._scope.next_place(name), value)
+            return run_value_step(self._execution, self._scope.next_place(name), value)
 
     def _transport(self, step: str, max_output_tokens: int) -> "StepTransport":
         # Imported here, since the SDK takes a second to load and most workflows never ask.

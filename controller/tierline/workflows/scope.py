@@ -76,8 +76,7 @@ class Scope:
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """Wraps every use of `run` that takes the next position."""
-        self._refuse_forks()
-        self._stay_interrupted(may_be_unwinding=sys.exception() is not None)
+        self._require_running(may_be_unwinding=sys.exception() is not None)
         if threading.current_thread() is not self._thread and not is_inside_tool():
             self.fault(
                 "`run` was used from another thread, so its steps have no fixed order to replay; "
@@ -96,8 +95,7 @@ class Scope:
     @contextmanager
     def unordered_place(self, name: str, input_fingerprint: str) -> Iterator[Place]:
         """For another framework's calls, which come from any thread and in any order."""
-        self._refuse_forks()
-        self._stay_interrupted(may_be_unwinding=True)
+        self._require_running(may_be_unwinding=True)
         if is_inside_tool() or (self._is_in_step and threading.current_thread() is self._thread):
             self._refuse_nesting()
         path = self._path_of(name)
@@ -128,7 +126,12 @@ class Scope:
         # Parking stops this scope alone; its sibling branches go on.
         return self.execution.interrupt or self._parked
 
-    def _stay_interrupted(self, *, may_be_unwinding: bool) -> None:
+    def _require_running(self, *, may_be_unwinding: bool) -> None:
+        # A fork shares the runner's connections, and its steps would take the task's places.
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                "`run` was used in another process; make its steps in the workflow, or `run.map`"
+            )
         if not (interrupt := self._interrupt):
             return
         self._swallows += 1
@@ -139,13 +142,6 @@ class Scope:
         if interrupt is self._parked and not may_be_unwinding:
             self.fault(_SWALLOWED)
         raise interrupt.with_traceback(None)
-
-    def _refuse_forks(self) -> None:
-        """A fork shares the runner's connections, and its steps would take the task's places."""
-        if os.getpid() != self._pid:
-            raise RuntimeError(
-                "`run` was used in another process; make its steps in the workflow, or `run.map`"
-            )
 
     def _refuse_nesting(self) -> NoReturn:
         self.note_fault(_NESTED)

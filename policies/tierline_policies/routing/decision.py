@@ -1,6 +1,6 @@
 """Chooses a step's route."""
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from tierline_policies.routing.facts import Facts, Path
 from tierline_policies.routing.policy import Judge, OutOfMoney, Policy, Rule
@@ -9,10 +9,8 @@ from tierline_policies.routing.quality import NEVER
 _LOAD_FACTS = ("queue_depth", "server_queue_depth", "kv_cache_use")
 
 
-class Decision(BaseModel):
+class Decision(BaseModel, frozen=True):
     """Every tier in it is one that the step may go to."""
-
-    model_config = ConfigDict(frozen=True)
 
     version: str | None = None
     """The policy's, since a task may change version between steps. Older steps have none."""
@@ -46,10 +44,7 @@ def decide(policy: Policy, facts: Facts) -> Decision:
         checks = list(rule.when.check(facts))
         if all(holds for holds, _ in checks):
             reason = ", ".join(words for _, words in checks) or "every other step"
-            decision = _follow(policy, rule, number, f"rule {number}: {reason}", facts)
-            if _is_overflow(policy, rule, facts):
-                return decision.model_copy(update={"is_overflow": True})
-            return decision
+            return _follow(policy, rule, number, f"rule {number}: {reason}", facts)
     reason = f"no rule of policy '{policy.name}' matches"
     return Decision(version=policy.version, rule=None, reason=reason, route=[])
 
@@ -91,10 +86,8 @@ def _follow(policy: Policy, rule: Rule, number: int, reason: str, facts: Facts) 
     hardware = [
         t for t in eligible if facts.tiers[t].is_hardware and (t in route or t not in learned)
     ]
-    if rule.floor:
-        hardware = []
-    if rule.judge and rule.judge.tier not in hardware:
-        # With no money for the judge, none of their answers could be accepted.
+    # With no money for the judge, none of their answers could be accepted.
+    if out_of_money != "local" or rule.floor or (rule.judge and rule.judge.tier not in hardware):
         hardware = []
     # The tier that a route escalates to has no better one to hand an unsure answer to.
     trusted = rule.route[-1] if len(rule.route) > 1 else None
@@ -123,7 +116,8 @@ def _follow(policy: Policy, rule: Rule, number: int, reason: str, facts: Facts) 
         judge=rule.judge,
         repairs=policy.repairs if rule.repairs is None else rule.repairs,
         out_of_money=out_of_money,
-        hardware=sorted(hardware, key=lambda t: t not in route) if out_of_money == "local" else [],
+        is_overflow=_is_overflow(policy, rule, facts),
+        hardware=sorted(hardware, key=lambda t: t not in route),
     )
 
 

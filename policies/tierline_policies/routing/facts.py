@@ -2,14 +2,10 @@
 
 from decimal import Decimal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 
-class _Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class Path(_Frozen):
+class Path(BaseModel, frozen=True):
     """Time and trips: those that a task has left, or those that a tier would take."""
 
     total_ms: float | None = None
@@ -17,7 +13,7 @@ class Path(_Frozen):
     hops: int | None = None
 
 
-class TierFacts(_Frozen):
+class TierFacts(BaseModel, frozen=True):
     bar: str | None = None
     """Why the config keeps this step from the tier: residency, tenant access, images or size."""
     is_hardware: bool = False
@@ -33,7 +29,7 @@ class TierFacts(_Frozen):
     """The prediction for this step alone, which is about what judging it would add."""
 
 
-class Facts(_Frozen):
+class Facts(BaseModel, frozen=True):
     workflow: str
     step: str
     kind: str = "generate"
