@@ -24,7 +24,7 @@ ENDLESS_WHEN_UNKNOWN = ("budget_left_usd", "time_left_ms")
 
 
 class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
 class Range(Strict):
@@ -61,21 +61,32 @@ class When(Strict):
     workflow: Names | None = None
     step: Names | None = None
     kind: Names | None = None
+    """As given to `run.ask`. Else `plan` for a step with tools, `classify` for one value of a
+    fixed set, `extract` for any other schema, and `generate` for text."""
     tenant: Names | None = None
     feature: Names | None = None
     data_class: Names | None = None
+    """The submission's class or the workflow's. Either matches."""
     priority: Range | None = None
     input_tokens: Range | None = None
+    """An estimate: a quarter of the request's bytes, and 1,000 for each image."""
     max_output_tokens: Range | None = None
     turn: Range | None = None
+    """An agent's turn, from 1. Other steps match no range."""
     budget_left_usd: Range | None = None
+    """Under the tightest cap. With no cap, it is endless."""
     time_left_ms: Range | None = None
+    """Of the task's latency budget. With none, it is endless."""
     tools: bool | None = None
     images: bool | None = None
     checked: bool | None = None
+    """Whether the step has a `check`."""
     queue_depth: dict[str, Range] | None = None
+    """By tier, Tierline's calls in flight for each instance."""
     server_queue_depth: dict[str, Range] | None = None
+    """By tier, the server's own queue. A server that does not say matches no range."""
     kv_cache_use: dict[str, Range] | None = None
+    """By tier, the share of the server's KV cache that is in use, from 0 to 1."""
 
     @field_validator("*", mode="before")
     @classmethod

@@ -32,6 +32,8 @@ class Judge(Strict):
 
 
 class Rule(Strict):
+    """Its `fallback`, `repairs` and `out_of_money` take the place of the policy's."""
+
     when: When = When()
     route: Names
     fallback: dict[str, Names] = {}
@@ -63,8 +65,11 @@ class Policy(Strict):
     name: Identifier
     rules: list[Rule] = Field(min_length=1)
     fallback: dict[str, Names] = {}
+    """For a tier, those to try before the rest of the route when it is down or full."""
     repairs: int = Field(default=1, ge=0, le=5)
+    """How often the last tier is asked again after a rejected answer, at most 5."""
     out_of_money: OutOfMoney = "fail"
+    """What a step does when a cap is spent."""
 
     def body(self) -> dict[str, Any]:
         # Without defaults, a field added in a later release leaves old versions' names alone.

@@ -54,10 +54,13 @@ class Audit(Strict):
 
 
 class Floor(Strict):
+    """The least quality of a step's final answers. Give one of the first three keys."""
+
     min_accuracy: Fraction | None = None
     max_loss: Fraction | None = None
     min_agreement: Fraction | None = None
     confidence_level: float = Field(default=0.95, ge=0.5, lt=1)
+    """The chance of ever giving a false certificate is at most 1 less this."""
     audit: Audit = Audit()
 
     @model_validator(mode="after")

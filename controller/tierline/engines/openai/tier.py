@@ -19,8 +19,11 @@ _DIALECTS_BY_DOMAIN: dict[str, DialectName] = {
 class OpenAITier(RemoteTier):
     engine: Literal["openai"]
     api_version: Name | None = None
+    """For Azure's older addresses."""
     dialect: DialectName | None = None
+    """By default it is known from the host for OpenAI, Azure and OpenRouter, or else `generic`."""
     metrics_url: HttpAddress | None = None
+    """By default `/metrics` in place of `/v1`. Only the server's own host gets the key."""
 
     def _check_keys(self) -> None:
         super()._check_keys()
