@@ -310,7 +310,7 @@ def test_a_verdict_on_the_cheap_answer_says_nothing_of_a_strong_one_that_differs
         "change": 0,
     }
     rows = [row | {"label": verdict} for verdict in (True, False)]
-    evidence = evidence_from(setup, rows, ["mine"] * 2, [1, 1], None)
+    evidence = evidence_from(setup, rows, [("mine", 1)] * 2, None)
     assert list(known_results(Floor(max_loss=0.1), evidence, 0.5)) == [0, -1]
 
 

@@ -77,10 +77,8 @@ def stored_baseline(database: Database, frozen: FrozenSet, target: Target) -> Ba
     if not rows:
         return Baseline(note="There is no earlier run to compare with.")
     if rows[0]["digest"] != frozen.digest:
-        return Baseline(
-            note=f"The set has changed since run {rows[0]['id']}, when it was "
-            f"{rows[0]['digest']}, so the two are not compared."
-        )
+        changed = f"The set has changed since run {rows[0]['id']}, when it was {rows[0]['digest']}"
+        return Baseline(note=f"{changed}, so the two are not compared.")
     return Baseline(run_id=rows[0]["id"])
 
 

@@ -9,13 +9,15 @@ from pydantic import ValidationError
 from tierline.base.errors import InvalidRequest, Unavailable, suggest
 from tierline.base.validation import describe
 from tierline.config.evals import EvalGate, EvalSet
-from tierline.db.database import Database
-from tierline.evals.runs import has_runner
+from tierline.db.database import Database, record
 from tierline.evals.sets import FrozenSet, read_set
 from tierline.evals.targets import Target, find_targets
 from tierline.project.project import Project
 
 _KEYS_WITH_FLAGS = ("budget_usd", "timeout", "concurrency", "sheet", "encoding", "decimal", "dates")
+_RUNNERS = """
+    SELECT count(*) FROM tierline.runners WHERE expires_at > now() AND workflow_versions @> :has
+"""
 
 
 def chosen_sets(project: Project, names: Sequence[str], flags: dict[str, Any]) -> list[FrozenSet]:
@@ -37,8 +39,9 @@ def chosen_targets(
     database: Database, project: Project, frozen: FrozenSet, flags: dict[str, Any]
 ) -> list[Target]:
     settings = frozen.settings
-    if not has_runner(database, project, settings.workflow):
-        version = project.catalog.newest(settings.workflow).version
+    version = project.catalog.newest(settings.workflow).version
+    # This very version, since another would not be the code that is meant.
+    if not database.value(_RUNNERS, has=record({settings.workflow: [version]})):
         raise Unavailable(
             f"no runner has version {version} of {settings.workflow}; "
             "start `tierline up`, or add --up"

@@ -40,7 +40,7 @@ def report_of(database: Database, run_id: int) -> Report:
     )
     if not rows:
         raise NotFound(f"there is no run {run_id}; `tierline eval --history` lists them")
-    report = dict(rows[0])
+    [report] = rows
     baseline = _baseline(database, report.pop("baseline_id"), report.pop("given_baseline"))
     listed = _results(database, run_id)
     report |= {"figures": None, "change": None, "failures": [], "results": listed}
@@ -63,7 +63,7 @@ def report_of(database: Database, run_id: int) -> Report:
 
 def history(database: Database, set_names: list[str], limit: int) -> list[Report]:
     """Newest first. With no names, of every set."""
-    rows = database.rows(
+    return database.rows(
         f"""
         SELECT * FROM (
             SELECT {_RUN} FROM tierline.eval_runs r
@@ -78,7 +78,6 @@ def history(database: Database, set_names: list[str], limit: int) -> list[Report
         names=set_names,
         limit=limit,
     )
-    return [dict(row) for row in rows]
 
 
 def _baseline(database: Database, run_id: int | None, given: Report | None) -> SavedRun | None:
@@ -89,7 +88,7 @@ def _baseline(database: Database, run_id: int | None, given: Report | None) -> S
 
 
 def _results(database: Database, run_id: int) -> list[Report]:
-    results = [dict(row) for row in database.rows(_RESULTS, id=run_id)]
+    results = database.rows(_RESULTS, id=run_id)
     for result in results:
         error_type, error, verdict = map(result.pop, ("error_type", "error", "verdict"))
         why = (error or error_type) if error_type else verdict

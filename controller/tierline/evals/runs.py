@@ -39,17 +39,6 @@ _PROBLEMS = {
 }
 
 
-def has_runner(database: Database, project: Project, workflow: str) -> bool:
-    """With this very version, since another would not be the code that is meant."""
-    return bool(
-        database.value(
-            "SELECT count(*) FROM tierline.runners "
-            "WHERE expires_at > now() AND workflow_versions @> :versions",
-            versions=record({workflow: [project.catalog.newest(workflow).version]}),
-        )
-    )
-
-
 def start_run(
     database: Database,
     broker: Broker,

@@ -62,8 +62,7 @@ def _start(database: Database, broker: Broker, project: Project, name: str) -> N
 
     settings = project.config.evals[name]
     frozen = read_set(project, name, settings)
-    for target in find_targets(
-        database, project, settings.tiers, settings.policies, project.folder
-    ):
+    targets = find_targets(database, project, settings.tiers, settings.policies, project.folder)
+    for target in targets:
         baseline = stored_baseline(database, frozen, target)
         start_run(database, broker, project, frozen, target, baseline, is_scheduled=True)

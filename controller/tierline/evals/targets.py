@@ -7,12 +7,7 @@ from pathlib import Path
 from tierline.base.errors import InvalidRequest, NotFound, suggest
 from tierline.config.shipped import SHIPPED
 from tierline.db.database import Database
-from tierline.project.policies import (
-    current_version,
-    find_version,
-    load_policy,
-    store_policy,
-)
+from tierline.project.policies import current_version, find_version, load_policy, store_policy
 from tierline.project.project import Project
 from tierline_policies.routing.policy import Policy, Rule
 
@@ -51,10 +46,9 @@ def find_targets(
 
 
 def _policy(database: Database, project: Project, name: str, folder: Path) -> Target:
-    if name in SHIPPED or (folder / name).is_file():
-        file = (
-            project.shipped_policy(name) if name in SHIPPED else project.read_policy(folder / name)
-        )
+    path = folder / name
+    if name in SHIPPED or path.is_file():
+        file = project.shipped_policy(name) if name in SHIPPED else project.read_policy(path)
         store_policy(database, file.policy)
         return Target(f"policy {file.policy.name}", file.policy.version)
     version = current_version(database) if name == IN_FORCE else find_version(database, name)

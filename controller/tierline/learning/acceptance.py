@@ -29,9 +29,7 @@ _SKIPS_TRIED_ANYWAY = 0.05
 def acceptance_for(store: LearnerStore, step: ModelStep) -> Acceptance:
     rule, facts, decision = step.route
     config = step.context.config
-    learner = (
-        Learner.under(rule, config, facts.workflow, facts.step, facts.tenant) if rule else None
-    )
+    learner = rule and Learner.under(rule, config, facts.workflow, facts.step, facts.tenant)
     if rule and learner and learner.cheap_tier in decision.route:
         return LearningAcceptance(step, store, learner, _setup_of(step, rule, learner))
     return Acceptance(step)
@@ -207,10 +205,8 @@ class LearningAcceptance(Acceptance):
         changes: dict[str, Any] = {}
         chance = 1.0
         if certificate:
-            changes = {
-                "min_confidence": {cheap: certificate.threshold},
-                "certificate": certificate.id,
-            }
+            changes["min_confidence"] = {cheap: certificate.threshold}
+            changes["certificate"] = certificate.id
             has_audits_left = self._standing.audits_today < floor.audit.max_per_day
             chance = floor.audit.share * (has_audits_left and self._keeps_examples)
         if strong and decision.route[0] != strong:

@@ -1,7 +1,6 @@
 """Embeds, in the background, the texts that came without a task."""
 
 import base64
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
@@ -31,17 +30,16 @@ _NOT_EMBEDDED = f"""
 class Embedding:
     def __init__(self, engines: Mapping[str, Engine]) -> None:
         self._engines = engines
-        self._remembered: OrderedDict[tuple[str, str], bytes] = OrderedDict()
+        self._remembered: dict[tuple[str, str], bytes] = {}
 
     def of_seeds(self, tier: str, embedder: str, texts: Sequence[str]) -> list[bytes]:
         """Raises EngineError."""
-        known = {text: self._remembered.get((embedder, text)) for text in texts}
-        missing = [text for text, embedding in known.items() if embedding is None]
+        if len(self._remembered) > _MOST_REMEMBERED:
+            self._remembered.clear()
+        missing = [text for text in texts if (embedder, text) not in self._remembered]
         for text, embedding in zip(missing, self._embed(tier, embedder, missing), strict=True):
-            known[text] = self._remembered[embedder, text] = embedding
-        while len(self._remembered) > _MOST_REMEMBERED:
-            self._remembered.popitem(last=False)
-        return [known[text] or b"" for text in texts]
+            self._remembered[embedder, text] = embedding
+        return [self._remembered[embedder, text] for text in texts]
 
     def catch_up(self, database: Database, config: Config, learner: Learner, embedder: str) -> bool:
         """Some of the imported examples, and of those of an earlier model. True if all are done."""
@@ -54,15 +52,13 @@ class Embedding:
             r["id"] for r in waiting if not config.tier_bar(tier, r["tenant"], r["data_classes"])
         ]
         query = "SELECT id, text FROM tierline.examples WHERE id = ANY (:ids)"
-        rows = database.rows(query, ids=ids[:_EXAMPLES_AT_ONCE]) if ids else []
-        if rows:
-            texts = [row["text"] for row in rows]
+        if ids and (rows := database.rows(query, ids=ids[:_EXAMPLES_AT_ONCE])):
             database.rows(
                 "UPDATE tierline.examples e SET embedding = made.embedding, embedder = :embedder "
                 "FROM unnest(CAST(:ids AS bigint[]), CAST(:embeddings AS bytea[])) "
                 "made (id, embedding) WHERE e.id = made.id",
                 ids=[row["id"] for row in rows],
-                embeddings=self._embed(tier, embedder, texts),
+                embeddings=self._embed(tier, embedder, [row["text"] for row in rows]),
                 embedder=embedder,
             )
         return len(ids) <= _EXAMPLES_AT_ONCE
@@ -72,14 +68,12 @@ class Embedding:
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             batch = texts[start : start + _TEXTS_AT_ONCE]
             messages = [{"role": "user", "content": text} for text in batch]
+            request = ModelRequest(messages=messages, max_output_tokens=1)
             answer = self._engines[tier].call(
-                ModelRequest(messages=messages, max_output_tokens=1),
-                attempt_id=str(uuid4()),
-                timeout_s=_TIMEOUT_S,
+                request, attempt_id=str(uuid4()), timeout_s=_TIMEOUT_S
             )
             if answer.weights != embedder:
-                raise EngineError(
-                    "changed", f"tier {tier} has changed its model since its last step"
-                )
+                message = f"tier {tier} has changed its model since its last step"
+                raise EngineError("changed", message)
             embeddings += map(base64.b64decode, answer.embeddings)
         return embeddings

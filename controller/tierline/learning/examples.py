@@ -1,7 +1,6 @@
 """Reads a learner's examples, and says what each one shows."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -13,12 +12,21 @@ from tierline.learning.learners import Learner, Setup
 from tierline_policies.floors.evidence import Evidence, Floats
 from tierline_policies.routing.answers import comparable
 
+Scored = tuple[str | None, float]
+"""A comparable answer, None if it is unknown, and its score."""
+
 # Two longer texts are hardly ever equal, however well they agree.
 LONGEST_TO_COMPARE = 80
 _COLUMNS = """
     id, change, setup_id, certificate_id, embedder, cheap_answer, cheap_confidence,
     cheap_fingerprint, is_cut_off, cheap_passed, is_served, is_sampled, strong_answer,
     strong_fingerprint, label, label_source
+"""
+_TRIALS = """
+    SELECT t.*, v.number AS version, v.state AS version_state,
+           opened_at < now() - (SELECT keep_content FROM tierline.settings) AS is_expiring
+    FROM tierline.trials t LEFT JOIN tierline.learned_versions v ON v.id = version_id
+    WHERE setup_id = :setup ORDER BY t.id
 """
 # A trial reads the same few short answers again at each look.
 _comparable = lru_cache(maxsize=4096)(comparable)
@@ -43,35 +51,36 @@ def newest_id(database: Database, learner_id: str) -> int:
     return database.value(f"SELECT id FROM {examples_of(':id')} e", id=learner_id, most=1) or 0
 
 
-@dataclass(frozen=True)
 class StoredSetup:
     """A setup, with its learner and its row of `tierline.setups`."""
 
-    database: Database
-    learner: Learner
-    setup: Setup
-    state: Row
+    def __init__(self, database: Database, learner: Learner, state: Row) -> None:
+        self.database, self.learner, self.state = database, learner, state
+        self.setup = setup = Setup.model_validate(state["definition"])
+        self._keys = {
+            "learner": learner.id,
+            "setup": setup.id,
+            "population": setup.population,
+            "prompt": setup.prompt_fingerprint,
+            "drifted_after": state["drifted_after"],
+        }
+
+    def rows(self, query: str, **values: Any) -> list[Row]:
+        return self.database.rows(query, **self._keys, **values)
+
+    def value(self, query: str, **values: Any) -> Any:
+        return self.database.value(query, **self._keys, **values)
 
     def examples(
         self, where: str, *, most: int, oldest: bool = False, more: str = "", **values: Any
     ) -> list[Row]:
         """The newest that match, or the oldest. They come oldest first."""
         chosen = examples_of(":learner", where, oldest=oldest)
-        query = f"SELECT {_COLUMNS} {more} FROM {chosen} e"
-        rows = self.database.rows(query, most=most, **self.keys, **values)
+        rows = self.rows(f"SELECT {_COLUMNS} {more} FROM {chosen} e", most=most, **values)
         return sorted(rows, key=lambda row: row["id"])
 
-    def value(self, query: str, **values: Any) -> Any:
-        return self.database.value(query, **self.keys, **values)
-
-    @property
-    def keys(self) -> dict[str, str]:
-        return {
-            "learner": self.learner.id,
-            "setup": self.setup.id,
-            "population": self.setup.population,
-            "prompt": self.setup.prompt_fingerprint,
-        }
+    def trials(self) -> list[Row]:
+        return self.rows(_TRIALS)
 
     @property
     def speaks_to_floor(self) -> str:
@@ -121,15 +130,11 @@ def would_do(setup: Setup, row: Row) -> bool | None:
 
 
 def evidence_from(
-    setup: Setup,
-    rows: Sequence[Row],
-    answers: Sequence[str | None],
-    scores: Sequence[float] | Floats,
-    strong_fingerprint: str | None,
+    setup: Setup, rows: Sequence[Row], scored: Iterable[Scored], strong_fingerprint: str | None
 ) -> Evidence:
-    """`answers` and `scores` are one version's, for these rows."""
+    """`scored` is what one version says of these rows."""
     columns = []
-    for row, answer, score in zip(rows, answers, scores, strict=True):
+    for row, (answer, score) in zip(rows, scored, strict=True):
         is_current = row["strong_fingerprint"] in (None, strong_fingerprint)
         strong = said(setup, row["strong_answer"]) if is_current else None
         is_labelled = row["label_source"] in ("census", "sample")
@@ -161,5 +166,5 @@ def _given(setup: Setup, row: Row) -> str | None:
 
 
 def _can_be_compared(setup: Setup, reference: str | None) -> bool:
-    is_plain = reference is not None and len(reference) <= LONGEST_TO_COMPARE
-    return is_plain or (reference is not None and not setup.is_free_text)
+    is_long = len(reference or "") > LONGEST_TO_COMPARE
+    return reference is not None and not (is_long and setup.is_free_text)

@@ -5,7 +5,6 @@ label. So the server draws each step, a drawn step can be passed on but never dr
 is recorded only once every step that was drawn before it has one.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -41,7 +40,7 @@ class Sample:
     setup: Setup
     labeller: str
 
-    def in_hand(self) -> Mapping[Any, Any] | None:
+    def in_hand(self) -> Row | None:
         """The step to label: its `id` and its `request`, and nothing that a model said of it."""
         rows = self._rows(
             f"""
@@ -52,7 +51,7 @@ class Sample:
         )
         return rows[0] if rows else None
 
-    def backlog(self) -> Mapping[Any, Any]:
+    def backlog(self) -> Row:
         """How many labels are `held` back, and how many steps were `passed_on`."""
         return self._rows(
             """
@@ -78,7 +77,7 @@ class Sample:
         while self._take("is_passed_on"):
             pass
 
-    def request_of(self, step_id: UUID) -> Mapping[str, Any]:
+    def request_of(self, step_id: UUID) -> Row:
         """Raises Conflict for a step that was never drawn."""
         for row in self._rows(
             """
@@ -101,64 +100,57 @@ class Sample:
         except ValueError as error:
             # Now, or it would hold up every later label.
             raise InvalidRequest(f"the label is not valid JSON ({error}); mend it") from None
-        is_new = self._change(step_id, "label = :label", "true", label=payload(label))
+        changed = self._change(step_id, "label = :label", "true", label=payload(label))
         self._release()
-        return is_new
+        return bool(changed)
 
-    def _change(self, step_id: UUID, change: str, condition: str, **values: Any) -> bool:
-        return bool(
-            self._rows(
-                f"""
-                UPDATE tierline.label_draws SET {change} WHERE {_UNLABELLED} AND {condition}
-                AND example_id IN (
-                    SELECT id FROM tierline.examples WHERE source_id = :step_id)
-                RETURNING id
-                """,
-                step_id=step_id,
-                **values,
-            )
+    def _change(self, step_id: UUID, change: str, condition: str, **values: Any) -> list[Row]:
+        return self._rows(
+            f"""
+            UPDATE tierline.label_draws SET {change} WHERE {_UNLABELLED} AND {condition}
+            AND example_id IN (SELECT id FROM tierline.examples WHERE source_id = :step_id)
+            RETURNING id
+            """,
+            step_id=step_id,
+            **values,
         )
 
-    def _take(self, condition: str) -> bool:
-        return bool(
-            self._rows(
-                f"""
-                UPDATE tierline.label_draws
-                SET labeller = :labeller, is_passed_on = false, touched_at = now()
-                WHERE id = (SELECT id FROM tierline.label_draws
-                            WHERE {_UNLABELLED} AND ({condition})
-                            ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED)
-                RETURNING id
-                """
-            )
+    def _take(self, condition: str) -> list[Row]:
+        return self._rows(
+            f"""
+            UPDATE tierline.label_draws
+            SET labeller = :labeller, is_passed_on = false, touched_at = now()
+            WHERE id = (SELECT id FROM tierline.label_draws
+                        WHERE {_UNLABELLED} AND ({condition})
+                        ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED)
+            RETURNING id
+            """
         )
 
-    def _draw_new(self) -> bool:
+    def _draw_new(self) -> list[Row]:
         """Blind to answers, outcomes and complaints. What the most trials can use goes first."""
         # Only steps that were put to both tiers, whatever the cheap one said, speak to a loss.
         asked_both = "AND is_sampled" if self.setup.floor and self.setup.floor.max_loss else ""
-        return bool(
-            self._rows(
-                f"""
-                WITH running AS MATERIALIZED (
-                    SELECT starts_after FROM tierline.trials
-                    WHERE setup_id = :setup AND state = 'testing'),
-                shuffled AS MATERIALIZED (
-                    SELECT id, source_id FROM (
-                        SELECT id, source_id, label_source FROM tierline.examples
-                        WHERE setup_id = :setup {asked_both} ORDER BY id DESC LIMIT :most) e
-                    WHERE coalesce(label_source, 'complaint') = 'complaint' AND NOT EXISTS (
-                        SELECT FROM tierline.label_draws WHERE example_id = e.id)
-                    ORDER BY (SELECT count(*) FROM running WHERE starts_after < e.id) DESC,
-                             random())
-                INSERT INTO tierline.label_draws (population, example_id, labeller)
-                SELECT :population, id, :labeller FROM shuffled
-                WHERE (SELECT {TAKES_LABEL} FROM tierline.steps s WHERE s.id = source_id)
-                LIMIT 1 ON CONFLICT DO NOTHING RETURNING id
-                """,
-                setup=self.setup.id,
-                most=RECENT_STEPS,
-            )
+        return self._rows(
+            f"""
+            WITH running AS MATERIALIZED (
+                SELECT starts_after FROM tierline.trials
+                WHERE setup_id = :setup AND state = 'testing'),
+            shuffled AS MATERIALIZED (
+                SELECT id, source_id FROM (
+                    SELECT id, source_id, label_source FROM tierline.examples
+                    WHERE setup_id = :setup {asked_both} ORDER BY id DESC LIMIT :most) e
+                WHERE coalesce(label_source, 'complaint') = 'complaint' AND NOT EXISTS (
+                    SELECT FROM tierline.label_draws WHERE example_id = e.id)
+                ORDER BY (SELECT count(*) FROM running WHERE starts_after < e.id) DESC,
+                         random())
+            INSERT INTO tierline.label_draws (population, example_id, labeller)
+            SELECT :population, id, :labeller FROM shuffled
+            WHERE (SELECT {TAKES_LABEL} FROM tierline.steps s WHERE s.id = source_id)
+            LIMIT 1 ON CONFLICT DO NOTHING RETURNING id
+            """,
+            setup=self.setup.id,
+            most=RECENT_STEPS,
         )
 
     def _release(self) -> None:
@@ -222,8 +214,4 @@ def floors_to_label(
         most=RECENT_STEPS,
     )
     floors = [(Learner.model_validate(r), Setup.model_validate(r["definition"])) for r in rows]
-    return [
-        (learner, setup)
-        for learner, setup in floors
-        if setup.floor and not setup.floor.min_agreement
-    ]
+    return [(learner, s) for learner, s in floors if s.floor and not s.floor.min_agreement]

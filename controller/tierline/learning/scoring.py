@@ -1,20 +1,15 @@
 """What one frozen version says of stored examples. No model is called."""
 
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 
 from tierline.db.queries import Row
-from tierline.learning.examples import StoredSetup, said, vectors_of
-from tierline.learning.learners import Version
+from tierline.learning.examples import Scored, StoredSetup, said, vectors_of
+from tierline.learning.learners import Setup, Version
 from tierline_policies.floors.evidence import Floats
-from tierline_policies.learned.gate import GateModel
 from tierline_policies.learned.gate_features import Draft
 from tierline_policies.learned.head import Head
-
-Scored = tuple[str | None, float]
-"""A comparable answer, None if it is unknown, and its score."""
 
 UNKNOWN: Scored = (None, 1)
 """Served, and wrong."""
@@ -29,23 +24,19 @@ def score(stored: StoredSetup, version: Version | None, rows: Sequence[Row]) -> 
     scored: dict[int, Scored] = {}
     ids = [row["id"] for row in rows if row["embedder"] == version.embedder]
     for start in range(0, len(ids), _ROWS_AT_ONCE):
-        batch = stored.examples(
-            "id = ANY (:ids)",
-            most=_ROWS_AT_ONCE,
-            more=", embedding, text",
-            ids=ids[start : start + _ROWS_AT_ONCE],
-        )
+        few = ids[start : start + _ROWS_AT_ONCE]
+        batch = stored.examples("id = ANY (:ids)", most=len(few), more=", embedding, text", ids=few)
         if not batch:
             continue
-        vectors = vectors_of(batch)
-        if stored.learner.kind == "head":
-            guesses = cast(Head, version.model).guess(vectors, setup.choices)
+        model, vectors = version.model, vectors_of(batch)
+        if isinstance(model, Head):
+            guesses = model.guess(vectors, setup.choices)
             for row, answer, number in zip(batch, guesses.answers, guesses.scores, strict=True):
                 scored[row["id"]] = answer, float(number) * bool(row["text"].strip())
         else:
-            gate, prompts = cast(GateModel, version.model), [row["text"] for row in batch]
-            after = gate.after(vectors, prompts, drafts(batch))
-            scored |= gated(stored, batch, gate.before(vectors, prompts), after)
+            prompts = [row["text"] for row in batch]
+            after = model.after(vectors, prompts, drafts(batch))
+            scored |= gated(setup, batch, model.before(vectors, prompts), after)
     return scored
 
 
@@ -53,10 +44,7 @@ def drafts(rows: Sequence[Row]) -> list[Draft]:
     return [Draft(r["cheap_answer"] or "", r["cheap_confidence"], r["is_cut_off"]) for r in rows]
 
 
-def gated(
-    stored: StoredSetup, rows: Sequence[Row], before: Floats, after: Floats
-) -> dict[int, Scored]:
-    setup = stored.setup
+def gated(setup: Setup, rows: Sequence[Row], before: Floats, after: Floats) -> dict[int, Scored]:
     was_asked = np.array([row["cheap_answer"] is not None for row in rows])
     scores = np.where(before < setup.skip_below, 0, np.where(was_asked, after, UNKNOWN[1]))
     return {

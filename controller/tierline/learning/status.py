@@ -1,7 +1,7 @@
 """Where each floor stands: its certificate, its trials, its evidence, and what it still needs."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
@@ -14,8 +14,7 @@ from tierline.learning.examples import (
     right_answer,
     said,
 )
-from tierline.learning.floor_records import FloorRecords
-from tierline.learning.learners import Learner, Setup, conditions_of
+from tierline.learning.learners import Learner, conditions_of
 from tierline.learning.trainer import FEWEST_STEPS, STEPS_LOOKED_AT
 from tierline_policies.floors import trials
 from tierline_policies.routing.policy import Policy
@@ -79,7 +78,7 @@ class FloorStatus:
     outlook: dict[str, float] | None
     counts: dict[str, int]
     audits_today: int
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
 
 
 def learners_with_floors(database: Database, tenant: str | None) -> list[str]:
@@ -115,9 +114,7 @@ def floor_statuses(
                 "covers one prompt. Move what varies into the user's message."
             )
         for state in (steady or setups[:1])[:_MOST_SETUPS]:
-            stored = StoredSetup(
-                database, learner, Setup.model_validate(state["definition"]), state
-            )
+            stored = StoredSetup(database, learner, state)
             if floor := stored.setup.floor:
                 statuses.append(_status(stored, floor, notes))
     return statuses
@@ -144,7 +141,7 @@ def quality_alerts(database: Database, most: int) -> list[Row]:
 
 
 def _status(stored: StoredSetup, floor: Floor, notes: list[str]) -> FloorStatus:
-    rows = FloorRecords(stored, floor).trials()
+    rows = stored.trials()
     usable = (row for row in rows if row["version_state"] in (None, "ready"))
     serving = next((_trial(r) for r in usable if r["id"] == stored.state["certificate_id"]), None)
     others = [_trial(row) for row in rows if not serving or row["id"] != serving.id]
@@ -180,22 +177,19 @@ def _trial(row: Row) -> Trial:
 
 
 def _counts(stored: StoredSetup) -> dict[str, int]:
-    [counts] = stored.database.rows(
+    return stored.rows(
         f"""
         SELECT count(*) AS steps, count(*) FILTER (WHERE is_served) AS served,
                count(*) FILTER (WHERE is_served AND strong_answer IS NOT NULL) AS audited,
                count(*) FILTER (WHERE label_source = 'census') AS census_labels,
                count(*) FILTER (WHERE label_source = 'sample') AS sample_labels,
                count(*) FILTER (WHERE label_source = 'complaint') AS complaints,
-               count(*) FILTER (WHERE {stored.speaks_to_floor} AND id > :after) AS results
+               count(*) FILTER (WHERE {stored.speaks_to_floor} AND id > :drifted_after) AS results
         FROM {examples_of(":learner")} recent
         WHERE population = :population OR population IS NULL
         """,
         most=RECENT_STEPS,
-        after=stored.state["drifted_after"],
-        **stored.keys,
-    )
-    return counts
+    )[0]
 
 
 def _obstacles(
@@ -220,7 +214,7 @@ def _obstacles(
             f"{awaited} steps lack their census label, and count as wrong until it comes. "
             "If only some tasks get labels, send them with `source: sample`."
         )
-    for stray in stored.database.rows(_UNMATCHED_LABELS, setup=setup.id, newest=newest):
+    for stray in stored.rows(_UNMATCHED_LABELS, newest=newest):
         fix = "Check the name, or give a branch's whole path."
         if stray["steps"]:
             fix = "Give a branch's whole path. An agent's turns take no label: use min_agreement."
@@ -237,10 +231,8 @@ def _obstacles(
             "so every answer to them counts as wrong."
         )
     answered = latest("population = :population AND strong_answer IS NOT NULL", 50)
-    is_long = [
-        len(said(setup, row["strong_answer"]) or "") > LONGEST_TO_COMPARE for row in answered
-    ]
-    if setup.is_free_text and sum(is_long) > len(is_long) / 2:
+    lengths = [len(said(setup, row["strong_answer"]) or "") for row in answered]
+    if setup.is_free_text and sum(n > LONGEST_TO_COMPARE for n in lengths) > len(lengths) / 2:
         notes.append(
             "Its answers are long texts, which hardly ever equal a label or each other. Give the "
             "rule a `compare` pattern that finds what matters, or the step an `output` type."

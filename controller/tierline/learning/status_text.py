@@ -8,12 +8,6 @@ from tierline.learning.status import EXAMPLE_MARGIN, FloorStatus, Trial, rule_nu
 from tierline_policies.routing.policy import Policy
 
 
-def heading(entry: FloorStatus, rule: int | None) -> str:
-    where = f"rule {rule}" if rule else "not in the policy in force"
-    tenants = ", ".join(entry.tenants) or "all tenants"
-    return f"{entry.workflow}/{entry.step} for {tenants} ({where}): {entry.floor}"
-
-
 def unit_of(entry: FloorStatus) -> str:
     return "comparisons" if entry.floor.min_agreement else "labels"
 
@@ -67,9 +61,8 @@ def _trial(entry: FloorStatus, trial: Trial, unit: str) -> str:
 
 def _result(entry: FloorStatus, mean: float) -> str:
     if entry.floor.max_loss:
-        return (
-            f"{abs(mean) * 100:.1f} points {'above' if mean >= 0 else 'below'} {entry.strong_tier}"
-        )
+        side = "above" if mean >= 0 else "below"
+        return f"{abs(mean) * 100:.1f} points {side} {entry.strong_tier}"
     return f"{mean:.1%} {entry.floor.measure.removeprefix('min_')}"
 
 
@@ -78,7 +71,10 @@ def describe_floors(policy: Policy, version: str, floors: list[FloorStatus]) -> 
     rules, unused = rule_numbers(policy, floors)
     parts = [f"{version} is in force." + ("" if unused or floors else " It has no `floor`.")]
     for rule, entry in zip(rules, floors, strict=True):
-        lines = [heading(entry, rule), *sentences(entry), *entry.notes]
+        where = f"rule {rule}" if rule else "not in the policy in force"
+        tenants = ", ".join(entry.tenants) or "all tenants"
+        heading = f"{entry.workflow}/{entry.step} for {tenants} ({where}): {entry.floor}"
+        lines = [heading, *sentences(entry), *entry.notes]
         parts.append("\n  ".join(map(harmless, lines)))
     parts += [f"Rule {number} has a floor, and no step has run under it yet." for number in unused]
     return "\n\n".join(parts)

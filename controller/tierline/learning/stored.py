@@ -28,6 +28,12 @@ _STANDING = """
     LEFT JOIN tierline.trials t ON t.id = s.certificate_id AND (t.version_id IS NULL OR EXISTS (
         SELECT FROM tierline.learned_versions WHERE id = t.version_id AND state = 'ready'))
 """
+_COUNT_AUDIT = """
+    UPDATE tierline.setups SET audit_day = tierline.today(),
+        audits = CASE WHEN audit_day = tierline.today() THEN audits + 1 ELSE 1 END
+    WHERE id = :id AND (audit_day IS DISTINCT FROM tierline.today() OR audits < :most)
+    RETURNING true
+"""
 
 
 def load_version(database: Database, version_id: int) -> Version | None:
@@ -82,19 +88,7 @@ class LearnerStore:
     def count_audit(self, setup: Setup, most_per_day: int) -> bool:
         """False if today's are used up."""
         with _unless_away():
-            return bool(
-                self._database.value(
-                    """
-                    UPDATE tierline.setups SET audit_day = tierline.today(),
-                        audits = CASE WHEN audit_day = tierline.today() THEN audits + 1 ELSE 1 END
-                    WHERE id = :id
-                      AND (audit_day IS DISTINCT FROM tierline.today() OR audits < :most)
-                    RETURNING true
-                    """,
-                    id=setup.id,
-                    most=most_per_day,
-                )
-            )
+            return bool(self._database.value(_COUNT_AUDIT, id=setup.id, most=most_per_day))
         return False
 
     def keep(self, learner: Learner, setup: Setup, example: Example) -> None:

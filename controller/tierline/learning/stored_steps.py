@@ -1,6 +1,7 @@
 """Makes examples of a step from the tasks that are stored."""
 
 from collections import Counter
+from functools import cache
 from typing import Any
 
 from tierline.db.database import Database, record
@@ -47,29 +48,28 @@ def import_stored(
         tenant=tenant,
         most=most,
     )[::-1]
+
+    @cache
+    def texts_in_files(learner_id: str) -> set[str]:
+        return {row["text"] for row in database.rows(_FILES_TEXTS, learner=learner_id)}
+
     counts: Counter[str] = Counter(added=0, known=0, left_out=0)
-    from_files: dict[str, set[str]] = {}
     for start in range(0, len(tasks), _ROWS_AT_ONCE):
         task_ids = [task["id"] for task in tasks[start : start + _ROWS_AT_ONCE]]
         for step in database.rows(_STORED_STEPS, task_ids=task_ids, step=target.step):
-            found = _stored_example(project, policy, target, step)
-            if found and found[0].id not in from_files:
-                rows = database.rows(_FILES_TEXTS, learner=found[0].id)
-                from_files[found[0].id] = {row["text"] for row in rows}
+            if not (found := _stored_example(project, policy, target, step)):
+                counts["left_out"] += 1
+                continue
+            learner, example = found
             # A task that a file has already told of would be tested on itself.
-            is_told = found and found[1]["text"] in from_files[found[0].id]
-            is_new = (
-                found
-                and not is_told
-                and database.call(
-                    "add_example",
-                    learner=learner_record(found[0]),
-                    setup=None,
-                    example=record(found[1]),
-                    embedding=None,
-                )
+            is_new = example["text"] not in texts_in_files(learner.id) and database.call(
+                "add_example",
+                learner=learner_record(learner),
+                setup=None,
+                example=record(example),
+                embedding=None,
             )
-            counts["added" if is_new else "known" if found else "left_out"] += 1
+            counts["added" if is_new else "known"] += 1
     return counts
 
 

@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 from tierline.base.errors import ConfigError, Unavailable, one_line
 from tierline.base.payloads import fingerprint
@@ -14,10 +13,7 @@ from tierline.learning import training
 from tierline.learning.certifying import Certifying, TrialCache
 from tierline.learning.embedding import Embedding
 from tierline.learning.examples import StoredSetup, examples_of, newest_id
-from tierline.learning.floor_records import FloorRecords
-from tierline.learning.learners import Learner, Setup
-from tierline.learning.seeds import examples_for, seeds_for
-from tierline.learning.watching import watch
+from tierline.learning.learners import Learner
 from tierline.project.project import Project
 from tierline.wire.model import Engine, EngineError
 
@@ -116,7 +112,7 @@ class Trainer:
     def _take_up_imports(self, learner: Learner, setup_ids: list[str]) -> None:
         query = "SELECT 1 FROM tierline.examples WHERE learner_id = :id AND population IS NULL"
         if self._database.value(f"{query} LIMIT 1", id=learner.id):
-            texts = [seed.text for seed in examples_for(self._project, learner)]
+            texts = [seed.text for seed in training.examples_for(self._project, learner)]
             for setup_id in setup_ids:
                 self._database.call("take_up_imports", setup_id=setup_id, seed_texts=texts)
 
@@ -124,14 +120,13 @@ class Trainer:
         self, learner: Learner, setup_id: str, embedder: str | None, cheap: str, change: int | None
     ) -> bool:
         """`change` is the newest that there is to train on; None if it is not to train."""
-        if (stored := self._stored(learner, setup_id)) is None:
+        states = self._database.rows("SELECT * FROM tierline.setups WHERE id = :id", id=setup_id)
+        if not states:
             return True
-        certifying = None
-        if stored.setup.floor:
-            records = FloorRecords(stored, stored.setup.floor)
-            if watch(records):
-                return False
-            certifying = Certifying(records, cheap)
+        stored = StoredSetup(self._database, learner, states[0])
+        certifying = Certifying(stored, floor, cheap) if (floor := stored.setup.floor) else None
+        if certifying and certifying.note_any_drift():
+            return False
         split = certifying.split_unread() if certifying and change else None
         if change:
             self._train(stored, certifying, embedder or "", cheap, split, change)
@@ -150,7 +145,7 @@ class Trainer:
         change: int,
     ) -> None:
         learner, most = stored.learner, self._project.config.learning.max_examples
-        seeds = seeds_for(self._project, learner, stored.setup)
+        seeds = training.seeds_for(self._project, learner, stored.setup)
         inputs = fingerprint([embedder, cheap, most, [(seed.text, seed.answer) for seed in seeds]])
         is_changed = inputs != stored.state["fit_inputs"]
         if not (split or is_changed or training.has_enough_news(stored)):
@@ -160,30 +155,18 @@ class Trainer:
         if learner.embedding_tier:
             texts = [seed.text for seed in seeds]
             embeddings = self._embedding.of_seeds(learner.embedding_tier, embedder, texts)
-            materials = training.Materials(embedder, cheap, most, seeds, embeddings)
-            trained = training.train(stored, materials, through)
+            materials = training.Materials(embedder, cheap, most, through, seeds, embeddings)
+            trained = training.train(stored, materials)
             version_id = training.save(stored, trained) if trained else None
             if trained and version_id is None:
                 return
-        fit: dict[str, Any] = {
-            "change": 0 if split else change,
-            "size": trained.answers if trained else 0,
-            "inputs": inputs,
-        }
-        stored.value(
+        stored.rows(
             "UPDATE tierline.setups SET fit_change = :change, fit_size = :size, "
             "fit_inputs = :inputs WHERE id = :setup AND fit_inputs IS NOT DISTINCT FROM :was",
             was=stored.state["fit_inputs"],
-            **fit,
+            change=0 if split else change,
+            size=trained.answers if trained else 0,
+            inputs=inputs,
         )
         if certifying and (trained or not learner.embedding_tier):
             certifying.try_to_open(trained, version_id, through)
-
-    def _stored(self, learner: Learner, setup_id: str) -> StoredSetup | None:
-        for state in self._database.rows(
-            "SELECT * FROM tierline.setups WHERE id = :id", id=setup_id
-        ):
-            return StoredSetup(
-                self._database, learner, Setup.model_validate(state["definition"]), state
-            )
-        return None

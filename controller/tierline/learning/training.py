@@ -1,18 +1,18 @@
 """Chooses a learner's training set, and makes a frozen version from it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import count
 
 import numpy as np
 
 from tierline.db.database import record
 from tierline.db.queries import Row
-from tierline.learning.examples import StoredSetup, right_answer, said, vectors_of, would_do
-from tierline.learning.learners import Version
-from tierline.learning.scoring import Scored, drafts, gated
-from tierline.learning.seeds import Seed
+from tierline.learning.examples import Scored, StoredSetup, right_answer, said, vectors_of, would_do
+from tierline.learning.learners import Learner, Setup, Version, shortened
+from tierline.learning.scoring import drafts, gated
+from tierline.project.project import Project
 from tierline_policies.learned import gate, head
 
 _FEWEST_NEW = 5
@@ -37,25 +37,50 @@ _HAS_HELPED = """
 
 
 @dataclass(frozen=True)
+class Seed:
+    """What a head knows before any task: a choice's name, or one of the config's examples."""
+
+    text: str
+    answer: str
+    origin: head.Origin
+
+
+@dataclass(frozen=True)
 class Materials:
     embedder: str
     cheap_fingerprint: str
     most_examples: int
-    seeds: Sequence[Seed] = ()
-    seed_embeddings: Sequence[bytes] = ()
+    through: int
+    """The id of the last example to learn from."""
+    seeds: Sequence[Seed]
+    seed_embeddings: Sequence[bytes]
 
 
 @dataclass(frozen=True)
 class Trained:
     version: Version
-    example_ids: list[int]
     taught_by: dict[str, int]
     held_out: dict[int, Scored]
     """For each example, what a version trained without it says."""
 
     @property
     def answers(self) -> int:
-        return sum(count for origin, count in self.taught_by.items() if origin != "seen")
+        return sum(number for origin, number in self.taught_by.items() if origin != "seen")
+
+
+def seeds_for(project: Project, learner: Learner, setup: Setup) -> list[Seed]:
+    """Examples take at most half of the room, and each choice has its turn."""
+    names = [Seed(c.words, answer, "name") for answer, c in setup.choices.items() if c.words]
+    examples = [seed for seed in examples_for(project, learner) if seed.answer in setup.choices]
+    turns: dict[str, count[int]] = defaultdict(count)
+    examples.sort(key=lambda seed: next(turns[seed.answer]))
+    return names + examples[: project.config.learning.max_examples // 2]
+
+
+def examples_for(project: Project, learner: Learner) -> tuple[Seed, ...]:
+    key = project.config.learning.examples_key(learner.workflow, learner.step)
+    examples = project.examples(key) if key and learner.kind == "head" else ()
+    return tuple(Seed(shortened(text), answer, "example") for text, answer in examples)
 
 
 def has_enough_news(stored: StoredSetup) -> bool:
@@ -79,11 +104,11 @@ def has_enough_news(stored: StoredSetup) -> bool:
     return bool(news >= wanted or (news and is_stale))
 
 
-def train(stored: StoredSetup, materials: Materials, through: int) -> Trained | None:
-    """From examples up to the id `through`. None if they are too few."""
+def train(stored: StoredSetup, materials: Materials) -> Trained | None:
+    """None if the examples are too few."""
     if stored.learner.kind == "gate":
-        return _train_gate(stored, materials, through)
-    taught = _taught(stored, materials, through)
+        return _train_gate(stored, materials)
+    taught = _taught(stored, materials)
     is_first = not (stored.setup.floor or stored.state["fit_size"])
     whole = _fit_head(materials, taught, is_first=is_first)
     recent = [entry for entry in taught if entry[0]["id"] > stored.state["drifted_after"]]
@@ -102,7 +127,7 @@ def save(stored: StoredSetup, trained: Trained) -> int | None:
         prompt_fingerprint=stored.setup.prompt_fingerprint,
         embedder=trained.version.embedder,
         weights=trained.version.model.to_bytes(),
-        example_ids=trained.example_ids,
+        example_ids=list(trained.held_out),
         taught_by=record(trained.taught_by),
     )
     return version_id
@@ -111,7 +136,7 @@ def save(stored: StoredSetup, trained: Trained) -> int | None:
 _Taught = tuple[Row, str | None, head.Origin]
 
 
-def _taught(stored: StoredSetup, materials: Materials, through: int) -> list[_Taught]:
+def _taught(stored: StoredSetup, materials: Materials) -> list[_Taught]:
     """Labels first, then the strong tier's answers to this prompt, then steps with neither."""
     setup, room = stored.setup, materials.most_examples - len(materials.seeds)
     by_text: dict[str, _Taught] = {}
@@ -125,7 +150,7 @@ def _taught(stored: StoredSetup, materials: Materials, through: int) -> list[_Ta
             f"{condition} AND {_USABLE}",
             most=max(room - len(by_text), 0),
             more=", embedding, md5(text) AS digest",
-            through=through,
+            through=materials.through,
             embedder=materials.embedder,
         )
         for row in reversed(rows):
@@ -150,7 +175,7 @@ def _fit_head(
     # A head that has seen one answer, or a handful, would be sure of everything.
     if len(real) < _FEWEST_ANSWERS or len({answers[index] for index in real}) < 2:
         return None
-    rows: list[Any] = [{"embedding": embedding} for embedding in materials.seed_embeddings]
+    rows = [{"embedding": embedding} for embedding in materials.seed_embeddings]
     model, guesses = head.fit(vectors_of(rows + [row for row, _, _ in taught]), answers, origins)
     sure = [index for index in real if guesses.scores[index] >= _SURE]
     boasts = [guesses.scores[index] - (guesses.answers[index] == answers[index]) for index in sure]
@@ -160,22 +185,19 @@ def _fit_head(
         row["id"]: (guesses.answers[index], float(guesses.scores[index]))
         for index, (row, _, _) in enumerate(taught, start=len(seeds))
     }
-    return Trained(
-        Version(materials.embedder, model), list(held_out), Counter(map(str, origins)), held_out
-    )
+    return Trained(Version(materials.embedder, model), Counter(map(str, origins)), held_out)
 
 
-def _train_gate(stored: StoredSetup, materials: Materials, through: int) -> Trained | None:
+def _train_gate(stored: StoredSetup, materials: Materials) -> Trained | None:
     known: dict[int, tuple[Row, bool]] = {}
     for condition in ("label IS NOT NULL", "(strong_answer IS NOT NULL OR is_sampled)", "true"):
         for row in stored.examples(
             f"{condition} AND prompt_fingerprint = :prompt AND cheap_answer IS NOT NULL "
             "AND coalesce(cheap_fingerprint, :cheap) = :cheap "
-            f"AND id > :after AND {_USABLE}",
+            f"AND id > :drifted_after AND {_USABLE}",
             most=materials.most_examples,
             more=f", embedding, text, {_HAS_HELPED}",
-            through=through,
-            after=stored.state["drifted_after"],
+            through=materials.through,
             embedder=materials.embedder,
             cheap=materials.cheap_fingerprint,
         )[::-1]:
@@ -188,5 +210,5 @@ def _train_gate(stored: StoredSetup, materials: Materials, through: int) -> Trai
     prompts = [row["text"] for row in rows]
     model, before, after = gate.fit_gate(vectors_of(rows), prompts, drafts(rows), did_do)
     taught_by = {"would do": int(np.sum(did_do)), "would not": did_do.count(False)}
-    held_out = gated(stored, rows, before, after)
-    return Trained(Version(materials.embedder, model), list(known), taught_by, held_out)
+    held_out = gated(stored.setup, rows, before, after)
+    return Trained(Version(materials.embedder, model), taught_by, held_out)

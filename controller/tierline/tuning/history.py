@@ -2,15 +2,16 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from tierline.base.errors import NotFound
 from tierline.config.model import Config
 from tierline.config.tier import Tier
-from tierline.db.queries import Queries
+from tierline.db.queries import Queries, Row
+from tierline.project.policies import load_policy
 from tierline.reports.selection import GROUP, Selection
 from tierline.steps.model_facts import config_facts
 from tierline_policies.replay.history import (
@@ -26,10 +27,7 @@ from tierline_policies.replay.history import (
 )
 from tierline_policies.routing.decision import Decision
 from tierline_policies.routing.facts import Facts, TierFacts
-from tierline_policies.routing.policy import Policy, Rule
 from tierline_policies.routing.reasons import Reason
-
-Row = Mapping[str, Any]
 
 MOST_TASKS = 10_000
 # Long tasks and long answers end the sample sooner. Any start of it is as random as the whole.
@@ -121,18 +119,17 @@ def load_history(
     reader = _TaskReader(database, config)
     tasks = reader.read([row["id"] for row in ids], most_tasks * _STEPS_FOR_EACH_TASK)
 
-    notes, whole = reader.notes(), None
-    if left_out := [f"{counts[kind]:,} {kind}" for kind in ("outside", "eval") if counts[kind]]:
-        notes.insert(0, f"Tasks left out: {' and '.join(left_out)}.")
+    notes, whole = [], None
     if len(tasks) < counts["own"]:
         whole = _totals(database, chosen, selected, given)
-        notes.insert(
-            0,
+        notes.append(
             f"This is a random sample of {len(tasks):,} of {counts['own']:,} tasks (seed {seed}). "
-            "Today's cost and rework are those of them all.",
+            "Today's cost and rework are those of them all."
         )
+    if left_out := [f"{counts[kind]:,} {kind}" for kind in ("outside", "eval") if counts[kind]]:
+        notes.append(f"Tasks left out: {' and '.join(left_out)}.")
     tasks_per_day = counts["own"] / max(float(counts["days"]), 1)
-    return History(tasks, reader.cards, tasks_per_day, whole, notes)
+    return History(tasks, reader.cards, tasks_per_day, whole, notes + reader.notes())
 
 
 def _totals(database: Queries, chosen: str, selected: str, given: Row) -> Totals:
@@ -159,8 +156,8 @@ class _TaskReader:
     def __init__(self, database: Queries, config: Config) -> None:
         self._database, self._config = database, config
         self._now = datetime.now(UTC)
-        self.cards = {name: self._card(tier, self._now) for name, tier in config.tiers.items()}
-        self._rules = cache(self._rules_of)
+        self.cards = {name: _card(tier, self._now) for name, tier in config.tiers.items()}
+        self._policy = cache(partial(load_policy, database))
         self._facts = cache(self._todays_facts)
         self._decision = cache(Decision.model_validate_json)
         self._card_at = cache(self._card_for_call)
@@ -205,18 +202,12 @@ class _TaskReader:
                 steps.append(self._step(step, row["policy_version"], label, tools_usd))
             else:
                 tools_usd += sum(attempt["usd"] for attempt in step["attempts"] or [])
-        return PastTask(
-            steps[::-1],
-            row["cost_usd"],
-            row["outcome"],
-            row["latency_ms"],
-            bool(row["reworked"]),
-            row["rework_usd"],
-        )
+        rework = bool(row["reworked"]), row["rework_usd"]
+        return PastTask(steps[::-1], row["cost_usd"], row["outcome"], row["latency_ms"], *rework)
 
     def _step(self, row: Row, version: str, label: str | None, tools_usd: float) -> PastStep:
         facts, decision = self._facts(row["facts"]), self._decision(row["decision"])
-        rules = self._rules(decision.version or version)
+        rules = self._policy(decision.version or version).rules
         rule = rules[decision.rule - 1] if decision.rule and decision.rule <= len(rules) else None
         attempts = row["attempts"] or []
         step = PastStep(
@@ -283,31 +274,7 @@ class _TaskReader:
     def _card_for_call(self, tier: str, hour: int, minute: int, service: str | None) -> TierCard:
         """A provider's list may go by the time of day and the class of service."""
         at = self._now.replace(hour=hour, minute=minute)
-        return self._card(self._config.tiers[tier], at, service)
-
-    @staticmethod
-    def _card(tier: Tier, at: datetime, service_tier: str | None = None) -> TierCard:
-        written = tier.price_at(at)
-
-        @cache
-        def rates(input_tokens: int) -> list[float]:
-            price = written or tier.listing().price(at, input_tokens, service_tier)
-            plain = price.input_usd_per_mtok or 0
-            cached, stored = price.cached_input_usd_per_mtok, price.cache_write_usd_per_mtok
-            by_token = [plain, price.output_usd_per_mtok or 0]
-            by_token += [0 if rate is None else rate - plain for rate in (cached, stored)]
-            return [*(float(r) / 1e6 for r in by_token), float(price.usd_per_hour or 0) / 3.6e6]
-
-        def price_usd(tokens: Tokens, ms: float) -> float:
-            plain, output, cached, stored, by_ms = rates(0 if written else int(tokens.input))
-            cache_usd = cached * min(tokens.cached, tokens.input) + stored * tokens.cache_write
-            return plain * tokens.input + output * tokens.output + cache_usd + by_ms * ms
-
-        return TierCard(price_usd, tier.timeout * 1000)
-
-    def _rules_of(self, version: str) -> list[Rule]:
-        query = "SELECT body FROM tierline.policies WHERE version = :version"
-        return Policy.model_validate(self._database.value(query, version=version)).rules
+        return _card(self._config.tiers[tier], at, service)
 
     def _todays_facts(self, stored: str) -> Facts:
         facts, config = Facts.model_validate_json(stored), self._config
@@ -318,6 +285,26 @@ class _TaskReader:
             for name, fields in configured.items()
         }
         return facts.model_copy(update={"tiers": tiers, "data_class": next(iter(classes), None)})
+
+
+def _card(tier: Tier, at: datetime, service_tier: str | None = None) -> TierCard:
+    written = tier.price_at(at)
+
+    @cache
+    def rates(input_tokens: int) -> list[float]:
+        price = written or tier.listing().price(at, input_tokens, service_tier)
+        plain = price.input_usd_per_mtok or 0
+        cached, stored = price.cached_input_usd_per_mtok, price.cache_write_usd_per_mtok
+        by_token = [plain, price.output_usd_per_mtok or 0]
+        by_token += [0 if rate is None else rate - plain for rate in (cached, stored)]
+        return [*(float(r) / 1e6 for r in by_token), float(price.usd_per_hour or 0) / 3.6e6]
+
+    def price_usd(tokens: Tokens, ms: float) -> float:
+        plain, output, cached, stored, by_ms = rates(0 if written else int(tokens.input))
+        cache_usd = cached * min(tokens.cached, tokens.input) + stored * tokens.cache_write
+        return plain * tokens.input + output * tokens.output + cache_usd + by_ms * ms
+
+    return TierCard(price_usd, tier.timeout * 1000)
 
 
 def _was_doubted(row: Row, step: PastStep) -> bool:
