@@ -74,7 +74,7 @@ def list_versions(step: str | None, tenant: str | None, as_json: bool) -> None:
         if not entry.versions:
             click.echo("It has no version yet: it needs more steps, or more examples.\n")
             continue
-        print_rows([vars(version) for version in entry.versions], _COLUMNS)
+        print_rows(entry.versions, _COLUMNS)
         click.echo()
     return None
 
@@ -89,7 +89,7 @@ def rollback(step: str, version: int | None, tenant: str | None) -> None:
     entry = versions.one_learner(database, step, tenant)
     number = versions.roll_back(database, entry, version)
     say(f"{entry.learner} is back at version {number}.")
-    if any(v.is_certified for v in entry.versions):
+    if any(v["is_certified"] for v in entry.versions):
         click.echo("Under a floor, the cheapest certified version up to that one serves, if any.")
     click.echo("Training is paused until `tierline learned resume`.")
 

@@ -104,7 +104,9 @@ class Certifying:
         plan = trials.choose(plans, rate_now, results)
         useful = [p for p in plans if p.escalation_rate < 0.95]
         best = plan or max(useful, key=lambda p: p.expected_result, default=None)
-        outlook = best and {"result": best.expected_result, "escalation_rate": best.escalation_rate}
+        outlook = None
+        if best:
+            outlook = {"result": best.expected_result, "escalation_rate": best.escalation_rate}
         query = "UPDATE tierline.setups SET outlook = :outlook WHERE id = :setup"
         stored.rows(query, outlook=record(outlook))
         if plan is None:

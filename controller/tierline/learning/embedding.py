@@ -36,7 +36,9 @@ class Embedding:
         """Raises EngineError."""
         if len(self._remembered) > _MOST_REMEMBERED:
             self._remembered.clear()
-        missing = [text for text in texts if (embedder, text) not in self._remembered]
+        missing = [
+            text for text in dict.fromkeys(texts) if (embedder, text) not in self._remembered
+        ]
         for text, embedding in zip(missing, self._embed(tier, embedder, missing), strict=True):
             self._remembered[embedder, text] = embedding
         return [self._remembered[embedder, text] for text in texts]

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 from uuid import UUID
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from tierline.base.payloads import fingerprint
 from tierline.config.model import Config
@@ -22,11 +22,7 @@ if TYPE_CHECKING:
 _HEAD_CHARS, _TAIL_CHARS = 6000, 2000
 
 
-class _Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class Learner(_Frozen):
+class Learner(BaseModel, frozen=True):
     """One step of one group of tenants, and what scores its cheap answers."""
 
     workflow: str
@@ -68,7 +64,7 @@ class Learner(_Frozen):
         return f"{self.workflow}/{self.step} for {', '.join(self.tenants) or 'all tenants'}"
 
 
-class Setup(_Frozen):
+class Setup(BaseModel, frozen=True):
     """A learner under one rule, prompt and pair of tiers."""
 
     population: str

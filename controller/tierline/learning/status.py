@@ -44,20 +44,13 @@ _UNMATCHED_LABELS = """
 
 
 @dataclass(frozen=True)
-class Trial:
+class Trial(trials.Progress):
     id: int
-    state: str
     why: str | None
     version: int | None
     threshold: float
     opened_at: datetime
     certified_at: datetime | None
-    results: int
-    mean_result: float | None
-    awaited: int
-    escalation_rate: float
-    share_of_proof: float
-    results_needed: int | None
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """Lists a learner's frozen versions, and goes back to one."""
 
 from dataclasses import dataclass
-from datetime import datetime
 
 from tierline.base.errors import InvalidRequest, NotFound, suggest
 from tierline.db.database import Database
+from tierline.db.queries import Row
 from tierline.learning.examples import newest_id
 from tierline.learning.learners import Learner
 
@@ -12,22 +12,11 @@ _MOST_LISTED = 30
 
 
 @dataclass(frozen=True)
-class VersionEntry:
-    number: int
-    state: str
-    trained_at: datetime
-    taught_by: dict[str, int]
-    size_bytes: int | None
-    is_certified: bool
-    serves_a_floor: bool
-
-
-@dataclass(frozen=True)
 class LearnerEntry:
     learner: Learner
     is_paused: bool
     problem: str | None
-    versions: list[VersionEntry]
+    versions: list[Row]
     """Newest first. Pruned ones are left out."""
 
 
@@ -44,13 +33,8 @@ def learners(database: Database, name: str | None, tenant: str | None) -> list[L
     if tenant and not (rows := [row for row in rows if tenant in (row["tenants"] or [tenant])]):
         raise NotFound(f"nothing has been learned for tenant '{tenant}'; leave out --tenant")
     return [
-        LearnerEntry(
-            Learner.model_validate(row),
-            row["is_paused"],
-            row["problem"],
-            _versions(database, row["id"]),
-        )
-        for row in rows
+        LearnerEntry(Learner(**r), r["is_paused"], r["problem"], _versions(database, r["id"]))
+        for r in rows
     ]
 
 
@@ -66,20 +50,20 @@ def one_learner(database: Database, name: str, tenant: str | None) -> LearnerEnt
 
 def roll_back(database: Database, entry: LearnerEntry, number: int | None) -> int:
     """Sets later versions aside, and pauses training. By default it goes one version back."""
-    kept = [v for v in entry.versions if v.size_bytes is not None]
+    kept = {v["number"]: v for v in entry.versions if v["size_bytes"] is not None}
     if number is None:
-        ready = [v for v in kept if v.state == "ready"]
-        serving = next((v for v in ready if v.serves_a_floor), ready[0] if ready else None)
-        earlier = [v for v in ready if serving and v.number < serving.number]
-        if serving and serving.serves_a_floor:
-            earlier = [v for v in earlier if v.is_certified] or earlier
+        ready = [n for n in kept if kept[n]["state"] == "ready"]
+        under_floor = next((n for n in ready if kept[n]["serves_a_floor"]), None)
+        earlier = [n for n in ready if n < (under_floor or ready[0])]
+        if under_floor:
+            earlier = [n for n in earlier if kept[n]["is_certified"]] or earlier
         if not earlier:
             raise InvalidRequest(
                 f"{entry.learner} has no earlier version; see `tierline learned list`"
             )
-        number = earlier[0].number
-    elif number not in [v.number for v in kept]:
-        numbers = ", ".join(str(v.number) for v in kept) or "none"
+        number = earlier[0]
+    elif number not in kept:
+        numbers = ", ".join(map(str, kept)) or "none"
         raise NotFound(f"version {number} is not kept; those that are: {numbers}")
     database.call("roll_back_learner", learner_id=entry.learner.id, number=number)
     return number
@@ -95,7 +79,7 @@ def resume(database: Database, learner: Learner) -> None:
     )
 
 
-def _versions(database: Database, learner_id: str) -> list[VersionEntry]:
+def _versions(database: Database, learner_id: str) -> list[Row]:
     rows = database.rows(
         """
         SELECT v.number, v.state, trained_at, taught_by, octet_length(weights) AS size_bytes,
@@ -110,4 +94,4 @@ def _versions(database: Database, learner_id: str) -> list[VersionEntry]:
         id=learner_id,
         most=_MOST_LISTED,
     )
-    return sorted((VersionEntry(**row) for row in rows), key=lambda entry: -entry.number)
+    return sorted(rows, key=lambda row: -row["number"])

@@ -1,4 +1,4 @@
-"""Replays or tunes a policy on a history, and gives the result as its JSON has it."""
+"""Tunes a policy on a history, and gives a tuning or a replay as its JSON has it."""
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -11,17 +11,11 @@ from tierline.project.policy_check import surroundings
 from tierline.project.policy_text import diff_lines
 from tierline.project.project import Project
 from tierline_policies.lint.analysis import analyse
-from tierline_policies.replay import candidate, tuning
+from tierline_policies.replay import tuning
 from tierline_policies.replay.history import History, Tokens
 from tierline_policies.replay.search import Goal
 from tierline_policies.routing.policy import Policy
 from tierline_policies.routing.quality import Floor
-
-
-def replay_policy(
-    history: History, policy: Policy, seed: int, rework_usd: float | None
-) -> dict[str, Any]:
-    return dict(_with_money(candidate.replay(history, policy, seed=seed, rework_usd=rework_usd)))
 
 
 def tune_policy(
@@ -57,7 +51,7 @@ def tune_policy(
         "policy": tuned and tuned.body(),
         "diff": diff_lines(start, tuned, start.version, tuned.version) if tuned else [],
     }
-    return tuned, _with_money(result)
+    return tuned, with_money(result)
 
 
 def _strong_tier(named: str | None, config: Config, history: History) -> str:
@@ -69,15 +63,15 @@ def _strong_tier(named: str | None, config: Config, history: History) -> str:
     return named or config.baseline or max(usd, key=lambda name: usd[name])
 
 
-def _with_money(value: Any, *, is_money: bool = False) -> Any:
+def with_money(value: Any, *, is_money: bool = False) -> Any:
     """As decimal strings, like every amount in Tierline's JSON."""
     if isinstance(value, dict):
         return {
-            key: _with_money(part, is_money=key != "tier_mix" and (is_money or "_usd" in key))
+            key: with_money(part, is_money=key != "tier_mix" and (is_money or "_usd" in key))
             for key, part in value.items()
         }
     if isinstance(value, list):
-        return [_with_money(part, is_money=is_money) for part in value]
+        return [with_money(part, is_money=is_money) for part in value]
     if is_money and isinstance(value, int | float):
         return Decimal(f"{value:.12f}").normalize()
     return value

@@ -23,6 +23,8 @@ from tierline_policies.floors.evidence import (
 )
 from tierline_policies.routing.quality import Floor
 
+State = Literal["testing", "certified", "failed", "lapsed", "drifted"]
+
 MOST_AT_ONCE = 4
 MOST_STEPS = 20_000
 """Read by one trial."""
@@ -55,7 +57,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Progress:
-    state: Literal["testing", "certified", "failed"]
+    state: State
     results: int
     mean_result: float | None
     awaited: int
@@ -107,7 +109,7 @@ def weigh(floor: Floor, later: Evidence, threshold: float, bet: float, stake: fl
     reached = _log_wealth(floor, known, bet)[-1]
     # By gaps that will not be filled, as after an outage. A later trial may have none.
     is_held_back = reached >= 2 * goal and len(known) >= _PATIENCE_RESULTS
-    state: Literal["testing", "certified", "failed"] = "testing"
+    state: State = "testing"
     if proved.max() >= goal:
         state = "certified"
     elif reached < _HOPELESS_LOG_WEALTH or is_held_back or len(later) >= MOST_STEPS:

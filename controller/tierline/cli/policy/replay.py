@@ -28,7 +28,8 @@ from tierline.reports.figures import at_most, counted, duration, percent, read_s
 from tierline.reports.selection import GROUP
 from tierline.tuning.curves import curve_table, describe_choice
 from tierline.tuning.history import load_history
-from tierline.tuning.results import replay_policy, tune_policy
+from tierline.tuning.results import tune_policy, with_money
+from tierline_policies.replay import candidate
 from tierline_policies.replay.history import History
 from tierline_policies.routing.quality import MEASURES, Floor
 
@@ -89,8 +90,8 @@ def replay(file: str, as_json: bool, **flags: Any) -> None:
     sources = PolicySources()
     policy = sources.file(file).policy
     history = _read_history(sources.project.config, flags)
-    result = replay_policy(history, policy, flags["seed"], flags["rework_usd"])
-    (print_json if as_json else _print_replay)(result)
+    result = candidate.replay(history, policy, seed=flags["seed"], rework_usd=flags["rework_usd"])
+    (print_json if as_json else _print_replay)(with_money(result))
 
 
 @click.command()
