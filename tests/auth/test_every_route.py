@@ -15,7 +15,7 @@ from tierline.auth.rights import RIGHTS, Right
 from tierline.dashboard.page import Page
 from tierline.dashboard.pages import SECTIONS
 from tierline.project.policies import current_version
-from tierline.tasks.broker_messages import submit_message
+from tierline.tasks.submissions import submit_message
 
 MANUAL = manual.read("operators/security", "Roles")
 # It is in the other tenant's name, and in its steps, keys, features and messages.

@@ -17,7 +17,7 @@ from tests.support import manual
 from tests.support.books import ask
 from tests.support.cluster import eventually, free_port
 from tierline import Client, ConfigError, Forbidden, InvalidRequest, NotFound
-from tierline.auth.sign_ins import start_session
+from tierline.auth.keys import start_session
 from tierline.db.broker import Broker
 from tierline.db.database import Database
 from tierline.project import policies

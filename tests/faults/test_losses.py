@@ -15,7 +15,7 @@ from tierline.db.database import record
 from tierline.steps.step import LeaseLost
 from tierline.tasks.leases import sweep
 from tierline.wire.model import EngineError, ModelAnswer
-from tierline_workers.runner.task_threads import TaskThreads
+from tierline_workers.runner.leaseholder import TaskThreads
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from redis import ConnectionError, Redis
 from tierline.db.broker import Broker
 from tierline.wire.model import EngineError, ModelRequest
 from tierline_workers.celery.mailbox import Mailbox, Reply
-from tierline_workers.celery.transport import use_own_transport
+from tierline_workers.celery.worker import use_own_transport
 from tierline_workers.model_worker.forgetting import Forgetter
 from tierline_workers.runner.local_engine import LocalEngine
 

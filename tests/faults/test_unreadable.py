@@ -11,7 +11,7 @@ from kombu.transport import redis as transport
 from redis import Redis
 
 from tierline.base.errors import Unavailable
-from tierline_workers.celery.transport import use_own_transport
+from tierline_workers.celery.worker import use_own_transport
 from tierline_workers.runner.process import Runner
 
 SUBMISSION = {"workflow": "echo", "key": "first"}

@@ -14,7 +14,7 @@ from tierline import Client, Unavailable
 from tierline.auth.keys import create_key
 from tierline.db.database import Database
 from tierline.server import throttle
-from tierline.tasks.backlog import Backlog
+from tierline.tasks.submissions import Backlog
 
 pytestmark = pytest.mark.timeout(120)
 

@@ -13,8 +13,7 @@ import yaml
 from tests.support.books import Books
 from tests.support.cluster import eventually
 from tests.support.manual import ROOT, blocks, read
-from tierline.config.model import Webhook
-from tierline.config.traces import Traces
+from tierline.config.model import Traces, Webhook
 from tierline.engines.registry import ConfigFile
 from tierline.testing import run_workflow
 from tierline_policies.routing.policy import Policy

@@ -15,13 +15,12 @@ from tests.support.cluster import eventually
 from tierline import Client, Conflict, NotFound, Run, StepError, TaskFailed, tool, workflow
 from tierline.config.retention import Retention
 from tierline.ledger.bookkeeping import fold_changes
-from tierline.retention import disk_space
+from tierline.retention import expiry
 from tierline.retention import expiry as retention
 from tierline.server.app import create_app
 from tierline.steps.step import LeaseLost
 from tierline.tasks import deliveries
-from tierline.tasks.broker_messages import submit_message
-from tierline.tasks.submissions import Submission, submit
+from tierline.tasks.submissions import Submission, submit, submit_message
 from tierline.wire.model import EngineError, ModelAnswer, Usage
 from tierline_workers.runner.upkeep import keep_books
 
@@ -215,7 +214,7 @@ def test_an_output_that_goes_at_the_end_is_kept_for_a_webhooks_first_try_only(ta
 def test_erasing_a_tenant_leaves_no_trace_and_spares_the_others(talks, client):
     plant(talks, client)
     plant(talks, client, "Octavia", "other")
-    talks.sql("ANALYZE " + ", ".join(f"tierline.{table}" for table in disk_space.TABLES))
+    talks.sql("ANALYZE " + ", ".join(f"tierline.{table}" for table in expiry.TABLES))
     assert found(talks) == EVERYWHERE
     erasure = client._send("DELETE", "/v1/tenants/acme/content").json()
     counts = {"tasks": 2, "cancelled": 0, "refused_messages": 1, "imported_examples": 0}
@@ -423,7 +422,7 @@ def test_space_is_reused_and_compacting_gives_it_back(books):
 
 
 def test_compacting_gives_up_on_a_table_in_use(books, monkeypatch):
-    monkeypatch.setattr(disk_space, "_LOCK_PATIENCE", "10ms")
+    monkeypatch.setattr(expiry, "_LOCK_PATIENCE", "10ms")
     with books._connection.transaction():
         books.sql("SELECT FROM tierline.steps")
         refused = books.cli("retention", "run", "--compact")

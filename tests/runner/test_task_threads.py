@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.cluster import eventually
 from tierline.base.errors import Unavailable
-from tierline_workers.runner.task_threads import TaskThreads
+from tierline_workers.runner.leaseholder import TaskThreads
 
 
 class Job:

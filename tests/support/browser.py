@@ -11,8 +11,7 @@ from uuid import uuid4
 import pytest
 from playwright.sync_api import sync_playwright
 
-from tierline.auth.keys import create_key
-from tierline.auth.sign_ins import sign_in_link
+from tierline.auth.keys import create_key, sign_in_link
 from tierline.db.database import Database
 
 _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]

@@ -31,13 +31,17 @@ from tierline.ledger.outcomes import OutcomeRecord, record_outcome
 from tierline.metrics.scrape import CONTENT_TYPE, Scraper
 from tierline.project.project import Project
 from tierline.retention import erasure
-from tierline.retention.redis_erasure import erase_copies
-from tierline.tasks import broker_messages, signals, submissions
+from tierline.retention.erasure import erase_copies
 from tierline.tasks import control as task_control
 from tierline.tasks import reading as tasks
-from tierline.tasks.backlog import Backlog
-from tierline.tasks.control import RetryOptions
-from tierline.tasks.tenancy import require_allowed_budget, require_own_question, require_own_task
+from tierline.tasks import signals, submissions
+from tierline.tasks.control import (
+    RetryOptions,
+    require_allowed_budget,
+    require_own_question,
+    require_own_task,
+)
+from tierline.tasks.submissions import Backlog
 
 _Asked = TypeVar("_Asked", bound=Strict)
 # An index entry is at most about 2,700 bytes.
@@ -227,7 +231,7 @@ def create_api(project: Project, database: Database, broker: Broker, keyring: Ke
         caller: TaskReader, limit: Annotated[int, Query(ge=1, le=1000)] = 50
     ) -> Response:
         return reply(
-            {"messages": broker_messages.list_refused_messages(database, limit, caller.tenant)}
+            {"messages": submissions.list_refused_messages(database, limit, caller.tenant)}
         )
 
     require_declared_rights(app)

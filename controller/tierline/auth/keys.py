@@ -1,10 +1,11 @@
-"""The keys that the API and the dashboard accept."""
+"""The keys that the API accepts, and the dashboard's sessions and links, which stand for one."""
 
 import hashlib
 import hmac
 import re
 import secrets
 from collections.abc import Sequence
+from datetime import timedelta
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -18,6 +19,7 @@ FIRST_ADMIN = Caller("TIERLINE_ADMIN_KEY", "admin")
 # The log of changes names keys beside these, and beside user@host.
 _OTHER_ACTORS = (FIRST_ADMIN.name, "canary")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+SESSION_LIFETIME = timedelta(hours=12)
 
 
 def digest_of(secret: str) -> bytes:
@@ -92,3 +94,49 @@ def revoke_key(database: Database, name: str) -> None:
     """
     if not database.rows(query, name=name):
         raise NotFound(f"no key in use is named {name!a:.80}; `tierline key list` gives them")
+
+
+def start_session(database: Database, key_digest: bytes) -> str:
+    return _issue(database, key_digest, is_link=False)
+
+
+def sign_in_link(database: Database, base_url: str, key: str) -> str:
+    """It works once, so a copy in a browser's history or a terminal's log is of no use."""
+    return f"{base_url.rstrip('/')}/sign-in?link={_issue(database, digest_of(key), is_link=True)}"
+
+
+def key_of_session(database: Database, token: str) -> bytes | None:
+    query = """
+        SELECT key_digest FROM tierline.sign_ins
+        WHERE digest = :digest AND NOT is_link AND expires_at > now()
+    """
+    key_digest: bytes | None = database.value(query, digest=digest_of(token))
+    return key_digest
+
+
+def use_link(database: Database, token: str) -> bytes | None:
+    query = """
+        DELETE FROM tierline.sign_ins WHERE digest = :digest AND is_link AND expires_at > now()
+        RETURNING key_digest
+    """
+    key_digest: bytes | None = database.value(query, digest=digest_of(token))
+    return key_digest
+
+
+def end_session(database: Database, token: str) -> None:
+    database.rows("DELETE FROM tierline.sign_ins WHERE digest = :digest", digest=digest_of(token))
+
+
+def _issue(database: Database, key_digest: bytes, *, is_link: bool) -> str:
+    token = secrets.token_hex(20)
+    database.rows(
+        """
+        WITH expired AS (DELETE FROM tierline.sign_ins WHERE expires_at < now())
+        INSERT INTO tierline.sign_ins VALUES (:digest, :key_digest, :is_link, now() + :lifetime)
+        """,
+        digest=digest_of(token),
+        key_digest=key_digest,
+        is_link=is_link,
+        lifetime=SESSION_LIFETIME,
+    )
+    return token

@@ -15,8 +15,7 @@ from tierline.db.migrate import open_database
 from tierline.project.configs import is_deployed
 from tierline.project.project import Project
 from tierline.reports.figures import at_most, counted
-from tierline.retention import disk_space, erasure, expiry
-from tierline.retention.redis_erasure import compact_redis, erase_copies
+from tierline.retention import erasure, expiry
 from tierline.tasks.reading import parse_task_id
 
 _MOST_LISTED = 20
@@ -56,7 +55,9 @@ def erase(
         what = harmless(f"{_amount(*amount)} of tenant {scope.tenant}")
         click.confirm(f"Erase the content of {what}? It cannot be undone.", abort=True, err=True)
     done = erasure.erase(database, scope, cancel=cancel)
-    erase_copies(database, scope, lambda: Broker(environment.setting(environment.BROKER_URL)))
+    erasure.erase_copies(
+        database, scope, lambda: Broker(environment.setting(environment.BROKER_URL))
+    )
     amount = (done.tasks, done.cancelled, done.refused_messages, done.imported_examples)
     said = f"Erased the content of {_amount(*amount)}." if any(amount) else "Nothing erased."
     print_result(vars(done), said, as_json)
@@ -88,12 +89,12 @@ def run(compact: bool, as_json: bool) -> None:
     kept_for = expiry.retention_in_force(database)
     if kept_for != project.config.retention.lengths():
         click.echo("This is not the config that runners read, so theirs is followed.", err=True)
-    before_bytes = disk_space.size_bytes(database)
+    before_bytes = expiry.size_bytes(database)
     expired = expiry.expire(database)
-    (disk_space.compact if compact else disk_space.vacuum)(database)
+    (expiry.compact if compact else expiry.vacuum)(database)
     if compact:
-        compact_redis(lambda: Broker(environment.setting(environment.BROKER_URL)))
-    after_bytes = disk_space.size_bytes(database)
+        erasure.compact_redis(lambda: Broker(environment.setting(environment.BROKER_URL)))
+    after_bytes = expiry.size_bytes(database)
     if as_json:
         counts = {name: expired[name] for name in (*expiry.PARTS, "strays")}
         sizes = {"before_bytes": before_bytes, "after_bytes": after_bytes}

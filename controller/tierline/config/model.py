@@ -15,7 +15,6 @@ from tierline.config.learning import Learning
 from tierline.config.prices import HumanRates, Machine, in_force
 from tierline.config.retention import Retention
 from tierline.config.tier import HttpAddress, RemoteTier, Tier, VariableName, WorkerTier
-from tierline.config.traces import Traces
 from tierline_policies.routing.conditions import Names
 from tierline_policies.routing.policy import Identifier
 
@@ -64,6 +63,22 @@ class Webhook(Strict):
     events: list[WebhookEvent] | None = None
     """By default, all."""
     region: Name | None = None
+
+
+class Exporter(Strict):
+    url: HttpAddress
+    """An OTLP/HTTP endpoint for traces, with its path, as in http://localhost:4318/v1/traces."""
+    headers_env: VariableName | None = None
+    """The variable that holds its headers, written as OTEL_EXPORTER_OTLP_HEADERS is."""
+    region: Name | None = None
+
+
+class Traces(Strict):
+    prompts: bool = False
+    """Keeps prompts, answers and any other text on spans."""
+    keep_attributes: list[Name] = []
+    """Attributes whose text is kept all the same. `*` matches any part of a name."""
+    export: dict[Identifier, Exporter] = {}
 
 
 class RunnerSettings(Strict):

@@ -13,8 +13,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tierline.auth.change_log import acting_as
-from tierline.auth.keys import Keyring, digest_of
-from tierline.auth.sign_ins import end_session, use_link
+from tierline.auth.keys import Keyring, digest_of, end_session, use_link
 from tierline.base.errors import (
     STATUS_OF,
     Forbidden,

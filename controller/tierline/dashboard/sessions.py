@@ -8,8 +8,7 @@ from urllib.parse import urlsplit
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tierline.auth import sign_ins
-from tierline.auth.keys import Keyring, digest_of
+from tierline.auth.keys import SESSION_LIFETIME, Keyring, digest_of, key_of_session, start_session
 from tierline.auth.rights import Caller
 from tierline.base.errors import Forbidden
 from tierline.db.database import Database
@@ -43,15 +42,15 @@ class Sessions:
             key_digest: bytes | None = digest_of(secret)
         else:
             secret = request.cookies.get(cookie_name(request, "session"), "")
-            key_digest = sign_ins.key_of_session(self._database, secret) if secret else None
+            key_digest = key_of_session(self._database, secret) if secret else None
         caller = key_digest and self._keyring.holder_of(key_digest)
         return Session(caller, secret) if caller else None
 
     def start(self, request: Request, response: Response, key_digest: bytes | None) -> bool:
         if not (key_digest and self._keyring.holder_of(key_digest)):
             return False
-        token = sign_ins.start_session(self._database, key_digest)
-        set_cookie(request, response, "session", token, int(sign_ins.LIFETIME.total_seconds()))
+        token = start_session(self._database, key_digest)
+        set_cookie(request, response, "session", token, int(SESSION_LIFETIME.total_seconds()))
         return True
 
 

@@ -1,13 +1,15 @@
-"""Work on the books that no request starts. Any number of processes may do it at once."""
+"""Keeps the books up to date, and closes months. Any number of processes may do it at once."""
 
 from datetime import UTC, date, datetime, timedelta
 from zoneinfo import ZoneInfo
 
-from tierline.base.errors import ConfigError
+from tierline.base.durations import last_day_of
+from tierline.base.errors import ConfigError, Conflict, InvalidRequest
 from tierline.config.model import Config
 from tierline.config.prices import Price
 from tierline.db.database import Database, record
-from tierline.ledger.hardware import adopt_machines
+from tierline.db.queries import Row
+from tierline.ledger.hardware import adopt_machines, local_today, post_hardware
 from tierline.ledger.outcomes import price_unpriced_minutes
 
 _CHANGES_PER_FOLD = 5000
@@ -81,3 +83,32 @@ def fold_changes(database: Database) -> None:
 def resolve_silent_tasks(database: Database) -> None:
     while database.call("resolve_silent_tasks", most=_SILENT_TASKS_AT_ONCE):
         pass
+
+
+def close_month(database: Database, month: date, *, early: bool) -> tuple[Row, bool]:
+    """Its row of `finance.closed_periods`, and whether this call closed it."""
+    today = local_today(database)
+    if month > today:
+        raise InvalidRequest(f"{month:%Y-%m} has not begun; close a month that has ended")
+    if closed := _closed_row(database, month):
+        return closed, False
+    if last_day_of(month) >= today and not early:
+        raise InvalidRequest(
+            f"{month:%Y-%m} has not ended, and a close cannot be undone; wait, "
+            "or give --early to post the rest of it in the next month"
+        )
+    post_hardware(database, min(last_day_of(month), today))
+    resolve_silent_tasks(database)
+    # Charges wait while a month closes, so leave it little to add up.
+    fold_changes(database)
+    obstacle = database.call("close_period", period=month)
+    if obstacle and obstacle < month:
+        raise Conflict(f"{obstacle:%Y-%m} is still open, and months close in order; close it first")
+    if not (closed := _closed_row(database, month)):
+        raise Conflict(f"{month:%Y-%m} has no charges, and a later month is closed; leave it")
+    return closed, obstacle is None
+
+
+def _closed_row(database: Database, month: date) -> Row | None:
+    query = "SELECT * FROM finance.closed_periods WHERE period = :month"
+    return next(iter(database.rows(query, month=month)), None)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import httpx2
 
-from tierline.auth.sign_ins import sign_in_link
+from tierline.auth.keys import sign_in_link
 from tierline.base.errors import ConfigError, Unavailable
 from tierline.base.state_dir import project_lock
 from tierline.base.worker_commands import WORKER_ENV, python_module, worker_command

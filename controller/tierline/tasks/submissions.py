@@ -1,21 +1,30 @@
 """Turns a request, from HTTP or the broker, into a task row."""
 
+import json
+import threading
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from uuid import UUID, uuid4
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
-from tierline.base.errors import Conflict, InvalidRequest, Overloaded
+from tierline.base.errors import Conflict, InvalidRequest, Overloaded, Unavailable, one_line
+from tierline.base.limits import MAX_BODY_BYTES, shape_problem
 from tierline.base.payloads import fingerprint, to_json_value
-from tierline.base.validation import Name, Strict, Usd
+from tierline.base.text import storable
+from tierline.base.validation import Name, Strict, Usd, describe
 from tierline.db.database import Database, payload, record
 from tierline.db.queries import Row
 from tierline.project.project import Project
-from tierline.tasks.backlog import Backlog
 from tierline.traces.tracer import new_root
 
 DEFAULT_TENANT = "default"
+_SOONEST_RECOUNT_S = 1
+# So that counting a long queue takes a fiftieth of one connection's time at most.
+_REST_PER_COUNT = 50
+_LATEST_RECOUNT_S = 30
 
 
 class Submission(Strict):
@@ -37,6 +46,58 @@ class Receipt:
     id: UUID
     state: str
     is_new: bool
+
+
+class Backlog:
+    """The last count, plus what this process has accepted since. Others' tasks show late."""
+
+    def __init__(self, database: Database, most_tasks: int) -> None:
+        self._database = database
+        self.most_tasks = most_tasks
+        self._accepted = 0
+        self._counted_less_accepted = 0
+        self._recount_at_s: float | None = None
+        self._counting = threading.Lock()
+        self._noting = threading.Lock()
+
+    def is_full(self) -> bool:
+        """Raises Unavailable."""
+        if self._recount_at_s is None or self._looks_full():
+            # A refusal must not rest on an old count.
+            self._count_if_due()
+        elif self.recount_in_s <= 0 and not self._counting.locked():
+            threading.Thread(target=self._count_aside, name="backlog", daemon=True).start()
+        return self._looks_full()
+
+    def note_accepted(self) -> None:
+        with self._noting:
+            self._accepted += 1
+
+    @property
+    def recount_in_s(self) -> float:
+        return 0 if self._recount_at_s is None else self._recount_at_s - time.monotonic()
+
+    def _looks_full(self) -> bool:
+        return self._counted_less_accepted + self._accepted >= self.most_tasks
+
+    def _count_aside(self) -> None:
+        # The submission itself reports an outage.
+        with suppress(Unavailable):
+            self._count_if_due()
+
+    def _count_if_due(self) -> None:
+        if self.recount_in_s > 0 or not self._counting.acquire(blocking=False):
+            return
+        try:
+            started_s, accepted = time.monotonic(), self._accepted
+            counted = self._database.value(
+                "SELECT count(*) FROM tierline.tasks WHERE state = 'queued'"
+            )
+            self._counted_less_accepted = counted - accepted
+            rest_s = min((time.monotonic() - started_s) * _REST_PER_COUNT, _LATEST_RECOUNT_S)
+            self._recount_at_s = time.monotonic() + max(rest_s, _SOONEST_RECOUNT_S)
+        finally:
+            self._counting.release()
 
 
 def submit(
@@ -148,3 +209,68 @@ def find_redone(database: Database, id_or_key: str, tenant: str, redo: UUID | No
     if rows[0]["is_not_earlier"]:
         raise InvalidRequest(f"redo_of: '{id_or_key}' is not the earlier task; name the first try")
     return str(rows[0]["id"])
+
+
+def submit_message(database: Database, project: Project, message: Any) -> bool:
+    """Submit for a producer that gets no reply. False if the message was refused, and kept.
+
+    A full backlog does not refuse it: nobody would hear, and Postgres keeps it safer than Redis.
+    """
+    try:
+        _require_within_limits(message)
+        submission = Submission.model_validate(message)
+        if submission.key is None:
+            raise InvalidRequest("a broker message may come twice, so it needs a `key`; add one")
+        submit(database, project, submission)
+        return True
+    except ValidationError as error:
+        reason = describe(error, Submission)
+    except (InvalidRequest, Conflict) as error:
+        reason = str(error)
+    except Unavailable:
+        raise
+    except Exception as error:
+        reason = one_line(error)
+    refuse_message(database, message, reason)
+    return False
+
+
+def _require_within_limits(message: Any) -> None:
+    if not (written := _as_json(message)):
+        raise InvalidRequest("the message is too deep to keep; flatten it")
+    if problem := shape_problem(written):
+        raise InvalidRequest(f"the message {problem}")
+    # Escapes make `written` longer than the body that HTTP would take.
+    if len(written) > MAX_BODY_BYTES:
+        plain = json.dumps(message, default=str, ensure_ascii=False, separators=(",", ":"))
+        if len(plain.encode(errors="replace")) > MAX_BODY_BYTES:
+            raise InvalidRequest(
+                f"the message is over {MAX_BODY_BYTES >> 20} MiB; send a reference to its input"
+            )
+
+
+def _as_json(message: Any) -> str:
+    try:
+        return json.dumps(message, default=str)
+    except RecursionError:
+        return ""
+
+
+def refuse_message(database: Database, message: Any, reason: str) -> None:
+    key = message.get("key") if isinstance(message, dict) else None
+    database.rows(
+        "INSERT INTO tierline.refused_messages (key, reason, message) "
+        "VALUES (:key, :reason, :message)",
+        key=storable(str(key)) if isinstance(key, str | int | float) else None,
+        reason=storable(reason),
+        message=_as_json(message),
+    )
+
+
+def list_refused_messages(database: Database, limit: int, tenant: str | None = None) -> list[Row]:
+    return database.rows(
+        "SELECT refused_at, key, reason, message FROM tierline.refused_messages "
+        "WHERE CAST(:tenant AS text) IS NULL OR tenant = :tenant ORDER BY id DESC LIMIT :limit",
+        tenant=tenant,
+        limit=limit,
+    )

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from tierline.config.traces import Traces
+from tierline.config.model import Traces
 
 _PLAIN_TEXT = (
     *("tierline.task.*", "tierline.tenant", "tierline.feature", "tierline.workflow"),

@@ -10,9 +10,14 @@ from tierline.base.periodic import repeat
 from tierline.db.broker import BROKER_ERRORS, GENERATE, Broker, tier_queue
 from tierline.project.project import Project
 from tierline_workers.celery.drafts import DraftWriter
-from tierline_workers.celery.transport import use_own_transport
 from tierline_workers.celery.watchdog import exit_unless_done
-from tierline_workers.celery.worker import between_tasks, run_worker, stop_worker, worker_name
+from tierline_workers.celery.worker import (
+    between_tasks,
+    run_worker,
+    stop_worker,
+    use_own_transport,
+    worker_name,
+)
 from tierline_workers.model_worker.cores import CoreClaim, claim_for_tier
 from tierline_workers.model_worker.forgetting import Forgetter
 from tierline_workers.model_worker.loading import Loader, Reserve

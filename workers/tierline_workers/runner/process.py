@@ -13,10 +13,9 @@ from tierline.db.database import Database, outlast_outage
 from tierline.evals.schedule import keep_evals
 from tierline.project.project import Project
 from tierline.server.startup import require_tiers_in_force
-from tierline.tasks.broker_messages import refuse_message, submit_message
 from tierline.tasks.leases import sweep, unpark_due_tasks
-from tierline_workers.celery.transport import use_own_transport
-from tierline_workers.celery.worker import run_worker, worker_name
+from tierline.tasks.submissions import refuse_message, submit_message
+from tierline_workers.celery.worker import run_worker, use_own_transport, worker_name
 from tierline_workers.runner.eval_runner import EvalProcess
 from tierline_workers.runner.leaseholder import Leaseholder
 from tierline_workers.runner.span_exporter import SpanExporter

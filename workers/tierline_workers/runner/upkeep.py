@@ -15,7 +15,7 @@ from tierline.ledger.bookkeeping import fold_changes, resolve_silent_tasks
 from tierline.ledger.hardware import note_workers
 from tierline.metrics.counting import Labels, count_observations, keep_starts
 from tierline.project.project import Project
-from tierline.retention.redis_erasure import revoke_warm_prompts
+from tierline.retention.erasure import revoke_warm_prompts
 from tierline.server.upkeep import expire_content, post_hardware_to_yesterday
 from tierline.wire.model import Engine
 

@@ -9,7 +9,7 @@ from tierline.cli.finance.report import print_report
 from tierline.cli.options import json_option
 from tierline.cli.reading import MONTH
 from tierline.db.migrate import open_database
-from tierline.ledger.periods import close_month
+from tierline.ledger.bookkeeping import close_month
 from tierline.reports.figures import counted, usd
 from tierline.reports.kinds import CLOSED
 from tierline.reports.report import build_report

@@ -6,8 +6,8 @@ import click
 
 from tierline.auth import keys
 from tierline.auth.change_log import list_changes
+from tierline.auth.keys import sign_in_link
 from tierline.auth.rights import RIGHTS, Role
-from tierline.auth.sign_ins import sign_in_link
 from tierline.cli.display import print_listing
 from tierline.cli.options import json_option
 from tierline.config import environment

@@ -21,12 +21,12 @@ from tierline.reports.figures import duration
 from tierline.reports.step_lines import describe_budget, describe_doubt, describe_signals, lines_of
 from tierline.reports.waterfall import PARTS, Bar, describe_breach, describe_hop, waterfall_of
 from tierline.retention import erasure
-from tierline.retention.redis_erasure import erase_copies
+from tierline.retention.erasure import erase_copies
 from tierline.tasks import control as task_control
+from tierline.tasks.control import require_allowed_budget, require_own_task
 from tierline.tasks.reading import read_task
 from tierline.tasks.records import Rows, find_step_to_label, read_charges, read_outcomes
 from tierline.tasks.signals import QuestionFilter, list_questions
-from tierline.tasks.tenancy import require_allowed_budget, require_own_task
 
 _LINES_ON_A_PAGE = 200
 _ANSWER_CHARACTERS = 2000

@@ -9,9 +9,9 @@ from tierline.dashboard.page import DAYS, GROUPS, Filter, Visit, page
 from tierline.dashboard.words import gist
 from tierline.reports.columns import Column, Row, Table
 from tierline.reports.figures import moment
+from tierline.tasks.control import require_own_task
 from tierline.tasks.reading import State
 from tierline.tasks.search import Search, search_tasks
-from tierline.tasks.tenancy import require_own_task
 
 STATE = Filter("state", "State", ("", *get_args(State)))
 OUTCOME = Filter("outcome", "Outcome", ("", "pending", "resolved", "unresolved"))
