@@ -1,7 +1,6 @@
 """What `policy explain` explains: facts that are given, or those of a past step."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import cache
 from typing import Any
 from uuid import UUID
@@ -67,7 +66,7 @@ def past_cases(sources: PolicySources, task: str, path: str | None, name: str | 
 def _case(found: Found, facts: Facts, decision: Decision, notes: list[str]) -> Case:
     return {
         "version": found.version,
-        **asdict(explain(found.policy, facts, decision)),
+        **explain(found.policy, facts, decision),
         "facts": facts.model_dump(mode="json"),
         "notes": notes,
     }

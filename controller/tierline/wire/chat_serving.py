@@ -18,7 +18,6 @@ _PASSED_ON = (
     "parallel_tool_calls",
 )
 _NOT_SERVED = ("audio", "functions", "web_search_options", "logprobs", "logit_bias")
-_ANY_OBJECT = {"type": "object"}
 END_OF_STREAM = "data: [DONE]\n\n"
 
 
@@ -55,7 +54,7 @@ def read_request(body: dict[str, Any], default_max_output_tokens: int) -> ModelR
         choice = choice.get("allowed_tools", {}).get("mode", "required")
     wanted = body.get("response_format") or {}
     schemas = {
-        "json_object": _ANY_OBJECT,
+        "json_object": {"type": "object"},
         "json_schema": wanted.get("json_schema", {}).get("schema"),
     }
     caps = (body.get("max_completion_tokens"), body.get("max_tokens"), default_max_output_tokens)

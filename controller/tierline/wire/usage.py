@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import combinations, takewhile
 from typing import Any
@@ -85,7 +84,7 @@ def read_usage(
 
     `is_cache_apart` is for a source whose input count is known to leave the cache out.
     """
-    figures = _Figures.of(said)
+    figures = _Figures(said)
     counts = figures.counts
     if is_input_only:
         counts.setdefault("output", 0)
@@ -168,25 +167,20 @@ def _printable(text: Any) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]", "", str(text)[:60])
 
 
-@dataclass
 class _Figures:
-    counts: Counter[str] = field(default_factory=Counter)
-    """-1 for an input or output count that is no count."""
-    costs: dict[str, Decimal] = field(default_factory=dict)
-    labels: dict[str, str] = field(default_factory=dict)
-    server_tools: dict[str, int] = field(default_factory=dict)
-    cache_names: list[str] = field(default_factory=list)
-    unknown_fees: list[str] = field(default_factory=list)
-    count_doubts: list[str] = field(default_factory=list)
-    cost_doubts: list[str] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, said: Iterable[tuple[str, Any]]) -> "_Figures":
-        figures = cls()
+    def __init__(self, said: Iterable[tuple[str, Any]]) -> None:
+        self.counts: Counter[str] = Counter()
+        """-1 for an input or output count that is no count."""
+        self.costs: dict[str, Decimal] = {}
+        self.labels: dict[str, str] = {}
+        self.server_tools: dict[str, int] = {}
+        self.cache_names: list[str] = []
+        self.unknown_fees: list[str] = []
+        self.count_doubts: list[str] = []
+        self.cost_doubts: list[str] = []
         for name, value in said:
             if (figure := figure_named(name[:200])) != UNBILLED and value is not None:
-                figures._add(name, figure, value)
-        return figures
+                self._add(name, figure, value)
 
     def _add(self, name: str, figure: str, value: Any) -> None:
         """Of two names for one figure the larger counts, since a gateway may leave one at 0."""

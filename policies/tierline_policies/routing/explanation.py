@@ -1,6 +1,6 @@
 """A decision in full: every rule that was tried, and every tier's part in it."""
 
-from dataclasses import dataclass
+from typing import Any
 
 from tierline_policies.routing.decision import Decision
 from tierline_policies.routing.facts import Facts
@@ -8,28 +8,13 @@ from tierline_policies.routing.policy import Policy
 from tierline_policies.routing.quality import NEVER
 
 
-@dataclass(frozen=True)
-class Miss:
-    rule: int
-    reason: str
-
-
-@dataclass(frozen=True)
-class Explanation:
-    rule: int | None
-    reason: str
-    earlier_rules: list[Miss]
-    route: list[str]
-    tiers: dict[str, str]
-    """Each one's part, or why it has none."""
-
-
-def explain(policy: Policy, facts: Facts, decision: Decision) -> Explanation:
+def explain(policy: Policy, facts: Facts, decision: Decision) -> dict[str, Any]:
+    """As `policy explain` gives it. `tiers` has each one's part, or why it has none."""
     earlier = policy.rules[: decision.rule - 1] if decision.rule else policy.rules
-    misses = [
-        Miss(number, "; ".join(words for holds, words in rule.when.check(facts) if not holds))
-        for number, rule in enumerate(earlier, start=1)
-    ]
+    misses = []
+    for number, missed in enumerate(earlier, start=1):
+        why_not = "; ".join(words for holds, words in missed.when.check(facts) if not holds)
+        misses.append({"rule": number, "reason": why_not})
     tiers = dict.fromkeys([*decision.route, *decision.passed_over, *facts.tiers])
     parts = {tier: _part(tier, facts, decision) for tier in tiers}
     rule = policy.rules[decision.rule - 1] if decision.rule else None
@@ -39,7 +24,13 @@ def explain(policy: Policy, facts: Facts, decision: Decision) -> Explanation:
             parts[rule.gate.tier] = f"embeds the prompt for the gate of {rule.route[0]}"
         if rule.floor:
             parts[rule.route[0]] += f"; serves only while certified for {rule.floor}"
-    return Explanation(decision.rule, decision.reason, misses, decision.route, parts)
+    return {
+        "rule": decision.rule,
+        "reason": decision.reason,
+        "earlier_rules": misses,
+        "route": decision.route,
+        "tiers": parts,
+    }
 
 
 def _part(tier: str, facts: Facts, decision: Decision) -> str:
