@@ -32,7 +32,7 @@ class Judge(Strict):
 
 
 class Rule(Strict):
-    """Its `fallback`, `repairs` and `out_of_money` take the place of the policy's."""
+    """Its `fallback`, `repairs` and `out_of_money` override the policy's; `fallback` by tier."""
 
     when: When = When()
     route: Names
