@@ -101,7 +101,7 @@ def send(books, spans):
     delivery = Delivery()
     read_request(json.loads(json.dumps(as_request(spans))), delivery)
     assert not delivery.rejected, delivery.problem
-    return Bookings(books.database, books.config).book(delivery.spans)
+    return Bookings(books.database, books.config).book(delivery)
 
 
 def task_of(books, key):

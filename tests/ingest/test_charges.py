@@ -168,7 +168,7 @@ def test_a_trace_that_postgres_cannot_store_is_rejected_alone(books):
     before, bad, after = Trace(), Trace(**names), Trace()
     delivery = Delivery()
     read_request(as_request([trace.chat() for trace in (before, bad, after)]), delivery)
-    assert Bookings(books.database, books.config).book(delivery.spans, reject=delivery.reject) == 2
+    assert Bookings(books.database, books.config).book(delivery) == 2
     assert (delivery.rejected, "cannot store its trace" in delivery.problem) == (1, True)
     assert [len(calls_of(books, trace.id)) for trace in (before, after)] == [1, 1]
 

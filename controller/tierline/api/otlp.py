@@ -56,7 +56,7 @@ def receive_traces(app: FastAPI, config: Config, database: Database) -> None:
             for document in json_documents(body):
                 read_request(document, delivery)
         require_few_spans(len(delivery.spans) + delivery.rejected)
-        bookings.book(delivery.spans, tenant=tenant, reject=delivery.reject)
+        bookings.book(delivery, tenant=tenant)
         response = ExportTraceServiceResponse()
         if delivery.rejected:
             response.partial_success.rejected_spans = delivery.rejected

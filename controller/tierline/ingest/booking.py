@@ -1,10 +1,9 @@
 """Stores spans, and brings their tasks' books to what all the spans so far call for."""
 
-import logging
 import os
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from psycopg import DataError
@@ -20,17 +19,12 @@ from tierline.config.model import Config
 from tierline.db.connections import cause_of
 from tierline.db.database import Database, dump_record
 from tierline.db.queries import Row, Session
-from tierline.ingest.confinement import crosses_tenants, is_confined
-from tierline.ingest.delivery import Span
-from tierline.ingest.outline import Outline, Tree, outlines_of
+from tierline.ingest.confinement import crosses_tenants
+from tierline.ingest.delivery import Delivery, Span
+from tierline.ingest.outline import Identity, Outline, Tree, outlines_of
 from tierline.ingest.prices import Prices
-from tierline.ingest.rows import task_rows, tenant_and_key
+from tierline.ingest.rows import task_rows
 from tierline.traces.attributes import sorter_for
-
-log = logging.getLogger(__name__)
-
-Identity = tuple[str, str]
-"""A task's tenant and key."""
 
 # Each takes up to three entries of Postgres's lock table.
 _TRACES_PER_TRANSACTION = 200
@@ -45,6 +39,8 @@ _CALL_COLUMNS = (
     *("input_tokens", "cached_input_tokens", "cache_write_tokens", "output_tokens"),
     *("reasoning_tokens", "busy_ms"),
 )
+# The arguments of `book_ingested`, in order.
+_PARTS = ("tasks", "calls", "stale_charges", "traces", "spans", "moved_spans", "merged")
 _CROSSES_TENANTS = (
     "it names another tenant than its key's, or its trace has another's spans; "
     "send each tenant's spans with its own key, in traces of their own"
@@ -55,10 +51,6 @@ class _Unstorable(Exception):
     pass
 
 
-def _warn(name: str, why: str) -> None:
-    log.warning("span %.80a was rejected: %s", name, why)
-
-
 class Bookings:
     def __init__(self, database: Database, config: Config) -> None:
         self._database = database
@@ -66,21 +58,16 @@ class Bookings:
         self._sorter = sorter_for(config.traces)
 
     def book(
-        self,
-        spans: Iterable[Span],
-        defaults: Mapping[str, str] = {},
-        *,
-        tenant: str | None = None,
-        reject: Callable[[str, str], None] = _warn,
+        self, delivery: Delivery, defaults: Mapping[str, str] = {}, *, tenant: str | None = None
     ) -> int:
-        """Returns how many were new, once all are committed. Raises Unavailable.
+        """Returns how many spans were new, once all are committed. Raises Unavailable.
 
         It is safe to repeat, also after a failure part of the way through.
-        `tenant` is that of the sender's key. `reject` gets the name of each span that is left out,
-        to keep tenants apart or because its trace cannot be stored, and why.
+        `tenant` is that of the sender's key. A span that is left out, to keep tenants apart or
+        because its trace cannot be stored, is rejected in `delivery`.
         """
         by_trace = defaultdict(list)
-        for span in spans:
+        for span in delivery.spans:
             by_trace[span.trace_id].append(span)
         traces = list(by_trace.values())
         batches = deque(
@@ -98,11 +85,11 @@ class Bookings:
                     batches.extendleft([batch[middle:], batch[:middle]])
                 else:
                     for span in together:
-                        reject(span.name, str(error))
+                        delivery.reject(span.name, str(error))
                 continue
             new_spans += new
             for span in (span for trace_id in refused for span in by_trace[trace_id]):
-                reject(span.name, _CROSSES_TENANTS)
+                delivery.reject(span.name, _CROSSES_TENANTS)
         return new_spans
 
     def _book(self, spans: list[Span], arrived: dict[str, Outline]) -> tuple[int, list[str]]:
@@ -149,7 +136,7 @@ class _Booking:
         for trace_id, more in arrived.items():
             stored = known[trace_id]["outline"]
             earlier[trace_id] = Outline.from_json(stored) if stored else Outline()
-            if self._crosses_tenants(earlier[trace_id], more, own_spans[trace_id]):
+            if crosses_tenants(self._session, earlier[trace_id], more, own_spans[trace_id]):
                 refused.append(trace_id)
                 del known[trace_id]
                 continue
@@ -179,33 +166,16 @@ class _Booking:
                 self._rows["traces"].append(
                     {"trace_id": trace_id, "task_id": task_id, "outline": outline}
                 )
-        parts = (
-            "tasks",
-            "calls",
-            "stale_charges",
-            "traces",
-            "spans",
-            "moved_spans",
-            "merged",
-        )
         owners.update(row["task_id"] for row in self._rows["moved_spans"])
-        self._call("book_ingested", *(self._rows[part] for part in parts), list(owners))
+        self._call("book_ingested", *(self._rows[part] for part in _PARTS), list(owners))
         return new_spans, refused
-
-    def _crosses_tenants(self, earlier: Outline, more: Outline, own_spans: dict[str, str]) -> bool:
-        if not is_confined(earlier, more):
-            return False
-        query = "SELECT id::text, tenant FROM tierline.tasks WHERE id = ANY (:ids::uuid[])"
-        task_ids = list(set(own_spans.values()))
-        rows = self._session.rows(query, ids=task_ids) if task_ids else []
-        return crosses_tenants(earlier, more, own_spans, {r["id"]: r["tenant"] for r in rows})
 
     def _book_tasks(self, trees: dict[str, Tree], was_in: dict[str, str]) -> dict[str, str]:
         """Returns the task of each trace that has one."""
         groups: dict[Identity, list[Tree]] = defaultdict(list)
         for tree in trees.values():
             if tree.is_task:
-                groups[tenant_and_key(tree)].append(tree)
+                groups[tree.identity].append(tree)
         wanted = [{"tenant": tenant, "key": key} for tenant, key in groups]
         found = self._call("lock_ingested_tasks", wanted, list(set(was_in.values())))
         free_keys = {(row["tenant"], row["wanted_key"]): row["key"] for row in found}
@@ -237,10 +207,8 @@ class _Booking:
                 self._rows["tasks"].append(task)
                 self._rows["calls"] += calls
             else:
-                heirs = (is_in.get(trace_id) for trace_id, was in was_in.items() if was == task_id)
-                self._rows["merged"].append(
-                    {"id": task_id, "heir": next(filter(None, heirs), None)}
-                )
+                heirs = (is_in[t] for t, was in was_in.items() if was == task_id and t in is_in)
+                self._rows["merged"].append({"id": task_id, "heir": next(heirs, None)})
         if existing:
             self._compare_charges(existing)
         return is_in

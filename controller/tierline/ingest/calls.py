@@ -140,11 +140,10 @@ def _without_twins(calls: list[Call]) -> list[Call]:
         work = call.work
         if work.role != "tool":
             look = (call.node.clock, _size(work))
-            rivals = [*seen.get(work.response_id, ())[-_MOST_RIVALS:], *seen[look][-_MOST_RIVALS:]]
             # Streamed, a call may have its usage in only one of its records.
-            rivals += seen[(call.node.clock, (0, 0)) if work.tokens else (call.node.clock,)][
-                -_MOST_RIVALS:
-            ]
+            other_look = (call.node.clock, (0, 0)) if work.tokens else (call.node.clock,)
+            keys = (work.response_id, look, other_look)
+            rivals = [rival for key in keys for rival in seen[key][-_MOST_RIVALS:]]
             if twin := next((rival for rival in rivals if _are_twins(rival, call)), None):
                 twin.absorb(call.node, work, call.scopes)
                 continue

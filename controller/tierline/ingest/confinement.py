@@ -4,24 +4,29 @@ Spans come in any order, and a late one can move a whole trace. So whoever sends
 judged by where every span of its trace would then be.
 """
 
-from collections.abc import Mapping
-
+from tierline.db.queries import Session
 from tierline.ingest.outline import SENDER, Outline, Tree
-from tierline.ingest.rows import tenant_and_key
-
-
-def is_confined(*outlines: Outline) -> bool:
-    return any(SENDER in labels for outline in outlines for labels in outline.resources.values())
 
 
 def crosses_tenants(
-    earlier: Outline, more: Outline, own_spans: Mapping[str, str], tenant_of: Mapping[str, str]
+    session: Session, earlier: Outline, more: Outline, own_spans: dict[str, str]
 ) -> bool:
-    """`tenant_of` has the tenant of each task in `own_spans`."""
+    resources = (*earlier.resources.values(), *more.resources.values())
+    if not any(SENDER in labels for labels in resources):
+        return False
+    query = "SELECT id::text, tenant FROM tierline.tasks WHERE id = ANY (:ids::uuid[])"
+    rows = session.rows(query, ids=list(set(own_spans.values()))) if own_spans else []
+    tenant_of = {row["id"]: row["tenant"] for row in rows}
+
+    def owners(outline: Outline) -> dict[str, str]:
+        tree = Tree("", outline, own_spans)
+        joined = {span_id: tenant_of[task_id] for span_id, task_id in tree.joined.items()}
+        return dict.fromkeys(outline.nodes, tree.identity[0]) | joined
+
     merged = earlier.with_more(more)
-    was, will_be = (_owners(outline, own_spans, tenant_of) for outline in (earlier, merged))
+    was = owners(earlier)
     senders = {labels.get(SENDER) for labels in more.resources.values()} - {None}
-    for span_id, owner in will_be.items():
+    for span_id, owner in owners(merged).items():
         if span_id in more.nodes or was[span_id] != owner:
             node = merged.nodes[span_id]
             resource = merged.resources[node.clock]
@@ -31,11 +36,3 @@ def crosses_tenants(
             if claims - {None, owner}:
                 return True
     return False
-
-
-def _owners(
-    outline: Outline, own_spans: Mapping[str, str], tenant_of: Mapping[str, str]
-) -> dict[str, str]:
-    tree = Tree("", outline, own_spans)
-    joined = {span_id: tenant_of[task_id] for span_id, task_id in tree.joined.items()}
-    return dict.fromkeys(outline.nodes, tenant_and_key(tree)[0]) | joined

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from tierline.base.text import for_name
 from tierline.ingest.delivery import Span
-from tierline.ingest.span_usage import read_span_usage, usage_names_in
+from tierline.ingest.span_usage import USAGE_PREFIXES, read_span_usage
 from tierline.wire.model import Usage
 from tierline.wire.usage import as_count, as_number, fullest
 
@@ -147,7 +147,7 @@ def _fields_among(names: frozenset[str]) -> list[tuple[str, str]]:
 def work_of(span: Span) -> Work | None:
     attributes = span.attributes
     fields = _fields_among(_KNOWN_NAMES.intersection(attributes))
-    usage_names = usage_names_in(attributes)
+    usage_names = [name for name in attributes if name.startswith(USAGE_PREFIXES)]
     if not (fields or usage_names):
         return None
     said = {field: value for field, name in fields if (value := attributes[name]) is not None}

@@ -98,11 +98,8 @@ def _lenient_pool() -> Any:
         file = descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
         for outer in file.message_type:
             for field in (f for message in (outer, *outer.nested_type) for f in message.field):
-                is_read_later = field.name in _NESTED or (outer.name, field.name) == (
-                    "Span",
-                    "attributes",
-                )
-                if field.type == field.TYPE_STRING or is_read_later:
+                is_attribute = outer.name == "Span" and field.name == "attributes"
+                if field.type == field.TYPE_STRING or field.name in _NESTED or is_attribute:
                     field.type = field.TYPE_BYTES
                     field.ClearField("type_name")
         pool.Add(file)

@@ -12,7 +12,10 @@ from pydantic_core import to_json
 
 from tierline.ingest.conventions import Work, as_name, labels_in, work_of
 from tierline.ingest.delivery import Span
+from tierline.tasks.submissions import DEFAULT_TENANT
 
+Identity = tuple[str, str]
+"""A task's tenant and key."""
 SENDER = "sender"
 """Among a resource's labels: the tenant of the key that sent it, if that had one."""
 _PLUMBING = frozenset(
@@ -126,6 +129,11 @@ class Tree:
             or any(node.work and node.work.role != "tool" for node in self.nodes)
         )
 
+    @property
+    def identity(self) -> Identity:
+        tenant = self.labels.get("tenant") or self.labels.get("default_tenant") or DEFAULT_TENANT
+        return tenant, self.labels.get("key") or self.trace_id
+
     def _arrange(self, nodes: dict[str, Node], own_spans: Mapping[str, str]) -> None:
         parents = {
             i: node.parent_id if node.parent_id in nodes else None for i, node in nodes.items()
@@ -140,11 +148,8 @@ class Tree:
         for node in walk:
             walk += self.children.get(node.id, ())
             parent = node.parent_id or ""
-            if (
-                task_id := own_spans.get(node.id)
-                or own_spans.get(parent)
-                or self.joined.get(parent)
-            ):
+            task_id = own_spans.get(node.id) or own_spans.get(parent) or self.joined.get(parent)
+            if task_id:
                 self.joined[node.id] = task_id
             else:
                 self.nodes.append(node)

@@ -3,7 +3,7 @@
 import ipaddress
 import re
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cached_property, lru_cache
@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from tierline.config.model import Config
 from tierline.config.prices import Price
 from tierline.config.tier import RemoteTier, Tier
-from tierline.ingest.conventions import TOKEN_COLUMNS, Work
+from tierline.ingest.conventions import Work
 from tierline.steps.attempts import Charge
 from tierline.steps.rates import (
     SHARED_MACHINE,
@@ -107,7 +107,7 @@ class Prices:
 
 
 def charge_of(seller: Seller, work: Work, at_us: int, busy_ms: float) -> dict[str, Any]:
-    """Columns of `tierline.charges`."""
+    """Columns of `tierline.charges`, but for the tokens."""
     usage = with_search(work.usage, work.model or "")
     is_cut = work.detail("is_cut")
     price, rates, doubts = None, {}, [_CUT] if is_cut else []
@@ -119,21 +119,23 @@ def charge_of(seller: Seller, work: Work, at_us: int, busy_ms: float) -> dict[st
     elif seller.tier and (work.tokens or seller.machine):
         price, rates = _written_price(seller, at_us // 60_000_000)
     if price and price.is_hardware:
-        return _columns(work, charge_for_time(price, rates, usage, busy_ms, [SHARED_MACHINE]))
+        return _columns(charge_for_time(price, rates, usage, busy_ms, [SHARED_MACHINE]))
     if work.detail("is_blind_to_cache") and price and price.cached_input_usd_per_mtok is not None:
         doubts += [] if usage.cached_input_tokens or usage.cache_write_tokens else [_BLIND]
     charge = charge_for_usage(price, rates, usage, doubts)
     if (figured := work.detail("figured_usd")) and _is_better(Decimal(figured), charge, seller):
         charge = Charge("model", "estimated", Decimal(figured), doubt=_FIGURED)
     if charge:
-        return _columns(work, charge)
-    return _unpriced(work, "model", NO_PRICE if work.tokens else _CUT if is_cut else NO_USAGE)
+        return _columns(charge)
+    why = NO_PRICE if work.tokens else _CUT if is_cut else NO_USAGE
+    return {"kind": "model", "basis": "unpriced", "doubt": why}
 
 
 def fee_of(tool: Work) -> dict[str, Any]:
     if charge := charge_for_usage(None, {}, tool.usage):
-        return _columns(tool, replace(charge, kind="tool"))
-    return _unpriced(tool, "tool", "it is a tool that reports tokens, but no model and no cost")
+        return _columns(charge) | {"kind": "tool"}
+    why = "it is a tool that reports tokens, but no model and no cost"
+    return {"kind": "tool", "basis": "unpriced", "doubt": why}
 
 
 def _is_better(figured_usd: Decimal, charge: Charge | None, seller: Seller) -> bool:
@@ -145,16 +147,9 @@ def _is_better(figured_usd: Decimal, charge: Charge | None, seller: Seller) -> b
     return bool(seller.listing and charge.price and is_standard and is_higher)
 
 
-def _columns(work: Work, charge: Charge) -> dict[str, Any]:
-    columns: dict[str, Any] = dict(zip(TOKEN_COLUMNS, work.tokens or (), strict=False))
-    columns.update(kind=charge.kind, basis=charge.basis, cost_usd=charge.cost_usd)
-    rest = {"price": charge.price, "busy_ms": charge.busy_ms, "doubt": charge.doubt}
-    return columns | {name: value for name, value in rest.items() if value is not None}
-
-
-def _unpriced(work: Work, kind: str, why: str) -> dict[str, Any]:
-    columns: dict[str, Any] = dict(zip(TOKEN_COLUMNS, work.tokens or (), strict=False))
-    return columns | {"kind": kind, "basis": "unpriced", "doubt": why}
+def _columns(charge: Charge) -> dict[str, Any]:
+    names = ("kind", "basis", "cost_usd", "price", "busy_ms", "doubt")
+    return {name: value for name in names if (value := getattr(charge, name)) is not None}
 
 
 @lru_cache(maxsize=4096)

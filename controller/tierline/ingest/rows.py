@@ -7,10 +7,10 @@ from datetime import UTC, datetime, timedelta
 
 from tierline.db.queries import Row
 from tierline.ingest.calls import Call, find_calls
+from tierline.ingest.conventions import TOKEN_COLUMNS
 from tierline.ingest.outline import Tree
 from tierline.ingest.prices import Prices, charge_of, fee_of
 from tierline.ingest.timing import time_task
-from tierline.tasks.submissions import DEFAULT_TENANT
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # Left out of a charge's checksum, which so stays as schema 0002 stored it.
@@ -19,12 +19,6 @@ _NO_DETAILS = re.compile(r", details=(None|\{\})")
 
 def moment(epoch_us: int) -> datetime:
     return _EPOCH + timedelta(0, 0, epoch_us)
-
-
-def tenant_and_key(tree: Tree) -> tuple[str, str]:
-    labels = tree.labels
-    tenant = labels.get("tenant") or labels.get("default_tenant") or DEFAULT_TENANT
-    return tenant, labels.get("key") or tree.trace_id
 
 
 def task_rows(
@@ -37,16 +31,16 @@ def task_rows(
     workflow = workflow or "unknown_service"
     feature = labels.get("feature") or labels.get("default_feature") or workflow
     calls = find_calls(trees)
-    times = time_task(trees, calls)
+    start_us, end_us, waiting_us = time_task(trees, calls)
     task = {
         "id": task_id,
         "key": key,
         "tenant": tenant,
         "feature": feature,
         "workflow": workflow,
-        "submitted_at": moment(times.start_us),
-        "finished_at": moment(times.start_us + times.total_us),
-        "waited_ms": times.waiting_us / 1000,
+        "submitted_at": moment(start_us),
+        "finished_at": moment(end_us),
+        "waited_ms": waiting_us / 1000,
         "trace_id": trees[0].trace_id,
         "span_id": trees[0].roots[0].id,
     }
@@ -69,6 +63,8 @@ def _call_row(task_id: str, call: Call, prices: Prices) -> Row:
     }
     if work.error:
         row["error_code"] = work.error
+    if call.is_charged and work.tokens:
+        row.update(zip(TOKEN_COLUMNS, work.tokens, strict=False))
     if work.role == "tool":
         row["tool_us"] = call.own_us
         return row | fee_of(work) if call.is_charged else row

@@ -27,7 +27,7 @@ _VERCEL_METADATA = "ai.response.providerMetadata"
 _WHOLE = ("gen_ai.usage.raw", "langsmith.metadata.usage_metadata")
 _PYTHON_DICTS = ("gen_ai.usage.input_token_details", "gen_ai.usage.output_token_details")
 _OBJECTS = (*_WHOLE, *_PYTHON_DICTS, _LANGFUSE_USAGE, _LANGFUSE_COST, _VERCEL_METADATA)
-_STARTS = (*_PREFIXES, *_OBJECTS)
+USAGE_PREFIXES = (*_PREFIXES, *_OBJECTS)
 _LONGEST_OBJECT = 20_000
 # Langfuse takes out no count of priority tokens, and gives writes both whole and by lifetime.
 _STAYS_INSIDE = re.compile("priority|^cache_creation_ephemeral")
@@ -53,10 +53,6 @@ _WITHOUT_CACHE = "ai.usage.promptTokens"
 _IN_VERCEL_METADATA = (
     *("cachedPromptTokens", "cacheReadInputTokens", "cacheCreationInputTokens", "cost"),
 )
-
-
-def usage_names_in(attributes: dict[str, Any]) -> list[str]:
-    return [name for name in attributes if name.startswith(_STARTS)]
 
 
 def read_span_usage(
@@ -102,9 +98,8 @@ def _bodies(name: str, value: Any) -> Iterator[dict[str, Any]]:
         yield {} if name == _VERCEL_METADATA else {f"unreadable {name}": 1}
     elif name == _VERCEL_METADATA:
         for of_provider in filter(lambda each: isinstance(each, dict), value.values()):
-            if isinstance(
-                body := of_provider.get("usage") or of_provider.get("usageMetadata"), dict
-            ):
+            body = of_provider.get("usage") or of_provider.get("usageMetadata")
+            if isinstance(body, dict):
                 yield body
             yield {name: of_provider[name] for name in _IN_VERCEL_METADATA if name in of_provider}
     elif name == _LANGFUSE_COST:

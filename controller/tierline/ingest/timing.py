@@ -4,19 +4,12 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tierline.ingest.calls import Call
-from tierline.ingest.outline import Node, Tree
+from tierline.ingest.outline import Tree
 
 # Some SDKs round times, so that a call seems to start before the one ahead of it has ended.
 _OVERLAP_US = 1000
-
-
-class TaskTimes(NamedTuple):
-    start_us: int
-    total_us: int
-    waiting_us: int
 
 
 @dataclass(slots=True)
@@ -31,8 +24,11 @@ class _Stretch:
     call: Call | None = None
 
 
-def time_task(trees: Iterable[Tree], calls: list[Call]) -> TaskTimes:
-    """Also gives each call its own time, and marks those on the critical path."""
+def time_task(trees: Iterable[Tree], calls: list[Call]) -> tuple[int, int, int]:
+    """Its start, its end and its wait, in microseconds.
+
+    Also gives each call its own time, and marks those on the critical path.
+    """
     call_at = {(call.trace_id, call.node.id): call for call in calls}
     traces = [_trace(tree, call_at) for tree in trees]
     total_us = waiting_us = 0
@@ -52,7 +48,8 @@ def time_task(trees: Iterable[Tree], calls: list[Call]) -> TaskTimes:
         path += stretch.path
         if stretch.call:
             stretch.call.is_critical = True
-    return TaskTimes(min(trace.start_us for trace in traces), total_us + waiting_us, waiting_us)
+    start_us = min(trace.start_us for trace in traces)
+    return start_us, start_us + total_us + waiting_us, waiting_us
 
 
 def _trace(tree: Tree, call_at: dict[tuple[str, str], Call]) -> _Stretch:
@@ -63,16 +60,15 @@ def _trace(tree: Tree, call_at: dict[tuple[str, str], Call]) -> _Stretch:
         stretch = stretches[node.id] = _Stretch(node.clock, node.start_us, node.end_us, 0, [], call)
         if children := tree.children.get(node.id):
             _enclose(stretch, [stretches[child.id] for child in children])
-            if server_us and (
-                served := [server_us[child.id] for child in children if child.id in server_us]
-            ):
+            if served := [server_us[child.id] for child in children if child.id in server_us]:
                 server_us[node.id] = max(served)
+        length_us = node.end_us - node.start_us
         if call:
-            call.own_us = max(_length_us(node) - stretch.work_us, 0)
+            call.own_us = max(length_us - stretch.work_us, 0)
             call.server_us = server_us.pop(node.id, None)
             stretch.work_us += call.own_us
         elif node.is_server:
-            server_us[node.id] = _length_us(node)
+            server_us[node.id] = length_us
         # What a tool or an agent asked of a server says nothing of a model's.
         if node.work and node.work.role in ("tool", "agent"):
             server_us.pop(node.id, None)
@@ -127,7 +123,3 @@ def _by_clock(stretches: Iterable[_Stretch]) -> Iterable[list[_Stretch]]:
 
 def _work_us(chain: list[_Stretch]) -> int:
     return sum(stretch.work_us for stretch in chain)
-
-
-def _length_us(node: Node) -> int:
-    return node.end_us - node.start_us
