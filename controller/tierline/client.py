@@ -297,9 +297,8 @@ class TaskHandle:
         self, *, fresh: bool = False, budget_usd: str | Decimal | float | None = None
     ) -> None:
         """Go on from the step that failed or, if `fresh`, start again on the newest code."""
-        self._client._send(
-            "POST", f"{self._path}/retry", _given(fresh=fresh, budget_usd=budget_usd)
-        )
+        options = _given(fresh=fresh, budget_usd=budget_usd)
+        self._client._send("POST", f"{self._path}/retry", options)
 
     def erase(self, *, cancel: bool = False) -> None:
         """Erase its content for good. Raises Conflict if it is unfinished, unless `cancel`."""

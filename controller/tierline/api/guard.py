@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tierline.api.bodies import Bodies, replaying
 from tierline.api.otlp import MAX_TRACES_BYTES, TRACES_PATH
-from tierline.api.responses import refusal_for, refuse
+from tierline.api.responses import refusal_for
 from tierline.api.rights import OPEN_PATHS
 from tierline.auth.keys import FIRST_ADMIN, Keyring, digest_of
 from tierline.auth.rights import Caller
@@ -27,6 +27,7 @@ _NO_KEY = (
     "the key is missing; send `Authorization: Bearer KEY`, with one from `tierline key create`"
 )
 _WRONG_KEY = "the key is wrong or revoked; check TIERLINE_KEY, or run `tierline key create`"
+_CHALLENGE = {"WWW-Authenticate": "Bearer"}
 
 
 class RequestGuard:
@@ -39,24 +40,21 @@ class RequestGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in OPEN_PATHS:
             return await self._app(scope, receive, send)
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not key.strip():
-            return await refuse(scope, 401, _NO_KEY)(scope, receive, send)
-        digest = digest_of(key.encode("latin-1").decode(errors="replace"))
         try:
-            caller = await self._holder_of(digest, is_scrape=scope["path"] == METRICS_PATH)
-        except Unavailable as error:
-            # Its message has the database's address, and this may be anybody.
-            log.warning("%s", error)
-            why = "cannot check the key, since Postgres is away; try again"
-            return await refuse(scope, 503, why)(scope, receive, send)
-        if caller is None:
-            return await refuse(scope, 401, _WRONG_KEY)(scope, receive, send)
-        scope["state"] = {**scope.get("state", {}), "caller": caller, "key_digest": digest}
-        try:
+            await self._identify(scope)
             await self._pass_on(scope, receive, send)
         except (Overloaded, HTTPException) as error:
             await refusal_for(scope, error)(scope, receive, send)
+
+    async def _identify(self, scope: Scope) -> None:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not key.strip():
+            raise HTTPException(401, _NO_KEY, _CHALLENGE)
+        digest = digest_of(key.encode("latin-1").decode(errors="replace"))
+        caller = await self._holder_of(digest, is_scrape=scope["path"] == METRICS_PATH)
+        if caller is None:
+            raise HTTPException(401, _WRONG_KEY, _CHALLENGE)
+        scope["state"] = {**scope.get("state", {}), "caller": caller, "key_digest": digest}
 
     async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] != "POST":
@@ -84,11 +82,14 @@ class RequestGuard:
             return FIRST_ADMIN
         try:
             caller = await run_in_threadpool(self._keyring.holder_of, digest)
-        except Unavailable:
+        except Unavailable as error:
             # It is the scrape that tells Prometheus that Postgres is away.
             if is_scrape and digest in self._scrapers:
                 return self._scrapers[digest]
-            raise
+            # Its message has the database's address, and this may be anybody.
+            log.warning("%s", error)
+            why = "cannot check the key, since Postgres is away; try again"
+            raise HTTPException(503, why) from None
         if caller is None:
             self._scrapers.pop(digest, None)
         elif is_scrape:

@@ -19,30 +19,16 @@ def reply(content: Any, status: int = 200) -> Response:
     return Response(to_json(content), status, media_type="application/json")
 
 
-def refuse(scope: Scope, status: int, why: str) -> Response:
-    if scope["path"] == otlp.TRACES_PATH:
-        response = otlp.refusal(Headers(scope=scope), status, why)
-    else:
-        response = reply({"error": why}, status)
-    if status == 401:
-        response.headers["WWW-Authenticate"] = "Bearer"
-    return response
-
-
 def refusal_for(scope: Scope, error: TierlineError | HTTPException) -> Response:
-    if isinstance(error, HTTPException):
-        response = refuse(scope, error.status_code, error.detail)
-        response.headers.update(error.headers or {})
-        return response
-    response = refuse(scope, STATUS_OF.get(type(error), 500), str(error))
-    if isinstance(error, Overloaded):
-        response.headers["Retry-After"] = str(error.retry_after_s)
+    if isinstance(error, TierlineError):
+        wait = {"Retry-After": str(error.retry_after_s)} if isinstance(error, Overloaded) else None
+        error = HTTPException(STATUS_OF.get(type(error), 500), str(error), wait)
+    if scope["path"] == otlp.TRACES_PATH:
+        response = otlp.refusal(Headers(scope=scope), error.status_code, error.detail)
+    else:
+        response = reply({"error": error.detail}, error.status_code)
+    response.headers.update(error.headers or {})
     return response
-
-
-def _keys_of(body_type: Any) -> list[str]:
-    """An optional body's model comes first in its union."""
-    return list((get_args(body_type) or [body_type])[0].model_fields)
 
 
 def handle_errors(app: FastAPI) -> None:
@@ -64,16 +50,18 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     def invalid(request: Request, error: RequestValidationError) -> Response:
         first = error.errors()[0]
+        body = request.scope["route"].body_field
+        body_type = body and body.field_info.annotation
         if first["type"] == "json_invalid":
             message = f"the body is not JSON ({first['ctx']['error']}, at byte {first['loc'][1]})"
         elif first["type"] == "missing" and len(first["loc"]) == 1:
             message = "the body is empty; send a JSON object"
         elif first["type"] == "model_attributes_type" and len(first["loc"]) == 1:
-            keys = ", ".join(_keys_of(request.scope["route"].body_field.field_info.annotation))
+            # An optional body's model comes first in its union.
+            keys = ", ".join((get_args(body_type) or [body_type])[0].model_fields)
             message = f"the body is not a JSON object; send one, with keys among: {keys}"
         else:
             # The first part of each place is "body" or "query".
             details = [detail | {"loc": detail["loc"][1:]} for detail in error.errors()]
-            body = request.scope["route"].body_field
-            message = describe_details(details, body and body.field_info.annotation)
+            message = describe_details(details, body_type)
         return reply({"error": message}, 422)

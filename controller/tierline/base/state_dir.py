@@ -4,7 +4,7 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from tierline.base.errors import ConfigError
@@ -87,11 +87,9 @@ def try_lock(descriptor: int, mode: int) -> bool:
     return True
 
 
-@contextmanager
-def project_lock(state_dir: Path) -> Iterator[None]:
+def project_lock(state_dir: Path) -> AbstractContextManager[None]:
     """Be the project's only `tierline up`, or raise ConfigError naming the one that is."""
-    with exclusive(prepare_state_dir(state_dir) / _PROJECT_LOCK, "this project's Tierline"):
-        yield
+    return exclusive(prepare_state_dir(state_dir) / _PROJECT_LOCK, "this project's Tierline")
 
 
 def is_running(state_dir: Path) -> bool:

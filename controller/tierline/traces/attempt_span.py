@@ -14,10 +14,10 @@ from tierline.base.errors import one_line
 from tierline.base.secrets import hide_within
 from tierline.steps.attempts import Attempt, Settlement
 from tierline.steps.step import Step, StepEnd
-from tierline.traces import messages
 from tierline.traces.attributes import AttributeSorter
 from tierline.traces.tool_spans import gathering_under
 from tierline.traces.tracer import columns_of, tracer
+from tierline.wire.model import Message
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +33,8 @@ class AttemptSpan:
         is_model = step.kind == "model"
         operation = "chat" if is_model else "execute_tool"
         self.name = f"{operation} {attempt.model if is_model else step.place.name}"
-        self._span = tracer.start_span(
-            self.name,
-            context=parent,
-            kind=trace.SpanKind.CLIENT
-            if is_model or attempt.is_remote
-            else trace.SpanKind.INTERNAL,
-        )
+        kind = trace.SpanKind.CLIENT if is_model or attempt.is_remote else trace.SpanKind.INTERNAL
+        self._span = tracer.start_span(self.name, context=parent, kind=kind)
         self.span_id = trace.format_span_id(self._span.get_span_context().span_id)
         request = attempt.request
         self._set(
@@ -120,11 +115,11 @@ class AttemptSpan:
 
     def _content(self, answer: Any, end: StepEnd | None) -> dict[str, str]:
         if request := self._attempt.request:
-            content = {"gen_ai.input.messages": messages.input_messages(request.messages)}
-            answered = (
-                {"gen_ai.output.messages": messages.output_messages(answer)} if answer else {}
-            )
-            return content | answered
+            asked = [{"role": each["role"], "parts": _parts(each)} for each in request.messages]
+            said = {"gen_ai.input.messages": asked}
+            if answer:
+                said["gen_ai.output.messages"] = [_output_message(answer)]
+            return {name: json.dumps(value, ensure_ascii=False) for name, value in said.items()}
         content = {"gen_ai.tool.call.arguments": json.dumps(self._step.request)}
         if end and not end.error:
             content["gen_ai.tool.call.result"] = json.dumps(end.result)
@@ -132,3 +127,32 @@ class AttemptSpan:
 
     def _set(self, attributes: dict[str, Any]) -> None:
         self._span.set_attributes({k: v for k, v in attributes.items() if v is not None})
+
+
+def _output_message(answer: dict[str, Any]) -> dict[str, Any]:
+    calls = [{"id": call["id"], "function": call} for call in answer.get("tool_calls", [])]
+    parts = _parts({"role": "assistant", "content": answer.get("text"), "tool_calls": calls})
+    reason = answer.get("finish_reason", "stop").replace("tool_calls", "tool_call")
+    return {"role": "assistant", "parts": parts, "finish_reason": reason}
+
+
+def _parts(message: Message) -> list[dict[str, Any]]:
+    content = message.get("content")
+    if message["role"] == "tool":
+        return [
+            {"type": "tool_call_response", "id": message.get("tool_call_id"), "response": content}
+        ]
+    pieces = [{"text": content}] if isinstance(content, str) and content else content or []
+    parts = [
+        # An image's data would dwarf the rest.
+        {"type": "text", "content": piece["text"]}
+        if "text" in piece
+        else {"type": piece.get("type")}
+        for piece in pieces
+        if isinstance(piece, dict)
+    ]
+    for call in message.get("tool_calls") or []:
+        function = call.get("function", {})
+        named = {name: function.get(name) for name in ("name", "arguments")}
+        parts.append({"type": "tool_call", "id": call.get("id"), **named})
+    return parts
