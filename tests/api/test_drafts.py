@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from tests.support.cluster import eventually
 from tierline.api.feed import Feed
-from tierline.config.retention import Retention
+from tierline.config.model import Retention
 from tierline.db.broker import Broker
 from tierline.steps.acceptance import read_ruling
 from tierline.tasks.drafts import MOST_BYTES, bar_drafts, read_drafts

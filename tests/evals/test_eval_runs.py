@@ -12,7 +12,7 @@ from tests.support.books import CHEAP_PRICE, api_tier
 from tierline.base.errors import InvalidRequest
 from tierline.evals.schedule import keep_evals
 from tierline.ledger.bookkeeping import fold_changes
-from tierline.tasks.control import retry_task
+from tierline.tasks.control import RetryOptions, retry_task
 from tierline.tasks.leases import Leases
 from tierline.tasks.reading import TaskFilter, list_tasks
 from tierline.tasks.submissions import Submission, submit
@@ -125,7 +125,7 @@ def test_nothing_acts_waits_or_tells_anyone(evals, monkeypatch):
     redo = Submission(workflow="acting", input="call", redo_of=str(failed))
     with pytest.raises(InvalidRequest, match="redo_of"):
         submit(evals.database, evals.project, redo)
-    retry_task(evals.database, evals.project.catalog, failed, fresh=True, budget_usd=None)
+    retry_task(evals.database, evals.project.catalog, failed, RetryOptions(fresh=True))
     evals.run_queued()
     assert (flows.acts, evals.value(UNFINISHED)) == ([], 0)
 

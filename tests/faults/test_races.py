@@ -11,8 +11,7 @@ from tests.support.cluster import eventually
 from tierline.base.errors import Unavailable
 from tierline.ledger.budgets import list_caps
 from tierline.steps.step import LeaseLost
-from tierline.tasks.control import cancel_task, retry_task
-from tierline.tasks.leases import unpark_due_tasks
+from tierline.tasks.control import RetryOptions, cancel_task, retry_task
 from tierline.tasks.reading import read_task
 
 _PAUSE_KEY = 7
@@ -78,15 +77,15 @@ def test_a_retry_waits_for_the_cancelled_runs_call_and_keeps_its_result(books):
     def cancel_and_retry():
         books.during_calls = made_again
         cancel_task(books.database, task_id)
-        retry_task(books.database, books.project.catalog, task_id, fresh=False, budget_usd=None)
-        unpark_due_tasks(books.database)
+        retry_task(books.database, books.project.catalog, task_id, RetryOptions())
+        books.database.call("unpark_due_tasks")
         seen.extend([books.leases.claim(), read_task(books.database, task_id)["waiting_for"]])
 
     task_id, seen, made_again = books.submit(ask("reply")), [], Mock()
     books.during_calls = cancel_and_retry
     with pytest.raises(LeaseLost):
         books.run_queued()
-    unpark_due_tasks(books.database)
+    books.database.call("unpark_due_tasks")
     books.run_queued()
     assert seen == [None, "a call in flight"]
     assert books.task(task_id)["state"] == "completed" and not made_again.called

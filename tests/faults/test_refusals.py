@@ -9,7 +9,7 @@ from tierline.auth.change_log import list_changes
 from tierline.auth.rights import Caller
 from tierline.base.errors import Conflict, InvalidRequest
 from tierline.tasks import signals
-from tierline.tasks.control import retry_task
+from tierline.tasks.control import RetryOptions, retry_task
 
 
 @pytest.fixture(scope="module")
@@ -46,8 +46,8 @@ def test_signals_that_nothing_waits_for_are_limited(books, monkeypatch, limit, m
 def test_a_retry_that_changes_a_budget_is_logged_with_its_key(books):
     task_id = books.run(ask("hard", rejected_by=["frontier"]), budget_usd="1")
     for budget_usd in (None, Decimal(5)):
-        options = {"fresh": False, "budget_usd": budget_usd, "by": Caller("ops", "admin")}
-        retry_task(books.database, books.project.catalog, task_id, **options)
+        options = RetryOptions(budget_usd=budget_usd)
+        retry_task(books.database, books.project.catalog, task_id, options, Caller("ops", "admin"))
         books.run_queued()
     [change] = list_changes(books.database, "budgets", 10)
     assert (change["actor"], change["summary"]) == ("ops", f"task {task_id}: $5, in place of $1")

@@ -71,7 +71,7 @@ def test_it_can_be_read_and_reported_but_not_run(books):
         task_control.cancel_task(books.database, task_id)
     with pytest.raises(Conflict, match="ran outside Tierline"):
         task_control.retry_task(
-            books.database, books.project.catalog, task_id, fresh=True, budget_usd=None
+            books.database, books.project.catalog, task_id, task_control.RetryOptions(fresh=True)
         )
     assert books.leases.claim() is None
     for command in ("policy history", "report --review", "report --of savings"):

@@ -13,7 +13,7 @@ from tests.support import manual
 from tests.support.books import _Engine, ask
 from tests.support.cluster import eventually
 from tierline import Client, Conflict, NotFound, Run, StepError, TaskFailed, tool, workflow
-from tierline.config.retention import Retention
+from tierline.config.model import Retention
 from tierline.ledger.bookkeeping import fold_changes
 from tierline.retention import expiry
 from tierline.retention import expiry as retention

@@ -31,16 +31,10 @@ from tierline.ledger.outcomes import OutcomeRecord, record_outcome
 from tierline.metrics.scrape import CONTENT_TYPE, Scraper
 from tierline.project.project import Project
 from tierline.retention import erasure
-from tierline.retention.erasure import erase_copies
 from tierline.tasks import control as task_control
 from tierline.tasks import reading as tasks
 from tierline.tasks import signals, submissions
-from tierline.tasks.control import (
-    RetryOptions,
-    require_allowed_budget,
-    require_own_question,
-    require_own_task,
-)
+from tierline.tasks.control import RetryOptions, require_own_task
 from tierline.tasks.submissions import Backlog
 
 _Asked = TypeVar("_Asked", bound=Strict)
@@ -148,7 +142,7 @@ def create_api(project: Project, database: Database, broker: Broker, keyring: Ke
         scope = erasure.task_scope(database, own_id)
         task_control.cancel_task(database, own_id)
         # Its content may expire while a call is still in flight.
-        after.add_task(erase_copies, database, scope, lambda: broker)
+        after.add_task(erasure.erase_copies, database, scope, lambda: broker)
         return reply({"id": task_id, "state": "cancelled"})
 
     @app.post("/v1/tasks/{task_id}/retry", status_code=202)
@@ -157,14 +151,13 @@ def create_api(project: Project, database: Database, broker: Broker, keyring: Ke
     ) -> Response:
         own_id = require_own_task(database, caller, task_id)
         options = options or RetryOptions()
-        require_allowed_budget(database, project.catalog, caller, own_id, options.budget_usd)
-        task_control.retry_task(database, project.catalog, own_id, by=caller, **dict(options))
+        task_control.retry_task(database, project.catalog, own_id, options, caller)
         after.add_task(broker.wake_runners)
         return reply({"id": task_id, "state": "queued"}, 202)
 
     def erased(scope: erasure.Scope, cancel: bool) -> Response:
         done = erasure.erase(database, scope, cancel=cancel)
-        erase_copies(database, scope, lambda: broker)
+        erasure.erase_copies(database, scope, lambda: broker)
         return reply(vars(done))
 
     @app.delete("/v1/tasks/{task_id}/content")
@@ -198,7 +191,7 @@ def create_api(project: Project, database: Database, broker: Broker, keyring: Ke
         wanted = _confined(wanted, caller)
         try:
             if wanted.after:
-                require_own_question(database, caller, wanted.after)
+                signals.require_own_question(database, caller, wanted.after)
         except NotFound:
             return reply({"questions": []})
         return reply({"questions": signals.list_questions(database, wanted)})
@@ -207,7 +200,7 @@ def create_api(project: Project, database: Database, broker: Broker, keyring: Ke
     def answer_question(
         caller: Submitter, question_id: str, body: signals.Answer, after: BackgroundTasks
     ) -> Response:
-        require_own_question(database, caller, question_id)
+        signals.require_own_question(database, caller, question_id)
         return signalled(signals.answer_question(database, question_id, body), after)
 
     @app.post("/v1/questions/{question_id}/approve", status_code=202)
@@ -217,7 +210,7 @@ def create_api(project: Project, database: Database, broker: Broker, keyring: Ke
         after: BackgroundTasks,
         body: signals.Approval | None = None,
     ) -> Response:
-        require_own_question(database, caller, question_id)
+        signals.require_own_question(database, caller, question_id)
         receipt = signals.answer_question(database, question_id, body or signals.Approval())
         return signalled(receipt, after)
 

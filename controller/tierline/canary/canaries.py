@@ -85,15 +85,15 @@ def start_canary(
         raise InvalidRequest(f"{policy.version} is already in force; name another policy")
 
 
-def set_share(database: Database, share: float) -> int:
-    """Returns the canary's id."""
-    query = "UPDATE tierline.canaries SET share = :share WHERE state = 'running' RETURNING id"
-    return _running(database.value(query, share=share))
-
-
 def running_id(database: Database) -> int:
-    """Raises NotFound."""
-    return _running(running_canary(database))
+    if (canary_id := running_canary(database)) is None:
+        raise NotFound("no canary is running; `tierline policy canary status` shows the last one")
+    return canary_id
+
+
+def set_share(database: Database, canary_id: int, share: float) -> None:
+    query = "UPDATE tierline.canaries SET share = :share WHERE id = :id AND state = 'running'"
+    database.rows(query, id=canary_id, share=share)
 
 
 def stop_canary(database: Database, canary_id: int, note: str | None) -> None:
@@ -113,7 +113,7 @@ def promote_canary(
 
 def read_canary(database: Database, canary_id: int | None = None) -> Canary | None:
     """The latest, unless one is named. An ended canary's comparison stays as it was then."""
-    rows = database.rows(
+    row = database.row(
         """
         SELECT c.*, given.* FROM (
             SELECT * FROM tierline.canaries WHERE id = coalesce(CAST(:id AS numeric), id)
@@ -124,9 +124,8 @@ def read_canary(database: Database, canary_id: int | None = None) -> Canary | No
         """,
         id=canary_id,
     )
-    if not rows:
+    if not row:
         return None
-    row = rows[0]
     return Canary(
         **{field.name: row[field.name] for field in fields(Canary) if field.name in row},
         deadline_s=row["deadline"].total_seconds(),
@@ -144,9 +143,8 @@ def watch_canary(database: Database, most: int = TASKS_PER_LOOK) -> bool:
     if not database.value(_IS_DUE):
         return False
     with database.transaction() as session:
-        if not (taken := session.rows(_TAKE)):
+        if not (canary := session.row(_TAKE)):
             return False
-        [canary] = taken
         rows = session.rows(_READ, id=canary["id"], most=most)
         evidence = _evidence(canary)
         _add_readings(evidence, rows, canary["deadline"].total_seconds() * 1000)
@@ -188,12 +186,6 @@ def _harm(measure: Measure) -> str:
     assert bound is not None
     amount = f"{abs(bound) * 100:,.1f}{' points' if measure.unit == 'rate' else '%'}"
     return f"{measure.name} at the {measure.age} is {way} by at least {amount}"
-
-
-def _running(canary_id: int | None) -> int:
-    if canary_id is None:
-        raise NotFound("no canary is running; `tierline policy canary status` shows the last one")
-    return canary_id
 
 
 def _has_ended(canary_id: int) -> Conflict:

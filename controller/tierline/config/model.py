@@ -1,19 +1,18 @@
 """The keys of tierline.yaml."""
 
+import re
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Annotated, Literal, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
 
-from tierline.base.durations import Seconds
+from tierline.base.durations import Seconds, to_seconds
 from tierline.base.validation import Name, Strict, Usd
 from tierline.config.evals import EvalSet
-from tierline.config.learning import Learning
 from tierline.config.prices import HumanRates, Machine, in_force
-from tierline.config.retention import Retention
 from tierline.config.tier import HttpAddress, RemoteTier, Tier, VariableName, WorkerTier
 from tierline_policies.routing.conditions import Names
 from tierline_policies.routing.policy import Identifier
@@ -22,6 +21,8 @@ _SCOPE = ("tenant", "feature", "workflow")
 WebhookEvent = Literal[
     "completed", "failed", "cancelled", "question", "budget_alert", "quality_alert"
 ]
+# A unit is required: `content: 30`, read as seconds, would destroy a month of content.
+_TIME_TO_KEEP = r"^(task_end|forever|\d+(\.\d+)?\s*(ms|s|m|h|d))$"
 
 
 class Budget(Strict):
@@ -63,6 +64,97 @@ class Webhook(Strict):
     events: list[WebhookEvent] | None = None
     """By default, all."""
     region: Name | None = None
+
+
+class ExampleFile(Strict):
+    file: str
+    text: Name = "text"
+    label: Name = "label"
+    """This and `text` name the file's columns."""
+    encoding: str | None = None
+
+
+_Examples = Annotated[
+    ExampleFile,
+    BeforeValidator(
+        lambda value: {"file": value} if isinstance(value, str) else value,
+        json_schema_input_type=str | ExampleFile,
+    ),
+]
+
+
+class Learning(Strict):
+    examples: dict[Name, _Examples] = {}
+    """By `STEP` or `WORKFLOW/STEP`. They teach every tenant's model."""
+    share: Literal["all"] | list[list[Name]] = []
+    """Groups of tenants that learn from each other's tasks."""
+    max_examples: int = Field(default=3000, ge=100, le=8000)
+    """The newest are trained on. Time grows with the cube of this, and memory with its square."""
+
+    @field_validator("share", mode="before")
+    @classmethod
+    def _is_all_or_groups(cls, share: object) -> object:
+        groups = share if isinstance(share, list) else None
+        if share == "all":
+            return share
+        if groups is None or not all(group and isinstance(group, list) for group in groups):
+            raise ValueError("write `all`, or groups of tenants such as [[acme, globex]]")
+        names = [str(name) for group in groups for name in group]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"tenant '{twice}' is listed twice; keep it in one group")
+        return share
+
+    def tenants_with(self, tenant: str) -> tuple[str, ...]:
+        """Those that share this one's models; empty for all."""
+        if self.share == "all":
+            return ()
+        return tuple(sorted(next((group for group in self.share if tenant in group), [tenant])))
+
+    def examples_key(self, workflow: str, step: str) -> str | None:
+        return next((key for key in (f"{workflow}/{step}", step) if key in self.examples), None)
+
+
+def _is_time_to_keep(written: object) -> str:
+    if not isinstance(written, str) or not re.fullmatch(_TIME_TO_KEEP, written):
+        raise ValueError(
+            f"{written!r} is not a time to keep it for; write 30d, 12h, task_end or forever"
+        )
+    _to_timedelta(written)
+    return written
+
+
+def _to_timedelta(written: str) -> timedelta | None:
+    if written == "forever":
+        return None
+    return timedelta(seconds=0 if written == "task_end" else to_seconds(written))
+
+
+Keep = Annotated[
+    str,
+    BeforeValidator(_is_time_to_keep),
+    WithJsonSchema({"type": "string", "pattern": _TIME_TO_KEEP}),
+]
+
+
+class Retention(Strict):
+    """How long to keep each part after a task ends: a time with a unit, `task_end` or `forever`."""
+
+    content: Keep = "forever"
+    """Inputs, prompts, answers, signals, labels and the text of errors."""
+    output: Keep | None = None
+    """The task's own result. By default, as `content`."""
+    spans: Keep = "forever"
+    drafts: Literal["on_request"] | bool = "on_request"
+    """Who gets unchecked text: readers that ask; if true, all that do not decline; or none."""
+
+    def shows_drafts(self, asked: bool | None) -> bool:
+        """To a reader, who may not have said."""
+        return self.drafts is True if asked is None else asked and self.drafts is not False
+
+    def lengths(self) -> dict[str, timedelta | None]:
+        """By part. None is for ever, and zero is the task's end."""
+        written = self.model_dump(exclude={"drafts"}) | {"output": self.output or self.content}
+        return {part: _to_timedelta(keep) for part, keep in written.items()}
 
 
 class Exporter(Strict):

@@ -24,10 +24,14 @@ class Queries(ABC):
     @abstractmethod
     def rows(self, statement: str, /, **parameters: Any) -> list[Row]: ...
 
+    def row(self, statement: str, /, **parameters: Any) -> Row | None:
+        """The first, if there is one."""
+        return next(iter(self.rows(statement, **parameters)), None)
+
     def value(self, statement: str, /, **parameters: Any) -> Any:
         """The first column of the first row, or None."""
-        rows = self.rows(statement, **parameters)
-        return next(iter(rows[0].values())) if rows else None
+        row = self.row(statement, **parameters)
+        return next(iter(row.values())) if row else None
 
     def call(self, function: str, /, **arguments: Any) -> Any:
         """The value of a function in the schema `tierline`."""

@@ -19,7 +19,7 @@ from tierline.learning.examples import examples_of
 from tierline.learning.learners import Learner, Setup
 from tierline.learning.trainer import FEWEST_STEPS
 from tierline.ledger.outcomes import OutcomeRecord, record_outcome
-from tierline.tasks.records import TAKES_LABEL
+from tierline.tasks.reading import TAKES_LABEL
 
 NO_RIGHT_ANSWER = "(none fits)"
 RECENT_STEPS = 2000

@@ -14,6 +14,7 @@ from tierline.ledger.outcomes import price_unpriced_minutes
 
 _CHANGES_PER_FOLD = 5000
 _SILENT_TASKS_AT_ONCE = 200
+_CLOSED = "SELECT * FROM finance.closed_periods WHERE period = :month"
 
 
 def adopt_prices(database: Database, config: Config) -> None:
@@ -90,7 +91,7 @@ def close_month(database: Database, month: date, *, early: bool) -> tuple[Row, b
     today = local_today(database)
     if month > today:
         raise InvalidRequest(f"{month:%Y-%m} has not begun; close a month that has ended")
-    if closed := _closed_row(database, month):
+    if closed := database.row(_CLOSED, month=month):
         return closed, False
     if last_day_of(month) >= today and not early:
         raise InvalidRequest(
@@ -104,11 +105,6 @@ def close_month(database: Database, month: date, *, early: bool) -> tuple[Row, b
     obstacle = database.call("close_period", period=month)
     if obstacle and obstacle < month:
         raise Conflict(f"{obstacle:%Y-%m} is still open, and months close in order; close it first")
-    if not (closed := _closed_row(database, month)):
+    if not (closed := database.row(_CLOSED, month=month)):
         raise Conflict(f"{month:%Y-%m} has no charges, and a later month is closed; leave it")
     return closed, obstacle is None
-
-
-def _closed_row(database: Database, month: date) -> Row | None:
-    query = "SELECT * FROM finance.closed_periods WHERE period = :month"
-    return next(iter(database.rows(query, month=month)), None)

@@ -25,8 +25,8 @@ def create_finance_role(database: Database, name: str, *, new_password: bool) ->
     database_name = database.value("SELECT current_database()")
     mark = _MARK.format(database_name)
     query = "SELECT shobj_description(oid, 'pg_authid') AS mark FROM pg_roles WHERE rolname = :name"
-    existing = database.rows(query, name=name)
-    if existing and existing[0]["mark"] != mark:
+    existing = database.row(query, name=name)
+    if existing and existing["mark"] != mark:
         raise Conflict(f"Postgres already has a role '{name}' for something else; use another name")
     if existing and not new_password:
         raise Conflict(f"role '{name}' is there already; give --new-password, or another name")

@@ -129,12 +129,12 @@ def outdated_parts(database: Database, project: Project) -> list[str]:
     history = [Snapshot(row["parts"], row["edited_at"]) for row in rows]
     live = history[-1].parts
     changed = [p for p, own in folder.parts.items() if own != live.get(p) and p not in as_in_force]
-    last = database.rows(
+    last = database.row(
         "SELECT parts, edited_at FROM tierline.config_folders WHERE host = :host AND path = :path",
         **_place(project),
     )
     applied_at = {part: at for part, at in set_at.items() if at > rows[-1]["adopted_at"]}
-    at_last_start = Snapshot(**last[0]) if last else None
+    at_last_start = Snapshot(**last) if last else None
     applied_in = {
         part: sum(row["adopted_at"] < at for row in rows) - 1
         for part, at in _last_applied(database, project, folder.parts).items()

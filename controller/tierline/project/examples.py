@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from tierline.base.errors import InvalidRequest
-from tierline.config.learning import ExampleFile
+from tierline.config.model import ExampleFile
 from tierline.tables.sheet import Column, read_sheet
 from tierline.tables.table import TableOptions
 from tierline_policies.routing.answers import comparable

@@ -165,7 +165,7 @@ class Project:
     def catalog(self) -> Catalog:
         catalog = Catalog()
         for index, module in enumerate(self.config.workflows):
-            for workflow in import_workflows(self.file, self.folder, index, module):
+            for workflow in _import_workflows(self.file, self.folder, index, module):
                 if (name := workflow.data_class) and name not in self.config.residency:
                     raise ConfigError(f"{workflow.where}: {self.unknown_data_class(name)}")
                 catalog.add(workflow)
@@ -186,7 +186,7 @@ class Project:
         return f"data class '{name}' is not under `residency` in {self.path.name}; {fix}"
 
 
-def import_workflows(file: YamlFile, folder: Path, index: int, module_name: str) -> list[Workflow]:
+def _import_workflows(file: YamlFile, folder: Path, index: int, module_name: str) -> list[Workflow]:
     """Those of the module at `index` in the file's list. Raises ConfigError."""
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))

@@ -36,6 +36,10 @@ class Scope:
     def is_tenant(self) -> bool:
         return self.key is None and self.task_id is None
 
+    @property
+    def has_messages(self) -> bool:
+        return self.is_tenant or self.key is not None
+
 
 @dataclass
 class Erasure:
@@ -48,10 +52,9 @@ class Erasure:
 
 
 def task_scope(database: Database, task_id: UUID) -> Scope:
-    rows = database.rows("SELECT tenant, key FROM tierline.tasks WHERE id = :id", id=task_id)
-    if not rows:
-        raise no_such_task(task_id)
-    return Scope(rows[0]["tenant"], rows[0]["key"], task_id)
+    if task := database.row("SELECT tenant, key FROM tierline.tasks WHERE id = :id", id=task_id):
+        return Scope(**task, task_id=task_id)
+    raise no_such_task(task_id)
 
 
 def key_scope(database: Database, key: str, tenant: str | None) -> Scope:
@@ -95,7 +98,7 @@ def measure(database: Database, scope: Scope) -> Row:
                (SELECT count(*) FROM {_IMPORTED} AND :is_tenant) AS imported_examples
         FROM tierline.tasks WHERE {_tasks_in(scope)}
         """,
-        has_messages=_has_messages(scope),
+        has_messages=scope.has_messages,
         is_tenant=scope.is_tenant,
         **vars(scope),
     )
@@ -124,7 +127,7 @@ def erase(database: Database, scope: Scope, *, cancel: bool) -> Erasure:
                 erasure.cancelled += done["fate"] == "cancelled"
     if erasure.unfinished and scope.task_id:
         raise still_needs_journal(scope.task_id)
-    if _has_messages(scope):
+    if scope.has_messages:
         erasure.refused_messages = database.call(
             "erase_refused_messages", tenant=scope.tenant, key=scope.key
         )
@@ -143,10 +146,6 @@ def still_needs_journal(task_id: UUID) -> Conflict:
 
 def _tasks_in(scope: Scope) -> str:
     return f"erased_at IS NULL AND {'id = :task_id' if scope.task_id else _IN_SCOPE}"
-
-
-def _has_messages(scope: Scope) -> bool:
-    return scope.is_tenant or scope.key is not None
 
 
 def erase_copies(database: Database, scope: Scope, find_broker: Callable[[], Broker]) -> None:

@@ -4,14 +4,12 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from datetime import timedelta
-from typing import Any
-from uuid import UUID
 
 from psycopg import OperationalError
 from psycopg.errors import LockNotAvailable
 
 from tierline.base.errors import Conflict
-from tierline.config.retention import Retention
+from tierline.config.model import Retention
 from tierline.db.connections import cause_of
 from tierline.db.database import Database
 
@@ -60,15 +58,6 @@ def expire(database: Database, pause: Callable[[], bool] = lambda: False) -> Cou
         if max(taken.values()) < _TASKS_AT_ONCE or pause():
             break
     return expired
-
-
-def content_gone(database: Database, task_id: UUID) -> dict[str, Any] | None:
-    """Its `why` and `at`."""
-    gone: dict[str, Any] | None = database.value(
-        "SELECT tierline.gone(content_gone_at, erased_at) FROM tierline.tasks WHERE id = :id",
-        id=task_id,
-    )
-    return gone
 
 
 def size_bytes(database: Database) -> int:

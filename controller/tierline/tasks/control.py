@@ -10,7 +10,6 @@ from tierline.base.errors import Conflict
 from tierline.base.validation import Strict, Usd
 from tierline.db.database import Database
 from tierline.tasks.reading import no_such_task, parse_task_id, read_task
-from tierline.tasks.signals import no_such_question
 from tierline.workflows.catalog import Catalog
 
 
@@ -40,15 +39,15 @@ def retry_task(
     database: Database,
     catalog: Catalog,
     task_id: UUID,
-    *,
-    fresh: bool,
-    budget_usd: Decimal | None,
+    options: RetryOptions,
     by: Caller | None = None,
 ) -> None:
-    """`by` is whom the log of changes names for a new budget."""
+    """`by` must be allowed a new budget, and is whom the log of changes names for it."""
+    budget_usd, fresh_version = options.budget_usd, None
+    if by:
+        _require_allowed_budget(database, catalog, by, task_id, budget_usd)
     _refuse_if_ingested(database, task_id, "retry")
-    fresh_version = None
-    if fresh:
+    if options.fresh:
         task = read_task(database, task_id, with_steps=False)
         workflow = catalog.newest(task["workflow"])
         if not task["content_gone"]:
@@ -83,21 +82,7 @@ def require_own_task(database: Database, caller: Caller, task_id: UUID | str) ->
     return parsed
 
 
-def require_own_question(database: Database, caller: Caller, question_id: UUID | str) -> None:
-    missing = no_such_question(question_id)
-    try:
-        parsed = UUID(str(question_id))
-    except ValueError:
-        raise missing from None
-    query = """
-        SELECT t.tenant FROM tierline.steps s JOIN tierline.tasks t ON t.id = s.task_id
-        WHERE s.id = :id AND s.kind = 'human'
-    """
-    if caller.tenant and database.value(query, id=parsed) != caller.tenant:
-        raise missing
-
-
-def require_allowed_budget(
+def _require_allowed_budget(
     database: Database, catalog: Catalog, caller: Caller, task_id: UUID, budget_usd: Decimal | None
 ) -> None:
     """Or a retry would get round the workflow's budget, which a submission cannot raise."""

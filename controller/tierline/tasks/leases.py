@@ -200,10 +200,6 @@ def sweep(database: Database) -> None:
         database.call("abandon_attempt", attempt_id=orphan["id"])
 
 
-def unpark_due_tasks(database: Database) -> None:
-    database.call("unpark_due_tasks")
-
-
 def count_live_runners(database: Database) -> int:
     query = """
         SELECT count(*) FROM tierline.runners

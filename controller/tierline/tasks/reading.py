@@ -20,6 +20,12 @@ _SUMMARY = """
     f.estimated_charges, f.unpriced_charges
 """
 _TASKS = "tierline.tasks t JOIN finance.tasks f ON f.task_id = t.id"
+# Of `tierline.steps s`. A label finds its step by name or path, and must find only one.
+TAKES_LABEL = """
+    s.kind = 'model' AND NOT s.superseded AND s.facts ->> 'turn' IS NULL AND NOT EXISTS (
+        SELECT FROM tierline.steps twin WHERE twin.task_id = s.task_id AND twin.id <> s.id
+        AND s.path IN (twin.path, twin.name) AND twin.kind = 'model' AND NOT twin.superseded)
+"""
 
 
 class TaskFilter(Strict):
@@ -65,7 +71,7 @@ def summarise_tasks(database: Queries, task_ids: Sequence[UUID]) -> list[dict[st
 
 
 def read_task(database: Database, task_id: UUID, *, with_steps: bool = True) -> dict[str, Any]:
-    rows = database.rows(
+    task = database.row(
         f"""
         SELECT {_SUMMARY}, t.data_class, t.priority, t.budget_usd, t.value_usd, t.input, t.output,
                t.traceback, t.trace_id, t.redo_of, t.resolves_at,
@@ -105,9 +111,9 @@ def read_task(database: Database, task_id: UUID, *, with_steps: bool = True) -> 
         """,
         id=task_id,
     )
-    if not rows:
+    if not task:
         raise no_such_task(task_id)
-    return rows[0] | ({"steps": _read_steps(database, task_id)} if with_steps else {})
+    return task | ({"steps": _read_steps(database, task_id)} if with_steps else {})
 
 
 def _read_steps(database: Database, task_id: UUID) -> list[dict[str, Any]]:
@@ -163,6 +169,42 @@ def _with_attempts(step: dict[str, Any], attempts: list[dict[str, Any]]) -> dict
         "output_tokens": sum(attempt["output_tokens"] or 0 for attempt in attempts),
         "attempts": attempts,
     }
+
+
+def read_charges(database: Queries, task_id: UUID) -> list[Row]:
+    return database.rows(
+        """
+        SELECT posted_at, step, tier, model, kind, purpose, basis, doubt, input_tokens,
+               output_tokens, cost_usd, charge_id, corrects_charge_id
+        FROM finance.charges WHERE task_id = :id ORDER BY charge_id
+        """,
+        id=task_id,
+    )
+
+
+def read_outcomes(database: Queries, task_id: UUID) -> list[Row]:
+    """Newest first."""
+    return database.rows(
+        """
+        SELECT at, event, human_minutes, value_usd, step, label,
+               CASE WHEN label IS NOT NULL THEN source END AS source
+        FROM tierline.outcome_records WHERE task_id = :id ORDER BY at DESC, record_id
+        """,
+        id=task_id,
+    )
+
+
+def find_step_to_label(database: Queries, task_id: UUID, path: str | None) -> Row | None:
+    """The step at that path, or else the task's first, if it takes a label."""
+    return database.row(
+        f"""
+        SELECT path, request, result FROM tierline.steps s
+        WHERE task_id = :id AND path = coalesce(:path, path) AND {TAKES_LABEL}
+        ORDER BY started_at LIMIT 1
+        """,
+        id=task_id,
+        path=path,
+    )
 
 
 def no_such_task(task_id: object) -> NotFound:

@@ -7,11 +7,13 @@ from uuid import UUID, uuid4
 
 from pydantic import Field
 
+from tierline.auth.rights import Caller
 from tierline.base.errors import Conflict, InvalidRequest, NotFound
 from tierline.base.payloads import fingerprint, to_json_value
 from tierline.base.text import storable
 from tierline.base.validation import Minutes, Name, Strict, schema_problem
 from tierline.db.database import Database, payload, record
+from tierline.db.queries import Row
 from tierline.tasks.reading import no_such_task
 
 _MOST_UNTAKEN = 10_000
@@ -65,11 +67,7 @@ def send_signal(database: Database, task_id: UUID, name: str, body: SignalBody) 
 
 def answer_question(database: Database, question_id: str, answer: Approval) -> SignalReceipt:
     """Unlike a signal, an answer is for this question alone, and never for a later one."""
-    try:
-        query = "SELECT * FROM tierline.steps WHERE id = :id AND kind = 'human'"
-        [step] = database.rows(query, id=UUID(question_id))
-    except ValueError:
-        raise no_such_question(question_id) from None
+    step = _find_question(database, question_id, "SELECT * FROM tierline.steps s")
     if not isinstance(answer, Answer):
         draft = step["request"]["draft"]
         if draft is None or _misfit(draft, step["request"]):
@@ -176,31 +174,42 @@ def list_questions(database: Database, wanted: QuestionFilter) -> list[dict[str,
 
 def read_question(database: Database, question_id: str) -> dict[str, Any]:
     """Open or not, with the answer that stands, or why the last one was refused."""
-    try:
-        [row] = database.rows(
-            """
-            SELECT s.id, s.task_id, t.key, t.tenant, t.workflow, t.input, t.state, s.path AS step,
-                   s.request, s.superseded, s.started_at AS asked_at, s.wake_at AS expires_at,
-                   t.content_gone_at IS NOT NULL AS is_content_gone,
-                   coalesce(s.wake_at <= now(), false) AS has_expired,
-                   EXISTS (SELECT FROM tierline.open_questions WHERE id = s.id) AS is_open,
-                   g.value AS answer, g.received_at AS answered_at, g.rejection
-            FROM tierline.steps s JOIN tierline.tasks t ON t.id = s.task_id LEFT JOIN LATERAL (
-                SELECT * FROM tierline.signals
-                WHERE task_id = s.task_id AND s.id = coalesce(taken_by, for_step_id)
-                ORDER BY rejection IS NULL DESC, id DESC LIMIT 1) g ON true
-            WHERE s.id = :id AND s.kind = 'human'
-            """,
-            id=UUID(question_id),
-        )
-    except ValueError:
-        raise no_such_question(question_id) from None
+    select = """
+        SELECT s.id, s.task_id, t.key, t.tenant, t.workflow, t.input, t.state, s.path AS step,
+               s.request, s.superseded, s.started_at AS asked_at, s.wake_at AS expires_at,
+               t.content_gone_at IS NOT NULL AS is_content_gone,
+               coalesce(s.wake_at <= now(), false) AS has_expired,
+               EXISTS (SELECT FROM tierline.open_questions WHERE id = s.id) AS is_open,
+               g.value AS answer, g.received_at AS answered_at, g.rejection
+        FROM tierline.steps s JOIN tierline.tasks t ON t.id = s.task_id LEFT JOIN LATERAL (
+            SELECT * FROM tierline.signals
+            WHERE task_id = s.task_id AND s.id = coalesce(taken_by, for_step_id)
+            ORDER BY rejection IS NULL DESC, id DESC LIMIT 1) g ON true
+    """
+    row = _find_question(database, question_id, select)
     request = row["request"]
     can_be_approved = request["draft"] is not None and not _misfit(request["draft"], request)
     return {"question": None, **row, **request, "can_be_approved": can_be_approved}
 
 
-def no_such_question(question_id: object) -> NotFound:
+def require_own_question(database: Database, caller: Caller, question_id: UUID | str) -> None:
+    """Another tenant's ids look like ids that do not exist."""
+    select = "SELECT t.tenant FROM tierline.steps s JOIN tierline.tasks t ON t.id = s.task_id"
+    if caller.tenant and _find_question(database, question_id, select)["tenant"] != caller.tenant:
+        raise _no_such_question(question_id)
+
+
+def _find_question(database: Database, question_id: UUID | str, select: str) -> Row:
+    """`select` has the question's step as `s`."""
+    try:
+        query = f"{select} WHERE s.id = :id AND s.kind = 'human'"
+        [row] = database.rows(query, id=UUID(str(question_id)))
+    except ValueError:
+        raise _no_such_question(question_id) from None
+    return row
+
+
+def _no_such_question(question_id: object) -> NotFound:
     return NotFound(
         f"there is no question {str(question_id)!r:.80}; `tierline questions` shows their ids"
     )

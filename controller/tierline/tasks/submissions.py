@@ -125,8 +125,8 @@ def _accepted_before(database: Database, task: dict[str, Any], backlog: Backlog)
         SELECT id::text, state, request_fingerprint FROM tierline.tasks
         WHERE tenant = :tenant AND key = :key
     """
-    if task["key"] and (rows := database.rows(query, tenant=task["tenant"], key=task["key"])):
-        return rows[0]
+    if task["key"] and (row := database.row(query, tenant=task["tenant"], key=task["key"])):
+        return row
     raise Overloaded(
         f"the queue is full, with {backlog.most_tasks:,} tasks; "
         "wait, add runners, or raise `limits.queued_tasks`",
@@ -189,7 +189,7 @@ def find_redone(database: Database, id_or_key: str, tenant: str, redo: UUID | No
         task_id = UUID(id_or_key)
     except ValueError:
         task_id = None
-    rows = database.rows(
+    redone = database.row(
         """
         SELECT id, (submitted_at, id) >= (
             SELECT submitted_at, id FROM tierline.tasks WHERE id = :redo) AS is_not_earlier
@@ -201,14 +201,14 @@ def find_redone(database: Database, id_or_key: str, tenant: str, redo: UUID | No
         id=task_id,
         key=id_or_key,
     )
-    if not rows:
+    if not redone:
         raise InvalidRequest(
             f"redo_of: tenant '{tenant}' has no task with id or key '{id_or_key}'; "
             "`tierline list` shows them"
         )
-    if rows[0]["is_not_earlier"]:
+    if redone["is_not_earlier"]:
         raise InvalidRequest(f"redo_of: '{id_or_key}' is not the earlier task; name the first try")
-    return str(rows[0]["id"])
+    return str(redone["id"])
 
 
 def submit_message(database: Database, project: Project, message: Any) -> bool:

@@ -86,16 +86,13 @@ class Mailbox:
     def send_reply(self, reply: Reply) -> None:
         give_up_s = time.monotonic() + _REPLY_PATIENCE_S
         while time.monotonic() < give_up_s:
-            with suppress(RedisError):
-                return self._push(reply)
+            with suppress(RedisError), self._redis.pipeline() as pipeline:
+                pipeline.eval(_PUSH, 1, self._reply_key, reply.model_dump_json(), _REPLY_LIFETIME_S)
+                pipeline.delete(self._ticket_key)
+                pipeline.execute()
+                return
             time.sleep(0.2)
         log.warning("a reply was lost, since Redis is away")
-
-    def _push(self, reply: Reply) -> None:
-        with self._redis.pipeline() as pipeline:
-            pipeline.eval(_PUSH, 1, self._reply_key, reply.model_dump_json(), _REPLY_LIFETIME_S)
-            pipeline.delete(self._ticket_key)
-            pipeline.execute()
 
     def wait_for_reply(self, seconds: float) -> Reply | None:
         popped = self._redis.blpop([self._reply_key], timeout=seconds)

@@ -13,7 +13,7 @@ from tierline.db.database import Database, outlast_outage
 from tierline.evals.schedule import keep_evals
 from tierline.project.project import Project
 from tierline.server.startup import require_tiers_in_force
-from tierline.tasks.leases import sweep, unpark_due_tasks
+from tierline.tasks.leases import sweep
 from tierline.tasks.submissions import refuse_message, submit_message
 from tierline_workers.celery.worker import run_worker, use_own_transport, worker_name
 from tierline_workers.runner.eval_runner import EvalProcess
@@ -119,7 +119,7 @@ class Runner:
                 self._broker.send(WAKE, WAKE, passes=str(passes + 1))
 
     def _sweep(self) -> None:
-        unpark_due_tasks(self._database)
+        self._database.call("unpark_due_tasks")
         now_s = time.monotonic()
         if now_s - self._last_reached_s > max(self._settings.lease / 2, 2 * _SWEEP_S):
             self._reachable_since_s = now_s

@@ -3,14 +3,13 @@
 import threading
 import time
 from collections.abc import Mapping
-from functools import cache
-from typing import TYPE_CHECKING
 
 from tierline.base.periodic import repeat
 from tierline.canary.canaries import watch_canary
 from tierline.config.model import Config
 from tierline.db.broker import Broker
 from tierline.db.database import Database
+from tierline.learning.trainer import Trainer
 from tierline.ledger.bookkeeping import fold_changes, resolve_silent_tasks
 from tierline.ledger.hardware import note_workers
 from tierline.metrics.counting import Labels, count_observations, keep_starts
@@ -18,9 +17,6 @@ from tierline.project.project import Project
 from tierline.retention.erasure import revoke_warm_prompts
 from tierline.server.upkeep import expire_content, post_hardware_to_yesterday
 from tierline.wire.model import Engine
-
-if TYPE_CHECKING:
-    from tierline.learning.trainer import Trainer
 
 _FOLD_S = 2
 _LEARN_S = 1
@@ -64,17 +60,12 @@ def keep_books(database: Database, broker: Broker, config: Config, until: thread
 def keep_learning(
     database: Database, project: Project, engines: Mapping[str, Engine], until: threading.Event
 ) -> None:
-    @cache
-    def trainer() -> "Trainer":
-        # Imported late, so that a runner with nothing to learn never loads NumPy.
-        from tierline.learning.trainer import Trainer
-
-        return Trainer(project, database, engines)
+    trainer = Trainer(project, database, engines)
 
     def learn() -> None:
         started_s = time.monotonic()
         if database.value("SELECT EXISTS (SELECT FROM tierline.learners)"):
-            trainer().run_pending()
+            trainer.run_pending()
         until.wait((time.monotonic() - started_s) * _REST_PER_SECOND_OF_LEARNING)
 
     repeat(learn, _LEARN_S, until)

@@ -112,7 +112,8 @@ def change_share(part: str, as_json: bool) -> None:
     """Give the canary another share of new tasks. The evidence so far is kept."""
     share = _share(part)
     database = open_database()
-    _show(database, set_share(database, share), as_json)
+    set_share(database, canary_id := running_id(database), share)
+    _show(database, canary_id, as_json)
 
 
 @canary.command()

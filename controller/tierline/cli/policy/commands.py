@@ -22,7 +22,7 @@ from tierline.project.policy_sources import PolicySources
 from tierline.project.policy_text import as_yaml, diff_lines
 from tierline.reports.columns import Column
 from tierline.reports.decisions import given_case, past_cases
-from tierline.retention.expiry import content_gone
+from tierline.tasks.reading import read_task
 
 _note_option = click.option("--note", metavar="TEXT", help="Why; kept in the history.")
 
@@ -179,7 +179,7 @@ def explain(
         raise InvalidRequest(f"--step picks a step of a --task; as a fact, write step={step}")
     sources = PolicySources()
     cases = past_cases(sources, task, step, name) if task else [given_case(sources, pairs, name)]
-    if task and (gone := content_gone(sources.database, UUID(task))):
+    if task and (gone := read_task(sources.database, UUID(task), with_steps=False)["content_gone"]):
         note = (
             f"the task's content is gone ({gone['why']} on {gone['at'][:10]}), "
             "and with it what was wrong with each answer."

@@ -13,7 +13,6 @@ from tierline.dashboard.page import Filter, Visit, page
 from tierline.dashboard.pages.product.typed_form import TypedForm, checked, typed_form
 from tierline.dashboard.words import gist
 from tierline.reports.columns import Column, Row, Table
-from tierline.tasks.control import require_own_question
 from tierline.tasks.signals import (
     Answer,
     Approval,
@@ -21,6 +20,7 @@ from tierline.tasks.signals import (
     answer_question,
     list_questions,
     read_question,
+    require_own_question,
 )
 
 _ON_A_PAGE = 50

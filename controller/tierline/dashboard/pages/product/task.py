@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 from uuid import UUID
@@ -21,11 +21,9 @@ from tierline.reports.figures import duration
 from tierline.reports.step_lines import describe_budget, describe_doubt, describe_signals, lines_of
 from tierline.reports.waterfall import PARTS, Bar, describe_breach, describe_hop, waterfall_of
 from tierline.retention import erasure
-from tierline.retention.erasure import erase_copies
 from tierline.tasks import control as task_control
-from tierline.tasks.control import require_allowed_budget, require_own_task
-from tierline.tasks.reading import read_task
-from tierline.tasks.records import Rows, find_step_to_label, read_charges, read_outcomes
+from tierline.tasks.control import require_own_task
+from tierline.tasks.reading import find_step_to_label, read_charges, read_outcomes, read_task
 from tierline.tasks.signals import QuestionFilter, list_questions
 
 _LINES_ON_A_PAGE = 200
@@ -88,7 +86,7 @@ def show(visit: Visit) -> list[Block]:
     ]
 
 
-def _tiles(task: Row, charges: Rows) -> Tiles:
+def _tiles(task: Row, charges: Sequence[Row]) -> Tiles:
     latency = task["latency"] or {}
     parts = sorted(((latency.get(f"{p}_ms") or 0, p) for p in LATENCY_PARTS), reverse=True)
     about_cost = []
@@ -202,7 +200,7 @@ def _own_task_id(visit: Visit) -> UUID:
 def _cancel(visit: Visit) -> str:
     scope = erasure.task_scope(visit.database, task_id := _own_task_id(visit))
     task_control.cancel_task(visit.database, task_id)
-    erase_copies(visit.database, scope, lambda: visit.broker)
+    erasure.erase_copies(visit.database, scope, lambda: visit.broker)
     return "Cancelled. A call in flight finishes, and is charged."
 
 
@@ -210,9 +208,8 @@ def _cancel(visit: Visit) -> str:
 def _retry(visit: Visit) -> str:
     posted = {name: visit.form.get(name) for name in task_control.RetryOptions.model_fields}
     options = checked(task_control.RetryOptions, **posted)
-    catalog, task_id = visit.project.catalog, _own_task_id(visit)
-    require_allowed_budget(visit.database, catalog, visit.caller, task_id, options.budget_usd)
-    task_control.retry_task(visit.database, catalog, task_id, by=visit.caller, **dict(options))
+    task_id = _own_task_id(visit)
+    task_control.retry_task(visit.database, visit.project.catalog, task_id, options, visit.caller)
     visit.broker.wake_runners()
     return "Queued to run again."
 
