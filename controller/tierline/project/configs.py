@@ -24,7 +24,7 @@ from tierline.project.project import Project
 # Each new container is a new folder.
 _FOLDERS_KEPT_FOR = timedelta(days=90)
 Parts = Mapping[str, Any]
-"""By key of the config; None where it is not given. `policy` is the version."""
+"""What all hosts must agree on, by config key; None if not given. `policy` is the version."""
 
 _AS_WRITTEN = (
     *("timezone", "machines", "baseline_tier", "human_usd_per_hour", "budgets", "limits"),

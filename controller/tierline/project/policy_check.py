@@ -130,6 +130,7 @@ def with_stored_names(usage: Usage, database: Database) -> Usage:
 
 
 def _written_steps(project: Project) -> Usage:
+    """The model steps in the workflows' source, which is read and not run."""
     steps, kinds, other_texts, computes_names = set(), set(), set(), False
     for owner, tree in _pieces(project):
         for call in ast.walk(tree):

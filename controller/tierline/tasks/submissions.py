@@ -49,7 +49,10 @@ class Receipt:
 
 
 class Backlog:
-    """The last count, plus what this process has accepted since. Others' tasks show late."""
+    """Whether the queue has room, known without a query for each submission.
+
+    It is the last count, plus what this process has accepted since. Others' tasks show late.
+    """
 
     def __init__(self, database: Database, most_tasks: int) -> None:
         self._database = database

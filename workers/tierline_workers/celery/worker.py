@@ -1,4 +1,4 @@
-"""Runs a Celery worker in this process, on its own version of kombu's Redis transport."""
+"""Runs a Celery worker here, on its own Redis transport. Other apps in the process keep kombu's."""
 
 import os
 import signal

@@ -27,6 +27,8 @@ _EXIT_TO_BE_RESTARTED = 75
 
 
 class TaskThreads:
+    """Each thread that is woken claims and runs tasks until none is due."""
+
     def __init__(
         self, leases: Leases, run: Callable[[Lease], None], threads: int, stopping: threading.Event
     ) -> None:
