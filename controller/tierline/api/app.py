@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+import logging
 from importlib.metadata import version
 from typing import Annotated, TypeVar
 
@@ -10,7 +11,6 @@ from starlette.responses import Response, StreamingResponse
 from tierline.api.events import EventStreams
 from tierline.api.guard import METRICS_PATH, RequestGuard
 from tierline.api.otlp import receive_traces
-from tierline.api.readiness import public_obstacles
 from tierline.api.responses import handle_errors, reply
 from tierline.api.rights import (
     Eraser,
@@ -23,8 +23,9 @@ from tierline.api.rights import (
 from tierline.api.spec import describe_answers
 from tierline.auth.keys import Keyring
 from tierline.auth.rights import Caller
-from tierline.base.errors import InvalidRequest, NotFound
+from tierline.base.errors import InvalidRequest, NotFound, Unavailable
 from tierline.base.validation import Strict
+from tierline.config.model import Config
 from tierline.db.broker import Broker
 from tierline.db.database import Database
 from tierline.ledger.outcomes import OutcomeRecord, record_outcome
@@ -35,7 +36,10 @@ from tierline.tasks import control as task_control
 from tierline.tasks import reading as tasks
 from tierline.tasks import signals, submissions
 from tierline.tasks.control import RetryOptions, require_own_task
+from tierline.tasks.health import find_obstacles
 from tierline.tasks.submissions import Backlog
+
+log = logging.getLogger(__name__)
 
 _Asked = TypeVar("_Asked", bound=Strict)
 # An index entry is at most about 2,700 bytes.
@@ -45,6 +49,26 @@ _LONGEST_SIGNAL_NAME_BYTES = 2000
 def _confined(asked: _Asked, caller: Caller) -> _Asked:
     """With the key's tenant as its own. Raises Forbidden if it names another."""
     return asked.model_copy(update={"tenant": caller.tenant_for(vars(asked)["tenant"])})
+
+
+def _public_obstacles(config: Config, database: Database, broker: Broker) -> list[str]:
+    """`GET /healthz` needs no key, so it names no server's address."""
+
+    def without_address(obstacle: str) -> str:
+        for name, server in (("Postgres", database.address), ("Redis", broker.address)):
+            if f"{name} at {server}" in obstacle:
+                log.warning("%s", obstacle)
+                return f"cannot reach {name}; see the API's log, or run `tierline doctor`"
+        return obstacle
+
+    if config.workflows:
+        return [without_address(each) for each in find_obstacles(config, database, broker)]
+    # Taking in traces needs no runner and no broker.
+    try:
+        database.value("SELECT 1")
+    except Unavailable as error:
+        return [without_address(str(error))]
+    return []
 
 
 def create_api(project: Project, database: Database, broker: Broker, keyring: Keyring) -> FastAPI:
@@ -66,7 +90,7 @@ def create_api(project: Project, database: Database, broker: Broker, keyring: Ke
 
     @app.get("/healthz")
     def health() -> Response:
-        obstacles = public_obstacles(project.config, database, broker)
+        obstacles = _public_obstacles(project.config, database, broker)
         return reply({"ready": not obstacles, "problems": obstacles}, 503 if obstacles else 200)
 
     @app.get(METRICS_PATH, response_class=Response)
@@ -108,9 +132,8 @@ def create_api(project: Project, database: Database, broker: Broker, keyring: Ke
 
     @app.get("/v1/tasks/{task_id}")
     def get_task(caller: TaskReader, task_id: str, steps: bool = True) -> Response:
-        return reply(
-            tasks.read_task(database, require_own_task(database, caller, task_id), with_steps=steps)
-        )
+        own_id = require_own_task(database, caller, task_id)
+        return reply(tasks.read_task(database, own_id, with_steps=steps))
 
     @app.get("/v1/tasks/{task_id}/events")
     def follow_task(
@@ -120,18 +143,11 @@ def create_api(project: Project, database: Database, broker: Broker, keyring: Ke
         last_event_id: Annotated[int, Header(ge=0, lt=2**63)] = 0,
         drafts: bool | None = None,
     ) -> Response:
+        own_id = require_own_task(database, caller, task_id)
         # Read first, so that an unknown task is a 404 and not an empty stream.
-        task = tasks.read_task(
-            database, require_own_task(database, caller, task_id), with_steps=False
-        )
+        tasks.read_task(database, own_id, with_steps=False)
         return StreamingResponse(
-            streams.follow(
-                task["id"],
-                last_event_id,
-                request.state.key_digest,
-                drafts=drafts,
-                is_confined=caller.tenant is not None,
-            ),
+            streams.follow(own_id, last_event_id, caller, request.state.key_digest, drafts),
             media_type="text/event-stream",
             headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"},
         )
@@ -223,9 +239,8 @@ def create_api(project: Project, database: Database, broker: Broker, keyring: Ke
     def list_refused_messages(
         caller: TaskReader, limit: Annotated[int, Query(ge=1, le=1000)] = 50
     ) -> Response:
-        return reply(
-            {"messages": submissions.list_refused_messages(database, limit, caller.tenant)}
-        )
+        messages = submissions.list_refused_messages(database, limit, caller.tenant)
+        return reply({"messages": messages})
 
     require_declared_rights(app)
     return app

@@ -3,15 +3,16 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
+from typing import Generic, TypeVar
 from uuid import UUID
 
 from redis import Redis
 
-from tierline.api.batching import Batcher
 from tierline.api.feed import Event, Feed
 from tierline.auth.keys import Keyring
+from tierline.auth.rights import Caller
 from tierline.base.errors import Overloaded, Unavailable
 from tierline.base.json_output import to_json
 from tierline.config.model import Config
@@ -20,7 +21,11 @@ from tierline.db.database import Database
 from tierline.tasks.drafts import read_drafts
 from tierline.tasks.events import EventPage, read_events
 
+Question = TypeVar("Question")
+Answer = TypeVar("Answer")
+
 MAX_STREAMS_PER_KEY = 2000
+_GATHER_S = 0.01
 # Polled, because NOTIFY would make every step's commit queue on one lock in Postgres.
 _FASTEST_POLL_S = 0.05
 _SLOWEST_POLL_IN_A_CALL_S = 0.1
@@ -30,6 +35,41 @@ _KEEP_ALIVE_S = 10
 _KEY_CHECK_S = 1
 # Or the end of the stream would look like the end of the task.
 _REFUSED = {"type": "refused", "error": "the key was revoked; go on with another"}
+
+
+class Batcher(Generic[Question, Answer]):
+    """Turns many coroutines' blocking reads into one, on a thread that serves no request."""
+
+    def __init__(self, read: Callable[[Sequence[Question]], Sequence[Answer]]) -> None:
+        self._read = read
+        self._waiting: dict[asyncio.Future[Answer], Question] = {}
+        self._reading: asyncio.Task[None] | None = None
+
+    async def ask(self, question: Question) -> Answer:
+        """Raises what the read does."""
+        answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._waiting[answer] = question
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.create_task(self._read_while_asked())
+        try:
+            return await answer
+        finally:
+            self._waiting.pop(answer, None)
+
+    async def _read_while_asked(self) -> None:
+        while self._waiting:
+            batch, self._waiting = self._waiting, {}
+            try:
+                answers = await asyncio.to_thread(self._read, list(batch.values()))
+            except Exception as error:
+                for waiter in batch:
+                    if not waiter.done():
+                        waiter.set_exception(error)
+            else:
+                for waiter, answer in zip(batch, answers, strict=True):
+                    if not waiter.done():
+                        waiter.set_result(answer)
+            await asyncio.sleep(_GATHER_S)
 
 
 class EventStreams:
@@ -43,13 +83,7 @@ class EventStreams:
         self._open_by_key: Counter[bytes] = Counter()
 
     def follow(
-        self,
-        task_id: UUID,
-        after_id: int,
-        key_digest: bytes,
-        *,
-        drafts: bool | None,
-        is_confined: bool,
+        self, task_id: UUID, after_id: int, caller: Caller, key_digest: bytes, drafts: bool | None
     ) -> AsyncIterator[str]:
         """From `after_id`, until the task has ended or the key is revoked. Raises Overloaded."""
         if self._open_by_key[key_digest] >= MAX_STREAMS_PER_KEY:
@@ -57,9 +91,8 @@ class EventStreams:
                 f"this key has {MAX_STREAMS_PER_KEY:,} event streams open; "
                 "close some, or poll the tasks instead"
             )
-        feed = Feed(
-            after_id, shows_drafts=self._retention.shows_drafts(drafts), is_confined=is_confined
-        )
+        shows_drafts = self._retention.shows_drafts(drafts)
+        feed = Feed(after_id, shows_drafts=shows_drafts, is_confined=caller.tenant is not None)
         return self._counted(self._frames(task_id, feed, key_digest), key_digest)
 
     async def _counted(self, frames: AsyncIterator[str], key_digest: bytes) -> AsyncIterator[str]:
