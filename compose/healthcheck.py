@@ -26,9 +26,9 @@ def api_problem() -> str | None:
 
 
 def runner_problem() -> str | None:
-    from tierline.db.connections import snapshot
+    from tierline.db.connections import connect
 
-    with snapshot(os.environ["TIERLINE_DATABASE_URL"]) as database:
+    with connect(os.environ["TIERLINE_DATABASE_URL"]) as database:
         alive = database.rows("SELECT name FROM tierline.runners WHERE expires_at > now()")
     if any(runner["name"].endswith(THIS_HOST) for runner in alive):
         return None

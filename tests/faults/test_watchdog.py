@@ -3,7 +3,7 @@ import sys
 
 STUCK = """
 import re, time
-from tierline_workers import watchdog
+from tierline_workers.celery import watchdog
 
 watchdog._LEAST_PATIENCE_S = 0
 with watchdog.exit_unless_done(0.5):
