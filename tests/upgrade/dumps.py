@@ -13,8 +13,8 @@ from tierline.local import programs
 
 RELEASES = Path(__file__).parent / "releases"
 REVISIONS = sorted(path.name[:4] for path in RELEASES.glob("*.sql.gz"))
-# All that depends on the clock: the forecast, the months since, and unfinished tasks' times.
-_FORECAST = "forecast_usd"
+# All that depends on the clock: two columns, the months since, and unfinished tasks' times.
+_OF_TODAY = "'forecast_usd' - 'remaining_today_usd'"
 _TIMED = ("task_latency", "latency_breaches")
 _ENDED = "task_id IN (SELECT task_id FROM finance.tasks WHERE finished_at IS NOT NULL)"
 
@@ -48,7 +48,7 @@ def figures_of(url):
         names = "SELECT table_name FROM information_schema.tables WHERE table_schema = 'finance'"
         for [name] in connection.execute(names):
             query = f"""
-                SELECT (to_jsonb(r) - '{_FORECAST}')::text FROM finance.{name} r
+                SELECT (to_jsonb(r) - {_OF_TODAY})::text FROM finance.{name} r
                 WHERE {_ENDED if name in _TIMED else "true"} ORDER BY 1
             """
             figures[name] = [

@@ -56,6 +56,7 @@ def _keep(url, folder):
     for place, neutral in places.items():
         dump = dump.replace(f"{place}{os.sep}", f"{neutral}/")
     dump = re.sub(rf"\b[\w.-]{{1,40}}@{re.escape(socket.gethostname())}", "someone@somewhere", dump)
+    dump = dump.replace(f"\n{socket.gethostname()}\t/project/", "\nsomewhere\t/project/")
     RELEASES.mkdir(exist_ok=True)
     for ending, text in {"sql": dump, "figures.json": json.dumps(figures, sort_keys=True)}.items():
         path = RELEASES / f"{known_revisions()[-1]}.{ending}.gz"

@@ -19,6 +19,7 @@ from tests.upgrade.dumps import (
 )
 from tierline.db.database import Database
 from tierline.db.migrate import migrate
+from tierline_migrations import sql_files
 
 assert REVISIONS
 
@@ -42,9 +43,11 @@ def fresh_bodies(shared_servers):
 
 
 @pytest.mark.parametrize("revision", REVISIONS)
-def test_no_figure_changes_with_the_date(shared_servers, revision):
+def test_no_figure_changes_with_the_date(shared_servers, monkeypatch, revision):
     clock = "CREATE FUNCTION public.later() RETURNS timestamptz STABLE RETURN now() + '3 years';"
     dump = dump_of(revision).replace("now()", "public.later()")
+    script = sql_files.schema_script().replace("now()", "public.later()")
+    monkeypatch.setattr(sql_files, "schema_script", lambda: script)
     assert_same_figures(upgraded(shared_servers, f"{clock}\n{dump}"), recorded_figures(revision))
 
 
