@@ -52,7 +52,7 @@ def test_a_new_engine_is_read_described_checked_and_called(config_file, server, 
 @pytest.mark.parametrize(
     ("keys", "says"),
     [
-        ({"engine": "lama"}, ":3: tiers.it.engine: should be 'llama.cpp', 'openai' or 'learned'"),
+        ({"engine": "lama"}, ":3: tiers.it.engine: should be 'llama.cpp', 'openai'"),
         ({"engine": ["openai"]}, ":3: tiers.it.engine: should be"),
         ({"engine": "openai"}, ":2: tiers.it: add `base_url`"),
         ({"threads": 0}, ":7: tiers.it.threads: should be greater than 0"),

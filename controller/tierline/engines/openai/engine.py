@@ -11,8 +11,8 @@ from tierline.config.tier import Credentials
 from tierline.engines.echoes import passing_on_without_key, without_key
 from tierline.engines.http_errors import classify, classify_in_reply, message_in
 from tierline.engines.openai.exchange import Endpoint, Exchange
+from tierline.engines.openai.keys import OpenAIKeys
 from tierline.engines.openai.server_load import LoadWatch
-from tierline.engines.openai.tier import OpenAITier
 from tierline.wire.chat_request import chat_body, with_logprobs
 from tierline.wire.chat_stream import Completion, OnText
 from tierline.wire.confidence import ConfidenceMeter
@@ -31,7 +31,7 @@ _NEVER_SENT = (
 
 
 class OpenAIEngine:
-    def __init__(self, tier: OpenAITier, credentials: Credentials, drafts: Drafts | None) -> None:
+    def __init__(self, tier: OpenAIKeys, credentials: Credentials, drafts: Drafts | None) -> None:
         self._tier = tier
         self._drafts = drafts
         self._api_key = credentials.api_key
@@ -166,7 +166,7 @@ class OpenAIEngine:
         )
 
 
-def _check_prompt_was_read(tier: OpenAITier, request: ModelRequest, answer: ModelAnswer) -> None:
+def _check_prompt_was_read(tier: OpenAIKeys, request: ModelRequest, answer: ModelAnswer) -> None:
     """Some servers cut a prompt to fit, and answer without saying so."""
     usage = answer.usage
     if usage is None or tier.context_tokens is None:

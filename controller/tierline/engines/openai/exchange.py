@@ -14,7 +14,7 @@ from tierline.base.limits import MAX_BODY_BYTES, load_json
 from tierline.config.environment import may_use_proxy
 from tierline.config.tier import Credentials
 from tierline.engines.connections import reading_for_at_most, watch_connections
-from tierline.engines.openai.tier import OpenAITier
+from tierline.engines.openai.keys import OpenAIKeys
 from tierline.traces.context import current_headers
 from tierline.wire.chat_stream import Completion
 from tierline.wire.dialects import DIALECTS
@@ -37,7 +37,7 @@ class Endpoint:
     three times the CPU, and drops the connection after each stream.
     """
 
-    def __init__(self, tier: OpenAITier, credentials: Credentials) -> None:
+    def __init__(self, tier: OpenAIKeys, credentials: Credentials) -> None:
         api_key = credentials.api_key
         self.http = httpx2.Client(
             # A redirect could carry a prompt out of its region.

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tierline.config.environment import may_use_proxy
 from tierline.config.tier import Credentials
-from tierline.engines.openai.tier import OpenAITier
+from tierline.engines.openai.keys import OpenAIKeys
 from tierline.wire.dialects import DIALECTS
 from tierline.wire.model import Load
 
@@ -30,7 +30,7 @@ class LoadWatch:
 
     def __init__(
         self,
-        tier: OpenAITier,
+        tier: OpenAIKeys,
         credentials: Credentials,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
