@@ -22,7 +22,7 @@ import numpy as np
 from benchmarks.banking77 import read_rows
 from benchmarks.embeddings import embed
 from tierline_policies.learned.gate import fit_gate
-from tierline_policies.learned.gate_features import Draft
+from tierline_policies.learned.gate_features import CheapAnswer
 
 WEAK, STRONG = "mistralai/Mixtral-8x7B-Instruct-v0.1", "gpt-4-1106-preview"
 FOLDS = SHUFFLES = 5
@@ -50,16 +50,16 @@ def read_questions(folder):
 def held_out_chances(rows, weak):
     """`before` and `after` by shuffle and question, from gates that never saw the question."""
     prompts = np.array([row["prompt"] for row in rows], object)
-    drafts = np.array([Draft(row[f"{WEAK}_response"]) for row in rows], object)
+    cheap = np.array([CheapAnswer(row[f"{WEAK}_response"]) for row in rows], object)
     vectors = embed(list(prompts))
     before, after = np.empty((2, SHUFFLES, len(rows)))
     for seed in range(SHUFFLES):
         folds = np.random.default_rng(seed).permutation(len(rows)) % FOLDS
         for fold in range(FOLDS):
             train, test = folds != fold, folds == fold
-            gate, _, _ = fit_gate(vectors[train], prompts[train], drafts[train], weak[train])
+            gate, _, _ = fit_gate(vectors[train], prompts[train], cheap[train], weak[train])
             before[seed, test] = gate.before(vectors[test], prompts[test])
-            after[seed, test] = gate.after(vectors[test], prompts[test], drafts[test])
+            after[seed, test] = gate.after(vectors[test], prompts[test], cheap[test])
     return before, after
 
 

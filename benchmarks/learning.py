@@ -23,7 +23,7 @@ from unittest.mock import patch
 from benchmarks.banking77 import read_rows
 from benchmarks.embeddings import embed
 from tests.support.cluster import throwaway_servers
-from tests.support.school import School
+from tests.support.learning_rig import LearningRig
 from tierline.local import postgres
 from tierline_policies.routing.answers import choices_in
 
@@ -64,13 +64,13 @@ def run(servers, folder, data, rows, scenario, seed, vectors):
     source = "census" if scenario.labelled_share == 1 else "sample"
     due, right, calls, certified_at = defaultdict(list), [], [], None
     folder.mkdir()
-    with School(
+    with LearningRig(
         servers, folder, rules, recorded.get, embed=vectors, learning=examples_config(data)
-    ) as school:
-        frontier = school.engines["frontier"]
+    ) as rig:
+        frontier = rig.engines["frontier"]
         for index, row in enumerate(rows):
             before = frontier.calls
-            task_id, answer = school.ask({"text": row["text"], "choices": choices})
+            task_id, answer = rig.ask({"text": row["text"], "choices": choices})
             right.append(answer == row["gold"])
             calls.append(frontier.calls - before)
             if certified_at is None and scenario.labelled_share and not calls[-1]:
@@ -78,12 +78,12 @@ def run(servers, folder, data, rows, scenario, seed, vectors):
             if chance.random() < scenario.labelled_share:
                 due[index + chance.randint(*scenario.delays)].append((task_id, row["gold"]))
             for task_id, label in due.pop(index, []):
-                school.label(task_id, label, source)
+                rig.label(task_id, label, source)
             if index % TASKS_A_TURN == TASKS_A_TURN - 1:
-                school.learn()
-        problem = school.value("SELECT max(problem) FROM tierline.learners")
+                rig.learn()
+        problem = rig.value("SELECT max(problem) FROM tierline.learners")
         assert problem is None, problem
-        trials = school.sql(
+        trials = rig.sql(
             "SELECT starts_after, threshold, state, progress FROM tierline.trials ORDER BY id"
         )
     return right, calls, certified_at, trials

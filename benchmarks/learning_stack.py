@@ -19,8 +19,8 @@ from statistics import mean
 from benchmarks.banking77 import WORKFLOW, read_rows
 from benchmarks.learning import FLOOR, examples_config
 from tests.support.cluster import Cluster, eventually, throwaway_servers
+from tests.support.learning_rig import LEARNED
 from tests.support.model_server import ModelServer, last_text
-from tests.support.school import LEARNED
 
 AT_ONCE = 20
 LABEL_DELAY_TASKS = 60

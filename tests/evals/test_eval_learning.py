@@ -2,7 +2,7 @@ import json
 from unittest.mock import Mock
 
 from tests.learning.tickets import ROUTE, Tickets, teach, topic_of
-from tests.support.school import School
+from tests.support.learning_rig import LearningRig
 from tierline.cli import evals as eval_command
 from tierline.learning.learners import Certificate, Standing
 from tierline.project.policies import load_policy
@@ -18,42 +18,42 @@ def test_a_floor_serves_an_eval_and_neither_learns_nor_audits(
     shared_servers, tmp_path, monkeypatch
 ):
     rule = ROUTE | {"floor": {"min_accuracy": 0.7, "audit": {"share": 0.5}}}
-    with School(shared_servers, tmp_path, [rule], topic_of) as school:
+    with LearningRig(shared_servers, tmp_path, [rule], topic_of) as rig:
         tickets = Tickets()
-        teach(school, tickets, 30)
+        teach(rig, tickets, 30)
         cases = [tickets.make(topic, expected=topic) for topic in ("login", "billing")]
         (tmp_path / "set.jsonl").write_text("\n".join(map(json.dumps, cases)))
-        school.configure(evals={"tickets": {"workflow": "sort", "file": "set.jsonl"}})
-        school.leases.renew([])
+        rig.configure(evals={"tickets": {"workflow": "sort", "file": "set.jsonl"}})
+        rig.leases.renew([])
         monkeypatch.setenv("TIERLINE_BROKER_URL", "unused")
         monkeypatch.setattr(eval_command, "Broker", Mock())
 
         def run_on_target(seconds):
-            version = school.value("SELECT policy_version FROM tierline.eval_runs ORDER BY id DESC")
-            school.project = Mock(policy=load_policy(school.database, version))
-            school.run_queued()
+            version = rig.value("SELECT policy_version FROM tierline.eval_runs ORDER BY id DESC")
+            rig.project = Mock(policy=load_policy(rig.database, version))
+            rig.run_queued()
 
         monkeypatch.setattr(eval_command, "time", Mock(sleep=run_on_target))
 
         def strong_calls(*flags):
-            before = school.engines["frontier"].calls
-            [run] = json.loads(school.cli("eval", "--json", *flags).stdout)["runs"]
+            before = rig.engines["frontier"].calls
+            [run] = json.loads(rig.cli("eval", "--json", *flags).stdout)["runs"]
             assert run["figures"]["right"] == 2, run
-            return school.engines["frontier"].calls - before
+            return rig.engines["frontier"].calls - before
 
-        learned = school.sql(LEARNING)
+        learned = rig.sql(LEARNING)
         assert strong_calls() == 2
         assert strong_calls("--tier", "learned") == 0
 
         # Earning a certificate takes 75 tasks.
-        standing = school.learners.standing
-        head = school.value("SELECT cheap_fingerprint FROM tierline.examples")
-        school.learners.standing = lambda *step: Standing(
+        standing = rig.learners.standing
+        head = rig.value("SELECT cheap_fingerprint FROM tierline.examples")
+        rig.learners.standing = lambda *step: Standing(
             standing(*step).version, Certificate(1, 0.01, head)
         )
         assert strong_calls() == 0
-        assert school.sql(LEARNING) == learned
-        decision = school.value(
+        assert rig.sql(LEARNING) == learned
+        decision = rig.value(
             "SELECT decision FROM tierline.steps WHERE decision ->> 'certificate' = '1'"
         )
         assert decision["call_probability"]["frontier"] == 0

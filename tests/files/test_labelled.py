@@ -1,20 +1,20 @@
 import json
 
-from tests.support.school import School
+from tests.support.learning_rig import LearningRig
 from tierline.project.project import Project
 
 RULES = [{"route": ["learned", "frontier"], "floor": {"min_accuracy": 0.9}}]
 
 
 def test_a_complaint_mends_a_complaint_and_leaves_evidence_alone(shared_servers, tmp_path):
-    with School(shared_servers, tmp_path, RULES, strong=None) as school:
+    with LearningRig(shared_servers, tmp_path, RULES, strong=None) as rig:
 
         def labels_after(source, *rows):
             (tmp_path / "in.csv").write_text("\n".join(["text,label", *rows]))
-            done = school.cli("learned", "import", "sort/classify", "in.csv", "--source", source)
+            done = rig.cli("learned", "import", "sort/classify", "in.csv", "--source", source)
             assert done.exit_code == 0, done.output
             query = "SELECT label FROM tierline.examples ORDER BY text"
-            return [row["label"] for row in school.sql(query)]
+            return [row["label"] for row in rig.sql(query)]
 
         labels_after("sample", "a,first")
         labels_after("complaint", "b,first")

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.learning.tickets import ROUTE, Tickets, topic_of
-from tests.support.school import School
+from tests.support.learning_rig import LearningRig
 
 
 @pytest.fixture
@@ -12,11 +12,11 @@ def tickets():
 
 
 @pytest.fixture
-def open_school(shared_servers, tmp_path):
+def open_rig(shared_servers, tmp_path):
     with ExitStack() as stack:
 
         def start(rule=None, strong=topic_of, **more):
             rules = [ROUTE | ({"min_confidence": 0.6} if rule is None else rule)]
-            return stack.enter_context(School(shared_servers, tmp_path, rules, strong, **more))
+            return stack.enter_context(LearningRig(shared_servers, tmp_path, rules, strong, **more))
 
         yield start

@@ -13,55 +13,51 @@ def strong(text):
     return f"After much thought, the topic is: {topic_of(text)}"
 
 
-def run(school, tickets, count, after=lambda task_id, topic, answer: None, **ticket):
+def run(rig, tickets, count, after=lambda task_id, topic, answer: None, **ticket):
     for number in range(count):
         topic = TOPICS[number % 3]
-        task_id, answer = school.ask({"text": tickets.text(topic), **ticket})
+        task_id, answer = rig.ask({"text": tickets.text(topic), **ticket})
         after(task_id, topic, answer)
-    school.learn()
+    rig.learn()
 
 
-def tiers_asked(school, tickets, topic):
-    task_id, _ = school.ask({"text": tickets.text(topic)})
+def tiers_asked(rig, tickets, topic):
+    task_id, _ = rig.ask({"text": tickets.text(topic)})
     query = "SELECT tier FROM tierline.attempts WHERE task_id = %s ORDER BY started_at"
-    return [row["tier"] for row in school.sql(query, task_id)]
+    return [row["tier"] for row in rig.sql(query, task_id)]
 
 
-def test_outcomes_teach_it_to_send_hard_steps_straight_to_the_strong_tier(open_school, tickets):
-    school = open_school(GATED | {"min_confidence": 0.5}, strong, cheap=cheap)
+def test_outcomes_teach_it_to_send_hard_steps_straight_to_the_strong_tier(open_rig, tickets):
+    rig = open_rig(GATED | {"min_confidence": 0.5}, strong, cheap=cheap)
     # Until it has learned, only the step's own check can accept a cheap answer.
-    assert tiers_asked(school, tickets, "billing") == ["learned", "cheap", "frontier"]
+    assert tiers_asked(rig, tickets, "billing") == ["learned", "cheap", "frontier"]
 
     def report(task_id, topic, answer):
-        school.outcome(task_id, event="resolved" if topic in answer else "reopened")
+        rig.outcome(task_id, event="resolved" if topic in answer else "reopened")
 
-    run(school, tickets, 75, report, refuse="No.")
-    assert tiers_asked(school, tickets, "billing") == ["learned", "cheap"]
-    routes = [tiers_asked(school, tickets, "login") for _ in range(12)]
+    run(rig, tickets, 75, report, refuse="No.")
+    assert tiers_asked(rig, tickets, "billing") == ["learned", "cheap"]
+    routes = [tiers_asked(rig, tickets, "login") for _ in range(12)]
     assert routes.count(["learned", "frontier"]) >= 8
     assert all(route[-1] == "frontier" for route in routes)
 
-    school.engines["learned"].is_down = True
-    assert tiers_asked(school, tickets, "billing") == ["learned", "frontier"]
+    rig.engines["learned"].is_down = True
+    assert tiers_asked(rig, tickets, "billing") == ["learned", "frontier"]
 
 
-def test_a_floor_certifies_a_gate_on_the_part_of_the_answer_that_matters(open_school, tickets):
+def test_a_floor_certifies_a_gate_on_the_part_of_the_answer_that_matters(open_rig, tickets):
     floor = {"floor": {"min_accuracy": 0.8, "audit": {"share": 0}}, "compare": r": (\w+)$"}
-    school = open_school(GATED | floor, strong, cheap=cheap)
+    rig = open_rig(GATED | floor, strong, cheap=cheap)
     for count in (60, 45):
-        assert tiers_asked(school, tickets, "billing") == ["learned", "cheap", "frontier"]
-        run(
-            school, tickets, count, lambda task_id, topic, _: school.label(task_id, topic, "sample")
-        )
-    assert 0.3 < school.floors()[0]["certificate"]["escalation_rate"] < 0.5
-    assert tiers_asked(school, tickets, "login") == ["learned", "frontier"]
-    served = [tiers_asked(school, tickets, "delivery") for _ in range(10)]
+        assert tiers_asked(rig, tickets, "billing") == ["learned", "cheap", "frontier"]
+        run(rig, tickets, count, lambda task_id, topic, _: rig.label(task_id, topic, "sample"))
+    assert 0.3 < rig.floors()[0]["certificate"]["escalation_rate"] < 0.5
+    assert tiers_asked(rig, tickets, "login") == ["learned", "frontier"]
+    served = [tiers_asked(rig, tickets, "delivery") for _ in range(10)]
     assert served.count(["learned", "cheap"]) >= 7
 
 
-def test_residency_that_bars_the_gate_passes_over_its_tier(open_school, tickets):
-    school = open_school(
-        GATED, strong, cheap=cheap, tenants={"*": {"tiers": ["cheap", "frontier"]}}
-    )
-    assert tiers_asked(school, tickets, "billing") == ["frontier"]
-    assert school.value("SELECT count(*) FROM tierline.examples") == 0
+def test_residency_that_bars_the_gate_passes_over_its_tier(open_rig, tickets):
+    rig = open_rig(GATED, strong, cheap=cheap, tenants={"*": {"tiers": ["cheap", "frontier"]}})
+    assert tiers_asked(rig, tickets, "billing") == ["frontier"]
+    assert rig.value("SELECT count(*) FROM tierline.examples") == 0

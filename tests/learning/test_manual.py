@@ -6,7 +6,7 @@ import yaml
 
 from tests.learning.tickets import TOPICS, teach, topic_of
 from tests.support import manual
-from tests.support.school import School
+from tests.support.learning_rig import LearningRig
 from tierline.engines.registry import ConfigFile
 from tierline_policies.routing.policy import Policy
 
@@ -21,14 +21,14 @@ def test_the_examples_do_what_the_pages_say(shared_servers, tmp_path, tickets):
     for name in ("examples.csv", "history.csv"):
         rows = [f"{tickets.text(topic)},{topic}" for topic in TOPICS * 10]
         (tmp_path / name).write_text("\n".join(["text,label", *rows]))
-    with School(
+    with LearningRig(
         shared_servers, tmp_path, policy["rules"], topic_of, learning=config["learning"]
-    ) as school:
-        school.ask(tickets.make(), key="ticket-4711")
-        school.outcome(**json.loads(*manual.blocks(PAGE, "json")))
-        teach(school, tickets, 3)
-        teach(school, tickets, 6)
-        done = [school.cli(*line) for line in manual.commands("".join(manual.blocks(PAGE, "sh")))]
+    ) as rig:
+        rig.ask(tickets.make(), key="ticket-4711")
+        rig.outcome(**json.loads(*manual.blocks(PAGE, "json")))
+        teach(rig, tickets, 3)
+        teach(rig, tickets, 6)
+        done = [rig.cli(*line) for line in manual.commands("".join(manual.blocks(PAGE, "sh")))]
     assert [result.exit_code for result in done] == [0] * 6
     assert "Labels: 1 census" in done[0].stdout
     assert "30 added" in done[1].stdout

@@ -23,13 +23,13 @@ class Tickets:
         return {"text": self.text(topic), "choices": choices, **more}
 
 
-def teach(school, tickets, count, *, label=None, source="census", ticket=None, **options):
+def teach(rig, tickets, count, *, label=None, source="census", ticket=None, **options):
     """Runs `count` tasks, then the trainer. Returns how many went to the frontier."""
-    before = school.engines["frontier"].calls
+    before = rig.engines["frontier"].calls
     for _ in range(count):
         made = tickets.make(**ticket or {})
-        task_id, _ = school.ask(made, **options)
+        task_id, _ = rig.ask(made, **options)
         if label:
-            school.label(task_id, label(made["text"]), source)
-    school.learn()
-    return school.engines["frontier"].calls - before
+            rig.label(task_id, label(made["text"]), source)
+    rig.learn()
+    return rig.engines["frontier"].calls - before

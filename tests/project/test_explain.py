@@ -25,7 +25,7 @@ def test_every_earlier_rule_and_every_tier_has_its_reason(desk):
     assert "context" in case["tiers"].pop("local")
     assert case["tiers"] == {
         "gpu": "tried first",
-        "spare": "stands in for gpu",
+        "spare": "is a fallback for gpu",
         "idle": "passed over: it is not on rule 2's route",
         "frontier": "passed over: pii data may not go to region us",
     }

@@ -7,8 +7,8 @@ from pytest import approx
 
 from tests.support import manual
 from tests.support.books import CHEAP_PRICE, api_tier
+from tests.support.learning_rig import LearningRig
 from tests.support.model_server import PRICE
-from tests.support.school import School
 from tests.tuning.desk import ESCALATING, Desk, question, replayed, routed, tickets
 from tierline.reports.selection import Selection
 from tierline.tuning.history import load_history
@@ -127,15 +127,15 @@ def test_todays_prices_and_tenant_access_apply(desk):
 
 def test_a_floors_and_a_gates_own_history_is_read(shared_servers, tmp_path):
     gated = routed("cheap", "frontier", gate={"tier": "learned"}, floor={"min_agreement": 0.9})
-    with School(shared_servers, tmp_path, gated, lambda _: "a", lambda _: "a") as school:
-        school.ask({"text": "where is my card"})
-        same, plain = replayed(school, gated), replayed(school, routed("frontier"))
+    with LearningRig(shared_servers, tmp_path, gated, lambda _: "a", lambda _: "a") as rig:
+        rig.ask({"text": "where is my card"})
+        same, plain = replayed(rig, gated), replayed(rig, routed("frontier"))
         unguarded = routed("cheap", "frontier", gate={"tier": "learned"}, min_confidence=0.5)
         (tmp_path / "policy.yaml").write_text(json.dumps({"name": "test", "rules": unguarded}))
-        school.configure()
-        school.ask({"text": "where is my card"}, tenant="acme")
-        untrained = replayed(school, unguarded, "--tenant", "acme")
-        done = school.cli("policy", "tune", "--max-loss", 0.1, "--strong", "learned")
+        rig.configure()
+        rig.ask({"text": "where is my card"}, tenant="acme")
+        untrained = replayed(rig, unguarded, "--tenant", "acme")
+        done = rig.cli("policy", "tune", "--max-loss", 0.1, "--strong", "learned")
     assert "give another --strong" in done.stderr
     assert cost(untrained, "difference", "cost_per_task_usd") == 0 and not untrained["gaps"]
     assert any("not yet certified, and paid both tiers" in note for note in plain["notes"])

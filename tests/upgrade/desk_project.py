@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from tests.support.cluster import Cluster
+from tests.support.learning_rig import LEARNED
 from tests.support.model_server import Answer, last_text
-from tests.support.school import LEARNED
 
 RULES = [
     {

@@ -17,8 +17,8 @@ from itertools import count, product
 from pathlib import Path
 
 from tests.support.cluster import Cluster, eventually, throwaway_servers
+from tests.support.learning_rig import LEARNED
 from tests.support.model_server import Answer, ModelServer, last_text
-from tests.support.school import LEARNED
 from tests.upgrade.dumps import figures_of, postgres_tool
 
 SHOP = Path(__file__).parent / "shop"

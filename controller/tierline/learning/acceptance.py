@@ -156,10 +156,10 @@ class LearningAcceptance(Acceptance):
             return answer
         chance = None
         if gate := cast("GateModel | None", self._model()):
-            from tierline_policies.learned.gate_features import Draft
+            from tierline_policies.learned.gate_features import CheapAnswer
 
-            draft = Draft(example.cheap_answer or "", answer.confidence, example.is_cut_off)
-            chance = float(gate.after(self._vectors(), [example.text], [draft])[0])
+            cheap = CheapAnswer(example.cheap_answer or "", answer.confidence, example.is_cut_off)
+            chance = float(gate.after(self._vectors(), [example.text], [cheap])[0])
             before = float(gate.before(self._vectors(), [example.text])[0])
             if self._setup.floor and before < self._setup.skip_below:
                 # It was asked only for an audit. The certificate is for the gate that skips it.

@@ -8,7 +8,7 @@ from tierline.db.queries import Row
 from tierline.learning.examples import Scored, StoredSetup, said, vectors_of
 from tierline.learning.learners import Setup, Version
 from tierline_policies.floors.evidence import Floats
-from tierline_policies.learned.gate_features import Draft
+from tierline_policies.learned.gate_features import CheapAnswer
 from tierline_policies.learned.head import Head
 
 UNKNOWN: Scored = (None, 1)
@@ -35,13 +35,15 @@ def score(stored: StoredSetup, version: Version | None, rows: Sequence[Row]) -> 
                 scored[row["id"]] = answer, float(number) * bool(row["text"].strip())
         else:
             prompts = [row["text"] for row in batch]
-            after = model.after(vectors, prompts, drafts(batch))
+            after = model.after(vectors, prompts, cheap_answers(batch))
             scored |= gated(setup, batch, model.before(vectors, prompts), after)
     return scored
 
 
-def drafts(rows: Sequence[Row]) -> list[Draft]:
-    return [Draft(r["cheap_answer"] or "", r["cheap_confidence"], r["is_cut_off"]) for r in rows]
+def cheap_answers(rows: Sequence[Row]) -> list[CheapAnswer]:
+    return [
+        CheapAnswer(r["cheap_answer"] or "", r["cheap_confidence"], r["is_cut_off"]) for r in rows
+    ]
 
 
 def gated(setup: Setup, rows: Sequence[Row], before: Floats, after: Floats) -> dict[int, Scored]:

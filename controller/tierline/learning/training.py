@@ -11,7 +11,7 @@ from tierline.db.database import record
 from tierline.db.queries import Row
 from tierline.learning.examples import Scored, StoredSetup, right_answer, said, vectors_of, would_do
 from tierline.learning.learners import Learner, Setup, Version, shortened
-from tierline.learning.scoring import drafts, gated
+from tierline.learning.scoring import cheap_answers, gated
 from tierline.project.project import Project
 from tierline_policies.learned import gate, head
 
@@ -208,7 +208,7 @@ def _train_gate(stored: StoredSetup, materials: Materials) -> Trained | None:
     if len(did_do) < gate.MIN_ROWS:
         return None
     prompts = [row["text"] for row in rows]
-    model, before, after = gate.fit_gate(vectors_of(rows), prompts, drafts(rows), did_do)
+    model, before, after = gate.fit_gate(vectors_of(rows), prompts, cheap_answers(rows), did_do)
     taught_by = {"would do": int(np.sum(did_do)), "would not": did_do.count(False)}
     held_out = gated(stored.setup, rows, before, after)
     return Trained(Version(materials.embedder, model), taught_by, held_out)

@@ -13,7 +13,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tierline_policies.learned.gate_features import Draft, Reading, answer_features, prompt_features
+from tierline_policies.learned.gate_features import (
+    CheapAnswer,
+    Reading,
+    answer_features,
+    prompt_features,
+)
 
 FORMAT = 1
 MIN_ROWS = 50
@@ -40,9 +45,11 @@ class GateModel:
         """The chance that the cheap answer will do, from the prompt alone."""
         return self._predict(vectors, prompts, None)
 
-    def after(self, vectors: ArrayLike, prompts: Sequence[str], drafts: Sequence[Draft]) -> Floats:
+    def after(
+        self, vectors: ArrayLike, prompts: Sequence[str], answers: Sequence[CheapAnswer]
+    ) -> Floats:
         """The chance that this answer will do."""
-        return self._predict(vectors, prompts, drafts)
+        return self._predict(vectors, prompts, answers)
 
     def to_bytes(self) -> bytes:
         file = io.BytesIO()
@@ -62,21 +69,24 @@ class GateModel:
         return cls(arrays)
 
     def _predict(
-        self, vectors: ArrayLike, prompts: Sequence[str], drafts: Sequence[Draft] | None
+        self, vectors: ArrayLike, prompts: Sequence[str], answers: Sequence[CheapAnswer] | None
     ) -> Floats:
         if not len(prompts):
             return np.zeros(0)
-        groups = _groups(vectors, prompts, drafts)
+        groups = _groups(vectors, prompts, answers)
         given, known = groups["embedding"].shape[1], len(self.arrays["embedding"]) - 1
         if given != known:
             raise ValueError(f"the gate knows vectors of {known}, not {given}; train a new one")
-        stage, names = ("before", _BEFORE) if drafts is None else ("after", _AFTER)
+        stage, names = ("before", _BEFORE) if answers is None else ("after", _AFTER)
         scores = [_linear(_inputs(name, groups, self.arrays), self.arrays[name]) for name in names]
         return _chances(np.column_stack(scores), self.arrays[stage])
 
 
 def fit_gate(
-    vectors: ArrayLike, prompts: Sequence[str], drafts: Sequence[Draft], did_do: Sequence[bool]
+    vectors: ArrayLike,
+    prompts: Sequence[str],
+    answers: Sequence[CheapAnswer],
+    did_do: Sequence[bool],
 ) -> tuple[GateModel, Floats, Floats]:
     """A gate, and its held-out `before` and `after` for these rows.
 
@@ -86,7 +96,7 @@ def fit_gate(
     if len(did_do) < MIN_ROWS or len(did_do) != len(prompts):
         raise ValueError(f"too few results; give one for each prompt, and at least {MIN_ROWS}")
     results = np.asarray(did_do, np.float64)
-    groups = _groups(vectors, prompts, drafts)
+    groups = _groups(vectors, prompts, answers)
     arrays: dict[str, Floats] = {}
     for name in _MEASURES:
         measures = groups[name].astype(np.float64)
@@ -101,16 +111,18 @@ def fit_gate(
     return GateModel(arrays), before, after
 
 
-def _groups(vectors: ArrayLike, prompts: Sequence[str], drafts: Sequence[Draft] | None) -> Groups:
+def _groups(
+    vectors: ArrayLike, prompts: Sequence[str], answers: Sequence[CheapAnswer] | None
+) -> Groups:
     embedding = np.asarray(vectors, np.float32)
     if embedding.ndim != 2 or len(embedding) != len(prompts) or not np.isfinite(embedding).all():
         raise ValueError("the vectors do not match the prompts; give one finite vector for each")
-    if drafts is not None and len(drafts) != len(prompts):
-        raise ValueError("the drafts do not match the prompts; give one for each")
+    if answers is not None and len(answers) != len(prompts):
+        raise ValueError("the answers do not match the prompts; give one for each")
     rows = []
     for index, prompt in enumerate(map(Reading, prompts)):
         row = prompt_features(prompt)
-        rows.append(row if drafts is None else row | answer_features(prompt, drafts[index]))
+        rows.append(row if answers is None else row | answer_features(prompt, answers[index]))
     return {"embedding": embedding} | {name: np.stack([r[name] for r in rows]) for name in rows[0]}
 
 

@@ -29,7 +29,7 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
-class Draft:
+class CheapAnswer:
     """The cheap tier's answer."""
 
     text: str
@@ -69,10 +69,10 @@ def prompt_features(prompt: Reading) -> dict[str, Row]:
     }
 
 
-def answer_features(prompt: Reading, draft: Draft) -> dict[str, Row]:
-    answer = Reading(draft.text)
+def answer_features(prompt: Reading, cheap: CheapAnswer) -> dict[str, Row]:
+    answer = Reading(cheap.text)
     # The prompt's measures come again, since an answer is long or short for its prompt.
-    measures = [*prompt.measures, *answer.measures, *_overlap(prompt, answer), *_signals(draft)]
+    measures = [*prompt.measures, *answer.measures, *_overlap(prompt, answer), *_signals(cheap)]
     return {
         "answer_measures": np.array(measures, np.float32),
         "answer_words": _bag(_grams(answer.token_hashes, 2), WORD_BUCKETS),
@@ -121,12 +121,12 @@ def _overlap(prompt: Reading, answer: Reading) -> list[float]:
     return measures
 
 
-def _signals(draft: Draft) -> list[float]:
-    if draft.confidence is None or not math.isfinite(draft.confidence):
-        return [draft.is_cut_off, 0, 0.5, 0]
+def _signals(cheap: CheapAnswer) -> list[float]:
+    if cheap.confidence is None or not math.isfinite(cheap.confidence):
+        return [cheap.is_cut_off, 0, 0.5, 0]
     # Confidences crowd near 1, where the log odds spread them out.
-    chance = min(max(draft.confidence, 1e-4), 1 - 1e-4)
-    return [draft.is_cut_off, 1, chance, math.log(chance / (1 - chance))]
+    chance = min(max(cheap.confidence, 1e-4), 1 - 1e-4)
+    return [cheap.is_cut_off, 1, chance, math.log(chance / (1 - chance))]
 
 
 def _hashes(tokens: list[str]) -> Hashes:

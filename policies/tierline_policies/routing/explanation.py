@@ -41,7 +41,7 @@ def _part(tier: str, facts: Facts, decision: Decision) -> str:
         order = f"tried after {decision.route[place - 1]}" if place else "tried first"
         parts.append(f"{order}, as a last resort: {why}" if why else order)
     if principals := [name for name, others in decision.fallback.items() if tier in others]:
-        parts.append(f"stands in for {' and '.join(principals)}")
+        parts.append(f"is a fallback for {' and '.join(principals)}")
     if parts and decision.min_confidence.get(tier) == NEVER:
         parts.append("only learns, since the rule has no `floor` or `min_confidence`")
     elif parts and tier in decision.min_confidence:

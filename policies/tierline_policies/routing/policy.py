@@ -124,5 +124,5 @@ class Policy(Strict):
         for path, holder in holders:
             for tier, fallbacks in holder.fallback.items():
                 if learned.intersection(fallbacks):
-                    problem = "a learned tier cannot stand in; put it on the `route`"
+                    problem = "a learned tier cannot be a fallback; put it on the `route`"
                     yield (*path, "fallback", tier), problem

@@ -19,7 +19,7 @@ class Ticket(BaseModel):
 
 @tool(cost_usd="0.0001", retries=2)
 def send_email(to: str, text: str) -> None:
-    """A stand-in. Give your mail service the key, so that a crash cannot send an email twice."""
+    """A stub. Give your mail service the key, so that a crash cannot send an email twice."""
     print(f"Email {tool_context().idempotency_key} to {to}: {text}")
 
 

@@ -97,7 +97,7 @@ class Answering:
         )
 
 
-class School(Books):
+class LearningRig(Books):
     def __init__(self, servers, folder, rules, strong, cheap=None, embed=bag_of_words, **config):
         self.engines = {
             "learned": Embedding(embed),
