@@ -19,7 +19,7 @@ SLOW_FOLDERS = ("demo", "faults", "hosts", "upgrade", "templates", "compose", "l
 NOT_QUICK = (
     *("compose/", "demo/test_installed", "engines/test_real", "faults/", "llama/", "local/"),
     *("model_worker/", "templates/", "config/test_mistakes", "steps/test_residency_property"),
-    *("project/test_soundness", "workflows/test_agents_sdk", "limits/", "manual/test_tutorial"),
+    *("lint/", "workflows/test_agents_sdk", "limits/", "manual/test_tutorial"),
 )
 
 
