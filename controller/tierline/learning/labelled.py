@@ -25,6 +25,7 @@ COLUMNS = (
     Column("cheap_answer", "text", ["local_answer"]),
     Column("cheap_confidence", "number", ["confidence"]),
 )
+# The order of `source_id`, a hash, shuffles a sorted file before its rows are split for a trial.
 _ADD_ROWS = """
     INSERT INTO tierline.examples (learner_id, source_id, tenant, data_classes, for_rule, text,
         label, label_source, is_sampled, strong_answer, cheap_answer, cheap_confidence)

@@ -1,6 +1,7 @@
 """Guesses how the model will split forced text into tokens, so that one pass can check them all.
 
 The grammar fixes the text but not its tokens, and the split changes what the model says next.
+Free text is not guessed at: on a CPU, that measured no faster than writing it.
 """
 
 from collections import OrderedDict
