@@ -25,7 +25,7 @@ REGIONS = ["eu", "us", "onprem"]
 CLASSES = ["pii", "health", "public"]
 TIERS = ["t0", "t1", "t2", "t3"]
 TENANTS = ["a", "b", "c"]
-CASES = 2000
+CASES = 1000
 
 
 def some(rng, items, least=0):

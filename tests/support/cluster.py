@@ -38,10 +38,12 @@ def free_port():
 
 def eventually(look, timeout_s=60):
     """The first true value that `look` gives."""
-    give_up_s = time.monotonic() + timeout_s
+    started_s = time.monotonic()
     while not (value := look()):
-        assert time.monotonic() < give_up_s, f"still {value!r} after {timeout_s} s"
-        time.sleep(0.05)
+        waited_s = time.monotonic() - started_s
+        assert waited_s < timeout_s, f"still {value!r} after {timeout_s} s"
+        # A look may open a connection, so a long wait would take a third of a core.
+        time.sleep(min(0.05 + waited_s / 20, 0.25))
     return value
 
 
