@@ -31,6 +31,8 @@ def _canonical(value: Any) -> str:
 
 def _with_sets_sorted(value: Any) -> Any:
     """A set's order changes from process to process."""
+    if value is None or type(value) in (str, int, bool):
+        return value
     if isinstance(value, BaseModel):
         value = value.model_dump()
     if isinstance(value, set | frozenset):

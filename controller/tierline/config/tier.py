@@ -175,6 +175,8 @@ class Tier(Strict):
     def price_at(self, at: datetime) -> Price | None:
         """By the hour or by the token; None where the catalogue has it."""
         prices = self.price or self._machines_price
+        if prices and len(prices) == 1 and prices[0].purchase_usd is None:
+            return prices[0]
         return in_force(by_the_hour(prices), at.astimezone(self._zone).date()) if prices else None
 
     def identity(self, weights: str | None) -> dict[str, Any]:

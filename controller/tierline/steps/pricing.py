@@ -99,7 +99,8 @@ def _possible_prices(tier: Tier, input_tokens: int, at: datetime | None) -> list
     hours = min(math.ceil(tier.timeout / 3600), 24)
     times = [start + timedelta(hours=hour) for hour in range(hours + 1)]
     if tier.price:
-        return list(filter(None, map(tier.price_at, times)))
+        first, last = tier.price_at(start), tier.price_at(times[-1])
+        return list(filter(None, [first] if first is last else map(tier.price_at, times)))
     listing = tier.listing()
     # Unless the tier names one, an account's settings or an agent's may choose the dearest.
     named = _named_service_tier(tier)

@@ -37,7 +37,8 @@ class AttemptSpan:
         self._span = tracer.start_span(self.name, context=parent, kind=kind)
         self.span_id = trace.format_span_id(self._span.get_span_context().span_id)
         request = attempt.request
-        self._set(
+        # Kept beside the span, which has no exporter: the SDK's checks took 2% of a step.
+        self._attributes = _given(
             {
                 "gen_ai.operation.name": operation,
                 "gen_ai.provider.name": attempt.provider,
@@ -66,7 +67,7 @@ class AttemptSpan:
         """Columns of `tierline.spans`, with those of the spans under it as `inner`."""
         usage = settlement.charge.usage if settlement.charge else None
         timing, answer = settlement.timing, settlement.answer
-        self._set(
+        self._attributes |= _given(
             {
                 "gen_ai.usage.input_tokens": usage and usage.input_tokens,
                 "gen_ai.usage.output_tokens": usage and usage.output_tokens,
@@ -89,7 +90,9 @@ class AttemptSpan:
         failed = settlement.state == "failed"
         self._span.set_status(trace.StatusCode.ERROR if failed else trace.StatusCode.OK)
         self._span.end()
-        return columns_of(self._span) | {
+        columns = columns_of(self._span)
+        return columns | {
+            "attributes": columns["attributes"] | self._attributes,
             "content": hide_within(self._content(answer, end)) if sorter.keeps_content else None,
             "inner": [*settlement.inner_spans, *self._users_spans(sorter)],
         }
@@ -125,8 +128,9 @@ class AttemptSpan:
             content["gen_ai.tool.call.result"] = json.dumps(end.result)
         return content
 
-    def _set(self, attributes: dict[str, Any]) -> None:
-        self._span.set_attributes({k: v for k, v in attributes.items() if v is not None})
+
+def _given(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if value is not None}
 
 
 def _output_message(answer: dict[str, Any]) -> dict[str, Any]:

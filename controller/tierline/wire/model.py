@@ -3,7 +3,7 @@
 from decimal import Decimal
 from typing import Any, Protocol
 
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import BaseModel, Field, NonNegativeInt
 
 Message = dict[str, Any]
 """A chat message in the OpenAI format."""
@@ -72,9 +72,9 @@ class Usage(BaseModel, frozen=True):
     cached_input_tokens: NonNegativeInt = 0
     cache_write_tokens: NonNegativeInt = 0
     reasoning_tokens: NonNegativeInt = 0
-    parts: dict[str, NonNegativeInt] = {}
+    parts: dict[str, NonNegativeInt] = Field(default_factory=dict)
     """Other tokens within those counts that may have a rate of their own, such as `audio_input`."""
-    server_tools: dict[str, NonNegativeInt] = {}
+    server_tools: dict[str, NonNegativeInt] = Field(default_factory=dict)
     """How often the provider ran each of its own tools, such as `web_search`."""
     service_tier: str | None = None
     billed_region: str | None = None
@@ -98,7 +98,7 @@ class Timing(BaseModel, frozen=True):
 
 class ModelAnswer(BaseModel, frozen=True):
     text: str = ""
-    tool_calls: list[ToolCall] = []
+    tool_calls: list[ToolCall] = Field(default_factory=list)
     finish_reason: str = "stop"
     """`stop`, `tool_calls`, `length`, `content_filter` or `refusal`."""
     usage: Usage | None = None
@@ -114,9 +114,9 @@ class ModelAnswer(BaseModel, frozen=True):
     """Reasoning is billed but not kept, so an estimate needs its size."""
     is_cut: bool = False
     """The stream ended early, so any usage is only a running count."""
-    spans: list[dict[str, Any]] = []
+    spans: list[dict[str, Any]] = Field(default_factory=list)
     """A model worker's own, as columns of `tierline.spans`."""
-    embeddings: list[str] = []
+    embeddings: list[str] = Field(default_factory=list)
     """From a learned tier, a unit vector for each message: base64 of little-endian float16."""
 
     def as_message(self) -> Message:

@@ -182,8 +182,8 @@ class Exchange:
 
 def _will_hang_up(response: httpx2.Response) -> bool:
     """llama.cpp's server does, under whichever dialect, unless it has been asked to."""
-    is_asked_to = response.request.headers.get("connection") == "close"
-    return response.headers.get("server") == "llama.cpp" and not is_asked_to
+    is_llama = response.headers.get("server") == "llama.cpp"
+    return is_llama and response.request.headers.get("connection") != "close"
 
 
 def _read_past(response: httpx2.Response, most_bytes: int) -> bytes:
