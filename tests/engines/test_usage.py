@@ -127,6 +127,12 @@ def test_a_providers_own_cost_covers_whatever_it_counted(server, cost):
         (PLAIN | {"prompt_tokens_details": {"cached_tokens": 4000}}, {}, "0.0084", "do not add up"),
         (PLAIN | {"total_tokens": None, "cache_read_input_tokens": 2000}, {}, "0.0034", "whether"),
         (PLAIN | {"prompt_tokens_details": {"cached_tokens": -1}}, {}, "0.0064", "no count"),
+        (
+            PLAIN | {"total_tokens": None, "completion_tokens_details": {"reasoning_tokens": 30}},
+            {"model": "grok-4"},
+            "0.0064",
+            "includes the reasoning",
+        ),
         (PLAIN | {"citation_tokens": 90}, {}, "0.0064", "unknown field, citation_tokens"),
         (PLAIN | {"gateway_fee": 0.004}, {}, "0.0064", "unknown fee, gateway_fee"),
         (PLAIN | {"fee": "$0.10"}, {}, "0.0064", "unknown fee, fee"),

@@ -175,6 +175,8 @@ class _Figures:
         self.labels: dict[str, str] = {}
         self.server_tools: dict[str, int] = {}
         self.cache_names: list[str] = []
+        self.has_chat_names = False
+        """Chat servers disagree on reasoning. The tracing conventions put it in the output."""
         self.unknown_fees: list[str] = []
         self.count_doubts: list[str] = []
         self.cost_doubts: list[str] = []
@@ -206,6 +208,7 @@ class _Figures:
             self.server_tools |= {figure.removeprefix(SERVER_TOOL): count} if count else {}
         else:
             self.counts[figure] = max(count, self.counts[figure])
+            self.has_chat_names |= name == "completion_tokens"
             if count and figure in ("cached_input", "cache_write"):
                 self.cache_names.append(name)
             if name.endswith(SERVICE_TIER_WORDS):
@@ -250,6 +253,8 @@ def _reconcile(figures: _Figures, model: str, is_cache_apart: bool) -> None:
         apart.add("reasoning")
         if not thinks_apart:
             doubt(DO_NOT_ADD_UP)
+    elif reasoning and thinks_apart and figures.has_chat_names and not counts["total"]:
+        doubt("its usage does not say whether the output count includes the reasoning")
     if gap < 0 or (gap and has_output and not thinks_apart):
         doubt(DO_NOT_ADD_UP)
 
